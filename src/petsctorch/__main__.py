@@ -1,0 +1,5 @@
+import sys
+
+from petsctorch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Vecs and Fields to tensors and back; Mats to blocks."""

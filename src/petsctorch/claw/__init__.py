@@ -1,0 +1,1 @@
+"""The PyClaw back end."""

@@ -1,0 +1,1 @@
+"""The `petsctorch` program: one file per command, and no numerics."""

@@ -1,0 +1,58 @@
+"""Pick the command, and turn expected failures into one line."""
+
+import argparse
+import importlib
+import sys
+import traceback
+from importlib.metadata import version
+
+from petsctorch._extras import naming_missing_extra
+from petsctorch.runtime.launcher import launcher_rank
+
+# Each is a module of this package with `main(argv) -> int`, imported only when it runs.
+_COMMANDS = {
+    "run": "run a built-in simulation",
+    "solve": "solve a linear system from a file",
+    "claw": "run a PyClaw script in parallel, unedited",
+    "memory": "report a script's memory per rank",
+    "bench": "measure petsctorch beside the best alternative",
+}
+
+# What bad input or a lacking machine raises. Any other error is a fault and keeps its traceback.
+_EXPECTED = (ValueError, OSError, ModuleNotFoundError, MemoryError, ArithmeticError)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="petsctorch",
+        usage="petsctorch [--version] COMMAND [ARGUMENT ...]",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{job}" for name, job in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("petsctorch"))
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of those below")
+    return parser
+
+
+def main() -> int:
+    """Run the program on `sys.argv` and return its exit code."""
+    argv = sys.argv[1:]
+    command = argv[0] if argv and argv[0] in _COMMANDS else _parser().parse_args(argv[:1]).command
+    try:
+        with naming_missing_extra():
+            return importlib.import_module(f"petsctorch.cli.{command}").main(argv[1:])
+    except Exception as error:
+        _report(command, error)
+        return 1
+
+
+def _report(command: str, error: Exception) -> None:
+    together = sys.modules.get("petsctorch.runtime.together")
+    everywhere = together is not None and together.raised_everywhere(error)
+    if not (everywhere and launcher_rank()):
+        if isinstance(error, _EXPECTED):
+            print(f"petsctorch {command}: error: {error}", file=sys.stderr)
+        else:
+            traceback.print_exception(error)
+    if together is not None and not everywhere:
+        together.abort_job()

@@ -1,0 +1,1 @@
+"""Grids, Fields, ghost exchange and the DMDA pool."""

@@ -1,0 +1,1 @@
+"""Batched algebra on torch tensors. Needs neither PETSc nor MPI."""

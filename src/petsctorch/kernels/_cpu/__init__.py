@@ -1,0 +1,1 @@
+"""Numba kernels, specialised on block size and cached on disk."""

@@ -1,0 +1,37 @@
+"""Compile Numba kernels for fixed sizes, once per machine."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+from petsctorch.kernels._cpu.disk_cache import DiskCache
+
+Kernel = Callable[..., Any]
+
+# Blanket fastmath would also let LLVM drop the checks for NaN and infinity.
+_FAST_MATH = {"contract", "reassoc", "nsz"}
+
+# For helpers that kernels call: compiled into the caller, so its constants reach them.
+inlined = numba.njit(inline="always", error_model="numpy")
+
+
+def specialised(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """Turn `build(*constants) -> function` into `build(*constants) -> compiled kernel`.
+
+    LLVM unrolls and vectorises only loops whose bounds it knows, so `build` closes over them.
+    The constants need a stable `repr`, which names the kernel in the disk cache. Kernels release
+    the GIL, and divide by zero as NumPy does.
+    """
+
+    @functools.cache
+    @functools.wraps(build)
+    def compiled(*constants: Any) -> Kernel:
+        kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath=_FAST_MATH)(
+            build(*constants)
+        )
+        kernel._cache = DiskCache(build, constants)
+        return kernel
+
+    return compiled

@@ -1,0 +1,1 @@
+"""Probes, the ledger of owners, and reports."""

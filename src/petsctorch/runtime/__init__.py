@@ -1,0 +1,1 @@
+"""Threads per rank, failing together, and the few ctypes calls into PETSc."""

@@ -1,0 +1,26 @@
+"""What the MPI launcher says about this process, read without starting MPI."""
+
+import os
+
+# Open MPI, MPICH and its kin, PMIx, Slurm.
+_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_RANKS_ON_NODE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def _leading_number(names: tuple[str, ...]) -> int | None:
+    for name in names:
+        # Slurm writes counts as "4(x2),3".
+        digits = os.environ.get(name, "").partition("(")[0].partition(",")[0]
+        if digits.isdigit():
+            return int(digits)
+    return None
+
+
+def launcher_rank() -> int | None:
+    """Return this process's rank, or None if no launcher started it."""
+    return _leading_number(_RANK)
+
+
+def ranks_on_node() -> int:
+    """Return how many ranks of the job run on this node."""
+    return _leading_number(_RANKS_ON_NODE) or 1

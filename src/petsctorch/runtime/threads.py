@@ -1,0 +1,29 @@
+"""Keep ranks × threads within the cores of a node."""
+
+import functools
+import os
+
+from petsctorch.runtime.launcher import ranks_on_node
+
+
+def _cores_of(process: int) -> int:
+    try:
+        return len(os.sched_getaffinity(process))
+    except (AttributeError, OSError):  # macOS has no affinity.
+        return os.cpu_count() or 1
+
+
+def cores_per_rank() -> int:
+    """Return this rank's fair share of the cores that the job may use on this node."""
+    own = _cores_of(0)
+    # A bound rank sees only its own cores; the launcher above it sees the whole job's.
+    return max(1, min(own, max(own, _cores_of(os.getppid())) // ranks_on_node()))
+
+
+@functools.cache
+def limit_torch_threads() -> None:
+    """Lower torch's thread count to this rank's share, once, unless OMP_NUM_THREADS is set."""
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cores_per_rank():
+        torch.set_num_threads(cores_per_rank())

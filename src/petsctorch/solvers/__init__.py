@@ -1,0 +1,1 @@
+"""PETSc PC and Mat types, one per file."""

@@ -1,0 +1,52 @@
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from mpi4py import MPI
+from petsc4py import PETSc
+
+WORLD = MPI.COMM_WORLD
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if WORLD.rank and reporter:
+        reporter._tw.write = lambda *text, **markup: None
+
+
+def pytest_runtest_logreport(report):
+    # The other ranks may be waiting for this one in a collective call.
+    if report.failed and WORLD.size > 1:
+        text = f"\nFAILED on rank {WORLD.rank}: {report.nodeid}\n{report.longreprtext}"
+        print(text, report.capstdout, report.capstderr, file=sys.__stderr__, flush=True)
+        WORLD.Abort(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_petsc():
+    """Forget the options a test set, free what it dropped, and meet the other ranks."""
+    options = PETSc.Options()
+    before = options.getAll()
+    yield
+    for name in options.getAll().keys() - before.keys():
+        options.delValue(name)
+    PETSc.garbage_cleanup()
+    WORLD.Barrier()
+
+
+@pytest.fixture
+def comm():
+    return WORLD
+
+
+@pytest.fixture
+def shared_path():
+    """An empty folder that is the same on every rank."""
+    folder = WORLD.bcast(tempfile.mkdtemp() if WORLD.rank == 0 else None)
+    yield Path(folder)
+    WORLD.Barrier()
+    if WORLD.rank == 0:
+        shutil.rmtree(folder)

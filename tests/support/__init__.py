@@ -1,0 +1,1 @@
+"""Helpers shared by both tiers of tests."""
