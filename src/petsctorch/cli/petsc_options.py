@@ -1,0 +1,64 @@
+"""Parse a command line that mixes a command's own flags with PETSc's options."""
+
+import argparse
+import contextlib
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from petsctorch.runtime.launcher import launcher_rank
+
+# One dash and a word, as PETSc spells its options. A negative number is a value.
+_PETSC_OPTION = re.compile(r"-(?!(inf|nan)$)[A-Za-z]\w+", re.IGNORECASE)
+
+
+def _is_value(word: str) -> bool:
+    return not (word.startswith("--") or word == "-h" or _PETSC_OPTION.fullmatch(word))
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return the command's own arguments, and PETSc's options with their values.
+
+    Only rank 0 prints help or a usage error, and all ranks exit.
+    """
+    own: list[str] = []
+    petsc: list[str] = []
+    takes_value = False
+    for word in argv:
+        is_option = bool(_PETSC_OPTION.fullmatch(word))
+        (petsc if is_option or (takes_value and _is_value(word)) else own).append(word)
+        takes_value = is_option
+    if not launcher_rank():
+        return parser.parse_args(own), petsc
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            return parser.parse_args(own), petsc
+        except SystemExit:
+            # A failure here would have mpiexec end rank 0 before it has printed the reason.
+            raise SystemExit(0) from None
+
+
+def start_petsc(options: list[str]) -> None:
+    """Initialise PETSc and MPI. Call it before importing any module that uses PETSc."""
+    import petsc4py
+
+    petsc4py.init(["petsctorch", *options])
+
+
+@contextlib.contextmanager
+def reserved_stdout(reserve: bool) -> Iterator[TextIO]:
+    """Yield the stream for the command's result.
+
+    With `reserve`, all else that goes to standard output from now on goes to standard error,
+    even PETSc's monitors and what it prints at exit.
+    """
+    if not reserve:
+        yield sys.stdout
+        return
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as result:
+        os.dup2(2, 1)
+        yield result
