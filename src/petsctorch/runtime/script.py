@@ -1,0 +1,75 @@
+"""Run a user's script as `python` would, and end the whole job if it fails on one rank."""
+
+import builtins
+import os
+import sys
+import types
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+
+from petsctorch.runtime.launcher import launcher_rank
+
+
+def run_script(path: str, arguments: Sequence[str] = ()) -> int:
+    """Run the file once as `__main__`, with its own `sys.argv` and folder; return its exit code.
+
+    Neither MPI nor PETSc is started here, so the script can still pass its own options to
+    `petsc4py.init`. Its variables stay alive in `sys.modules["__main__"]`.
+
+    If the script raises or exits with a non-zero code while other ranks may be waiting, the job
+    is aborted and this call does not return. After any other non-zero result the caller must
+    exit without a collective call. A file that cannot be read raises OSError.
+    """
+    location = os.path.abspath(path)
+    try:
+        with open(location, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        raise type(error)(f"cannot read the script {path}: {error.strerror}") from None
+
+    main = types.ModuleType("__main__")
+    vars(main).update(
+        __file__=location,
+        __cached__=None,
+        __builtins__=builtins,
+        __loader__=SourceFileLoader("__main__", location),
+    )
+    sys.modules["__main__"] = main
+    sys.argv = [path, *arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(location))
+    try:
+        exec(compile(source, location, "exec", dont_inherit=True), vars(main))
+    except SystemExit as request:
+        return _end_job_unless_zero(_exit_code(request))
+    except BaseException as error:
+        return _report(error)
+    return 0
+
+
+def _exit_code(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return request.code or 0
+    print(request.code, file=sys.stderr)
+    return 1
+
+
+def _report(error: BaseException) -> int:
+    together = sys.modules.get("petsctorch.runtime.together")
+    everywhere = together is not None and together.raised_everywhere(error)
+    if not (everywhere and launcher_rank()):
+        # The first frame is run_script's, which is no part of the user's program.
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    code = 130 if isinstance(error, KeyboardInterrupt) else 1
+    return code if everywhere else _end_job_unless_zero(code)
+
+
+def _end_job_unless_zero(code: int) -> int:
+    # A rank that has started MPI would wait for the others in its exit handlers. One that has
+    # not simply exits, and the launcher ends the rest.
+    if code and launcher_rank() is not None and {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
+        from petsctorch.runtime.together import abort_job
+
+        abort_job(code)
+    return code
