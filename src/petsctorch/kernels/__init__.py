@@ -1,1 +1,8 @@
-"""Batched algebra on torch tensors. Needs neither PETSc nor MPI."""
+"""Batched algebra on torch tensors. Needs neither PETSc nor MPI.
+
+The public names are listed in `__init__.pyi`, and each is imported on first use.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
