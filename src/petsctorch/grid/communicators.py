@@ -1,0 +1,97 @@
+"""State that lives exactly as long as a communicator.
+
+Communicators are unhashable and their handles are reused after `Free`, so no dictionary can hold
+such state. An MPI attribute can, and its deletion is collective.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from petsctorch.runtime.together import mpi_comm
+
+# On PETSc's private duplicate of a communicator: that communicator.
+_ORIGINAL = MPI.Comm.Create_keyval()
+
+
+def user_comm(comm: Any) -> MPI.Intracomm:
+    """Return the communicator that the user made, as mpi4py's. Collective.
+
+    `vec.comm` is PETSc's private duplicate of it, which is freed with the last PETSc object. It is
+    traced back if it stems from the world, from self, or from a communicator seen here before.
+    """
+    given = mpi_comm(comm)
+    if given == MPI.COMM_NULL:
+        raise ValueError("comm is the null communicator: it was freed, or this rank is not in it")
+    for standard in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        if given.Compare(standard) == MPI.CONGRUENT:
+            channels_of(standard)
+    original: Any = given.Get_attr(_ORIGINAL)
+    return given if original is None else original
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_State = TypeVar("_State", bound=_Closable)
+
+
+class PerCommunicator(Generic[_State]):
+    """One `make(comm)` for each communicator, closed when that communicator is freed."""
+
+    def __init__(self, make: Callable[[MPI.Intracomm], _State]) -> None:
+        self._make = make
+        self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, state: state.close())
+
+    def __call__(self, comm: MPI.Intracomm) -> _State:
+        state: Any = comm.Get_attr(self._keyval)
+        if state is None:
+            state = self._make(comm)
+            comm.Set_attr(self._keyval, state)
+        return state
+
+
+class Channels:
+    """The communicators that all grids on one communicator share, so that a grid owns none."""
+
+    _last_closed: PETSc.Comm | None = None
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        # A duplicate keeps ghost messages away from the user's receives.
+        self.private = comm.Dup()
+        self._lines: dict[tuple[int, int], MPI.Intracomm] = {}
+        self._petsc_comm = PETSc.Comm(comm).duplicate()
+        if self._petsc_comm.tompi4py() == comm:
+            self._petsc_comm.destroy()  # Holding it would keep it from ever being freed.
+        else:
+            self._petsc_comm.tompi4py().Set_attr(_ORIGINAL, MPI.Intracomm(comm))
+
+    def line(self, stride: int, length: int) -> MPI.Intracomm:
+        """Return the `length` ranks, `stride` apart, that include this one. Collective."""
+        if (stride, length) not in self._lines:
+            rank = self.private.rank
+            place = rank // stride % length
+            self._lines[stride, length] = self.private.Split(rank - place * stride, place)
+        return self._lines[stride, length]
+
+    def require_open(self) -> None:
+        """Raise an error, where MPI would crash, if the user's communicator is gone."""
+        if not self.private:
+            raise RuntimeError("the communicator of this grid has been freed")
+
+    def close(self) -> None:
+        for comm in (*self._lines.values(), self.private):
+            if comm:
+                comm.Free()
+        if self._petsc_comm and not PETSc.Sys.isFinalized():
+            self._petsc_comm.tompi4py().Delete_attr(_ORIGINAL)
+            # Its release edits the attributes of the communicator being freed, which Open MPI
+            # cannot bear. So it waits here until the next one takes its place.
+            Channels._last_closed = self._petsc_comm
+            self._petsc_comm = PETSc.Comm()
+
+
+channels_of = PerCommunicator(Channels)

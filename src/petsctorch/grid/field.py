@@ -1,0 +1,187 @@
+"""Values on a Grid, with their ghosts, in one array."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+from petsc4py import PETSc
+
+from petsctorch.grid.halo import Pending
+from petsctorch.grid.limits import require_indexable
+from petsctorch.memory import ledger
+from petsctorch.runtime.partition import whole_number
+
+if TYPE_CHECKING:
+    from petsctorch.grid.grid import Grid
+
+
+class Field:
+    """`dof` values at each point of a grid, and `ghost` layers around each rank's part.
+
+    `Grid.field` makes one. Ghosts past an edge that is not periodic are yours to fill: an exchange
+    never writes them. A Field holds no PETSc object, so any rank may drop it at any time.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        dof: int = 1,
+        ghost: int = 0,
+        *,
+        stencil: str = "box",
+        dtype: DTypeLike | None = None,
+        ghosted: np.ndarray | None = None,
+    ) -> None:
+        """As `Grid.field`, but not collective: nothing checks that the ranks agree."""
+        self.grid = grid
+        self.dof = whole_number("dof", dof, 1)
+        self.ghost = whole_number("ghost", ghost, 0)
+        self.stencil = stencil
+        require_indexable(grid.sizes, self.dof)
+        self._halo = grid.halo(self.ghost, stencil)
+        shape = (*self._halo.shape, self.dof)
+        if ghosted is None:
+            ghosted = np.zeros(shape, PETSc.ScalarType if dtype is None else dtype)
+            label = f"Field {'x'.join(map(str, grid.sizes))}, dof {self.dof}"
+            ledger.register(self, "fields", ghosted.nbytes, allocator="numpy", label=label)
+        else:
+            _require_shareable(ghosted, shape, dtype)
+        if ghosted.dtype.kind not in "biufc":
+            raise TypeError(f"a Field holds numbers, not {ghosted.dtype}")
+        self.dtype = ghosted.dtype
+        self._views: tuple[np.ndarray, np.ndarray] | None = (ghosted, ghosted[self._halo.interior])
+        self._pending: Pending | None = None
+
+    @property
+    def ghosted(self) -> np.ndarray:
+        """The whole C-contiguous array: (nz + 2 ghost, ny + 2 ghost, nx + 2 ghost, dof)."""
+        return self._live_views()[0]
+
+    @ghosted.setter
+    def ghosted(self, values: Any) -> None:
+        _assign(self.ghosted, values)
+
+    @property
+    def array(self) -> np.ndarray:
+        """A view of the owned points, of shape (nz, ny, nx, dof). Assigning to it copies in."""
+        return self._live_views()[1]
+
+    @array.setter
+    def array(self, values: Any) -> None:
+        _assign(self.array, values)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that this rank holds."""
+        return self._views[0].nbytes if self._views else 0
+
+    def _live_views(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._views is None:
+            raise RuntimeError("this Field has been freed")
+        return self._views
+
+    def exchange(self) -> None:
+        """Fill the ghosts from the points' owners, in place. Collective."""
+        self._require_idle("exchange")
+        self._halo.exchange(self.ghosted)
+
+    def exchange_begin(self) -> None:
+        """Start an exchange. Collective.
+
+        Until `exchange_end`, leave the ghosts alone and write no point within `ghost` of an edge.
+        """
+        self._require_idle("exchange_begin")
+        self._pending = self._halo.begin(self.ghosted)
+
+    def exchange_end(self) -> None:
+        """Finish the exchange that `exchange_begin` started. Collective."""
+        if self._pending is None:
+            raise RuntimeError("exchange_end needs an exchange_begin before it")
+        pending, self._pending = self._pending, None
+        self._halo.end(pending)
+
+    def _require_idle(self, call: str) -> None:
+        if self._pending is not None:
+            raise RuntimeError(f"{call} was called during an exchange; call exchange_end first")
+
+    def to_vec(self, vec: PETSc.Vec | None = None) -> PETSc.Vec:
+        """Copy the owned points into a global Vec, new or given, in a DMDA's order. Collective."""
+        array = self.array
+        if not np.can_cast(self.dtype, PETSc.ScalarType, "same_kind"):
+            raise TypeError(f"a Vec of {PETSc.ScalarType.__name__} cannot hold {self.dtype} values")
+        if vec is None:
+            vec = PETSc.Vec().create(self.grid.comm)
+            vec.setSizes((array.size, math.prod(self.grid.sizes) * self.dof), self.dof)
+            vec.setType(PETSc.Vec.Type.STANDARD)
+        else:
+            self._require_matching(vec)
+        # Closing the buffer tells PETSc that the values changed, so it forgets cached norms.
+        with vec.getBuffer() as values:
+            values.reshape(array.shape)[...] = array
+        return vec
+
+    def from_vec(self, vec: PETSc.Vec) -> Self:
+        """Copy a global Vec into the owned points, leaving the ghosts stale. Collective."""
+        array = self.array
+        self._require_matching(vec)
+        with vec.getBuffer(readonly=True) as values:
+            np.copyto(array, values.reshape(array.shape))
+        return self
+
+    def _require_matching(self, vec: PETSc.Vec) -> None:
+        # Every rank knows both layouts whole, so all reach one verdict without a message.
+        if not isinstance(vec, PETSc.Vec):
+            raise TypeError(f"expected a PETSc Vec, not {type(vec).__name__}")
+        if not vec or vec.getType() in (None, PETSc.Vec.Type.NEST):
+            raise ValueError("the Vec is destroyed, not set up or nested, so it has no array")
+        offsets = vec.getOwnershipRanges()
+        if offsets.tobytes() != self._vec_offsets.tobytes():
+            found, wanted = (
+                np.array2string(np.diff(o), threshold=8) for o in (offsets, self._vec_offsets)
+            )
+            raise ValueError(f"the Vec's ranks own {found} entries, but the Field's own {wanted}")
+
+    @functools.cached_property
+    def _vec_offsets(self) -> np.ndarray:
+        points = functools.reduce(np.multiply.outer, reversed(self.grid.ownership_ranges), 1)
+        return np.cumsum(np.append(0, points) * self.dof, dtype=PETSc.IntType)
+
+    def copy(self) -> Field:
+        """Return a Field with the same values and ghosts in new memory. Not collective."""
+        self._require_idle("copy")
+        twin = Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
+        twin.ghosted = self.ghosted
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Field:
+        # Copying attribute by attribute would detach `array` from `ghosted`.
+        return self.copy()
+
+    def free(self) -> None:
+        """Let go of the memory now; views that you kept still hold it. Not collective."""
+        self._require_idle("free")
+        self._views = None
+        ledger.forget(self, "fields")
+
+    def __repr__(self) -> str:
+        return f"Field({self.grid}, dof={self.dof}, ghost={self.ghost}, stencil={self.stencil!r})"
+
+
+def _assign(target: np.ndarray, values: Any) -> None:
+    if values is not target:  # After `field.array += 1` it is.
+        target[...] = values
+
+
+def _require_shareable(array: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"ghosted must be a NumPy array, not {type(array).__name__}")
+    if array.shape != shape:
+        raise ValueError(f"ghosted has shape {array.shape}, but this rank needs {shape}")
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        raise ValueError("ghosted must be C-contiguous and writable, since it is never copied")
+    if dtype is not None and array.dtype != dtype:
+        raise TypeError(f"ghosted holds {array.dtype}, but dtype is {np.dtype(dtype)}")

@@ -1,0 +1,170 @@
+"""Exchange ghosts in place. The plan is a few slices, whatever the size of the grid."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from petsctorch.grid.communicators import Channels
+
+# A box of a ghosted array, in its (z, y, x) order.
+Box = tuple[slice, ...]
+
+
+class Message(NamedTuple):
+    """What this rank and one neighbour swap across one face, edge or corner."""
+
+    rank: int
+    send: Box
+    receive: Box
+    send_tag: int
+    receive_tag: int
+
+
+class Wrap(NamedTuple):
+    """A copy along a periodic axis that lies on one rank."""
+
+    source: Box
+    target: Box
+
+
+class Pending(NamedTuple):
+    """An exchange between its begin and its end."""
+
+    array: np.ndarray
+    requests: list[MPI.Request]
+
+
+class Halo:
+    """The plan of a ghost exchange, for any array of `shape` plus one trailing axis.
+
+    First all `messages` travel, in any order. Then the `wraps` run in order; they carry received
+    values on into the corners, which saves messages.
+    """
+
+    def __init__(
+        self,
+        channels: Channels,
+        owned: tuple[int, ...],
+        ghost: int,
+        corners: bool,
+        rank_at: Callable[[tuple[int, ...]], int | None],
+    ) -> None:
+        """`owned` and the steps given to `rank_at` are in (z, y, x) order."""
+        self.shape = tuple(n + 2 * ghost for n in owned)
+        self.interior: Box = tuple(slice(ghost, ghost + n) for n in owned)
+        self.messages: list[Message] = []
+        self.wraps: list[Wrap] = []
+        self._channels = channels
+        self._datatypes: dict[int, list[tuple[MPI.Datatype, MPI.Datatype]]] = {}
+        if ghost:
+            self._plan(owned, ghost, corners, rank_at)
+        if self.messages:
+            # Freeing a datatype is not collective, so it may wait for the garbage collector.
+            weakref.finalize(self, _free_datatypes, self._datatypes)
+
+    def _plan(
+        self,
+        owned: tuple[int, ...],
+        ghost: int,
+        corners: bool,
+        rank_at: Callable[[tuple[int, ...]], int | None],
+    ) -> None:
+        # Both are indexed by the axis, then by the step: 0, +1 or -1.
+        edges = [
+            (slice(ghost, ghost + n), slice(n, n + ghost), slice(ghost, 2 * ghost)) for n in owned
+        ]
+        ghosts = [
+            (slice(ghost, ghost + n), slice(n + ghost, n + 2 * ghost), slice(0, ghost))
+            for n in owned
+        ]
+        axes = range(len(owned))
+        below, above = ([rank_at(tuple(s * (a == b) for b in axes)) for a in axes] for s in (-1, 1))
+        wrapped = [rank == self._channels.private.rank for rank in above]
+
+        directions = list(itertools.product(*((0,) if w else (-1, 0, 1) for w in wrapped)))
+        for tag, steps in enumerate(directions):
+            crossed = sum(map(abs, steps))
+            if (crossed == 1 or (crossed and corners)) and (rank := rank_at(steps)) is not None:
+                send = tuple(edges[a][steps[a]] for a in axes)
+                receive = tuple(ghosts[a][steps[a]] for a in axes)
+                # The list of directions, reversed, is the list of their opposites.
+                self.messages.append(Message(rank, send, receive, tag, len(directions) - 1 - tag))
+
+        def with_ghosts(axis: int) -> slice:
+            start = ghost if below[axis] is None else 0
+            return slice(start, self.shape[axis] - (ghost if above[axis] is None else 0))
+
+        filled = [with_ghosts(a) if corners and not wrapped[a] else self.interior[a] for a in axes]
+        # The axis with the shortest runs goes first, while the slabs are still smallest.
+        for axis in reversed(axes):
+            if wrapped[axis]:
+                before, after = filled[:axis], filled[axis + 1 :]
+                for step in (-1, 1):
+                    source = (*before, edges[axis][-step], *after)
+                    self.wraps.append(Wrap(source, (*before, ghosts[axis][step], *after)))
+                if corners:
+                    filled[axis] = with_ghosts(axis)
+
+    def exchange(self, array: np.ndarray) -> None:
+        """Fill the ghosts of a C-contiguous array in place. Collective."""
+        self.end(self.begin(array))
+
+    def begin(self, array: np.ndarray) -> Pending:
+        """Start an exchange. Collective: all ranks begin their exchanges in the same order."""
+        if array.shape[:-1] != self.shape or not array.flags.c_contiguous:
+            raise ValueError(
+                f"ghosts are exchanged in a C-contiguous array of shape {self.shape} + (dof,), "
+                f"not in one of shape {array.shape} and strides {array.strides}"
+            )
+        requests = []
+        if self.messages:
+            self._channels.require_open()
+            comm = self._channels.private
+            memory = MPI.buffer(array)
+            datatypes = self._datatypes_for(array.shape[-1] * array.itemsize)
+            for message, (_, received) in zip(self.messages, datatypes, strict=True):
+                requests.append(
+                    comm.Irecv((memory, 1, received), message.rank, message.receive_tag)
+                )
+            for message, (sent, _) in zip(self.messages, datatypes, strict=True):
+                requests.append(comm.Isend((memory, 1, sent), message.rank, message.send_tag))
+        return Pending(array, requests)
+
+    def end(self, pending: Pending) -> None:
+        """Finish an exchange. Collective."""
+        array, requests = pending
+        if requests:
+            MPI.Request.Waitall(requests)
+        for source, target in self.wraps:
+            array[target] = array[source]
+
+    def _datatypes_for(self, point_bytes: int) -> list[tuple[MPI.Datatype, MPI.Datatype]]:
+        if point_bytes not in self._datatypes:
+            point = MPI.BYTE.Create_contiguous(point_bytes)
+            self._datatypes[point_bytes] = [
+                (
+                    box_datatype(point, self.shape, m.send),
+                    box_datatype(point, self.shape, m.receive),
+                )
+                for m in self.messages
+            ]
+            point.Free()
+        return self._datatypes[point_bytes]
+
+
+def box_datatype(point: MPI.Datatype, shape: tuple[int, ...], box: Box) -> MPI.Datatype:
+    """Return the committed datatype of a box in a C-ordered array; the caller frees it."""
+    extents = [side.stop - side.start for side in box]
+    return point.Create_subarray(shape, extents, [side.start for side in box]).Commit()
+
+
+def _free_datatypes(datatypes: dict[int, Any]) -> None:
+    if not MPI.Is_finalized():
+        for pairs in datatypes.values():
+            for datatype in itertools.chain(*pairs):
+                datatype.Free()
+    datatypes.clear()
