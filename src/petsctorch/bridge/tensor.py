@@ -1,0 +1,108 @@
+"""View a Vec or a Field as a tensor."""
+
+import ctypes
+from typing import Any, Literal
+
+import torch
+from petsc4py import PETSc
+from torch.autograd.graph import increment_version
+from torch.utils.dlpack import _from_dlpack
+
+from petsctorch.bridge.pointers import tensor_at
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.grid.field import Field
+from petsctorch.runtime import libpetsc
+from petsctorch.runtime.threads import limit_torch_threads
+
+Mode = Literal["r", "w", "rw"]
+
+limit_torch_threads()
+
+
+def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
+    """Return the (local size,) tensor that shares a Vec's memory at this moment.
+
+    The lean form of `as_tensor` for callbacks, where PETSc reads no norm between the export and
+    the write. Export at each use: a kept tensor follows neither `placeArray` nor a move between
+    host and device.
+    """
+    kind = vec.getType()
+    if kind == "nest":
+        raise TypeError("a nested Vec is not one array; view each of vec.getNestSubVecs()")
+    if kind is None:
+        raise ValueError("the Vec has no type yet; call its setFromOptions() or setUp()")
+    if "kokkos" in kind:
+        raise TypeError(f"petsc4py exports a {kind} Vec as host memory even where it is not")
+    try:
+        tensor = (
+            _export_complex(vec, mode) if SCALAR.is_complex else _from_dlpack(vec.toDLPack(mode))
+        )
+    except PETSc.Error as error:
+        if mode != "r" and _is_locked(vec):
+            raise ValueError(f'PETSc has locked this Vec, so use mode "r", not "{mode}"') from error
+        raise
+    # A Vec from createWithDLPack remembers the shape of its tensor.
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def _export_complex(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
+    """Go round toDLPack, which rejects complex128 and mislabels complex64."""
+    if mode != "r":
+        vec.getArray()  # Checks the lock and raises the state.
+    array = vec.getArray(readonly=True)
+    return tensor_at(array.ctypes.data, array.size, SCALAR, array)
+
+
+def _is_locked(vec: PETSc.Vec) -> bool:
+    locks = libpetsc.PetscInt()
+    libpetsc.call("VecLockGet", vec, ctypes.byref(locks))
+    return locks.value != 0
+
+
+class _View:
+    __slots__ = ("_mode", "_source", "_tensor", "_version")
+
+    def __init__(self, source: Any, mode: Mode) -> None:
+        self._source = source
+        self._mode = mode
+
+    def __enter__(self) -> torch.Tensor:
+        source = self._source
+        if not isinstance(source, PETSc.Vec):
+            tensor = torch.from_numpy(source.array)
+        elif source:
+            tensor = export(source, self._mode)
+        else:
+            raise ValueError("the Vec was destroyed, or never created")
+        self._tensor = tensor
+        self._version = None if self._mode != "r" or tensor.is_inference() else tensor._version
+        return tensor
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        tensor, source = self._tensor, self._source
+        del self._tensor
+        written = self._version is not None and tensor._version != self._version
+        # Autograd cannot see PETSc's later writes; this makes it refuse a tensor it has saved.
+        increment_version(tensor)
+        if (self._mode != "r" or written) and isinstance(source, PETSc.Vec) and source:
+            source.stateIncrease()  # Drops the cached norms.
+        if written and error_type is None:
+            raise ValueError('the tensor was changed under mode "r"; use "rw"')
+
+
+def as_tensor(source: PETSc.Vec | Field, mode: Mode = "rw") -> _View:
+    """Return a context manager that yields a tensor sharing memory with a Vec or a Field.
+
+    A Vec gives (local size,); a Field gives its owned points, ([nz, [ny,]] nx, dof). `mode` is
+    "r" to read, "w" to overwrite, or "rw". No message is sent, but "w" and "rw" on a Vec are
+    collective: every rank must enter, even one that writes nothing, or the ranks disagree about
+    a cached norm and the next `norm()` hangs.
+
+    The tensor keeps the memory alive, but PETSc learns of writes only as the block ends. Clone
+    what a backward pass needs after that.
+    """
+    if mode not in ("r", "w", "rw"):
+        raise ValueError(f'mode must be "r", "w" or "rw", not {mode!r}')
+    if not isinstance(source, PETSc.Vec | Field):
+        raise TypeError(f"as_tensor takes a PETSc.Vec or a Field, not {type(source).__name__}")
+    return _View(source, mode)

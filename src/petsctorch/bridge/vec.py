@@ -1,0 +1,71 @@
+"""View a tensor as a Vec."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from petsc4py import PETSc
+
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.runtime.together import failing_together, mpi_comm
+
+
+def _ignoring_cached_norms(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def fresh(vec: PETSc.Vec, *arguments: Any, **keywords: Any) -> Any:
+        vec.stateIncrease()
+        return method(vec, *arguments, **keywords)
+
+    return fresh
+
+
+class TensorVec(PETSc.Vec):
+    """A Vec whose tensor may have been written behind its back, so it trusts no cached norm."""
+
+    __slots__ = ()
+
+    copy = _ignoring_cached_norms(PETSc.Vec.copy)
+    norm = _ignoring_cached_norms(PETSc.Vec.norm)
+    normalize = _ignoring_cached_norms(PETSc.Vec.normalize)
+    set = _ignoring_cached_norms(PETSc.Vec.set)
+    zeroEntries = _ignoring_cached_norms(PETSc.Vec.zeroEntries)
+
+
+def _check(tensor: torch.Tensor, block_size: int) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"as_vec takes a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.dtype != SCALAR:
+        raise TypeError(f"the tensor is {tensor.dtype}, but this PETSc's scalars are {SCALAR}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"the tensor is {tensor.layout}, but a Vec needs dense memory")
+    if not tensor.is_contiguous():
+        raise ValueError(
+            f"the tensor of shape {tuple(tensor.shape)} has strides {tensor.stride()}, but a Vec "
+            "needs contiguous memory; tensor.contiguous() makes a copy that has it"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a lazy conjugate or negative; call resolve_conj() on it")
+    if tensor.requires_grad:
+        raise ValueError("autograd would not see PETSc's writes; pass tensor.detach()")
+    if not tensor.is_cpu:
+        raise ValueError(f"the tensor is on {tensor.device}, but as_vec needs it on the CPU")
+    if block_size < 1 or tensor.numel() % block_size:
+        raise ValueError(f"block_size {block_size} does not divide {tensor.numel()} entries")
+
+
+def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PETSc.Vec:
+    """Return a Vec whose local part is the memory of a contiguous tensor of any shape.
+
+    Collective over `comm`, by default PETSc's. The Vec keeps the memory alive. PETSc's solvers
+    cache norms, so between solves write inside `as_tensor(vec)`, or call `vec.stateIncrease()`.
+    """
+    ranks = mpi_comm(comm)
+    if ranks.size == 1:
+        _check(tensor, block_size)
+    else:
+        with failing_together(ranks):
+            _check(tensor, block_size)
+    # NumPy's view also stops torch from moving the storage in a later resize_().
+    array = tensor.numpy().reshape(-1)
+    return TensorVec().createWithArray(array, (array.size, None), block_size, comm)

@@ -1,0 +1,187 @@
+"""What every petsctorch preconditioner has in common."""
+
+import math
+import sys
+import traceback
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from petsctorch.bridge.dense import dense_columns
+from petsctorch.bridge.mat import pattern_stamp
+from petsctorch.bridge.tensor import export
+from petsctorch.memory import ledger
+from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together
+from petsctorch.solvers.options import Option, help_is_wanted, one_of, read_options
+
+_Reason = PETSc.PC.FailedReason
+
+_PRECISION = Option(
+    "precision",
+    "full",
+    one_of("full", "single", "adaptive"),
+    "storage of the factors: full, single or adaptive; arithmetic stays full",
+)
+
+
+class Breakdown(ArithmeticError):
+    """The matrix's values, such as a singular block or a NaN, allow no factorisation.
+
+    The message names the place. The solve ends with PETSc's failure reason, not an exception.
+    """
+
+
+class Preconditioner(ABC):
+    """The context of a PETSc Python PC: options, set-up versus update, failure, views and logs.
+
+    A subclass lists `_options`, and writes `_factor`, `_solve`, `_describe` and `nbytes`. It must
+    not keep the PC or its Mat, which would leak both.
+    """
+
+    _options: ClassVar[tuple[Option, ...]] = ()
+
+    def __init__(self, **settings: Any) -> None:
+        """Take each `-pc_torch_NAME` option as the keyword NAME; the database overrides it."""
+        self._name = type(self).__name__
+        self._known = {option.name: option for option in (_PRECISION, *self._options)}
+        self._settings = {name: option.default for name, option in self._known.items()}
+        for name, value in settings.items():
+            if name not in self._known:
+                raise TypeError(f"{self._name} has no setting {name!r}, only {list(self._known)}")
+            self._settings[name] = self._known[name].checked(value, name)
+        self._pattern: tuple[int, int] | None = None
+        self._is_set_up = False
+        self._failure: str | None = None
+        self._set_up_event = PETSc.Log.Event(f"{self._name}SetUp")
+        self._apply_event = PETSc.Log.Event(f"{self._name}Apply")
+        abort_on_uncaught_exception()
+
+    @abstractmethod
+    def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
+        """Factor `mat`. With `same_pattern`, only values changed since the last good call.
+
+        Collective. Any error, `Breakdown` included, may be raised on some ranks alone provided no
+        collective call follows here; wrap earlier rank-local work in `failing_together`.
+        """
+
+    @abstractmethod
+    def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
+        """Write the preconditioned `x` into `out`; both (local rows,) and contiguous."""
+
+    def _solve_many(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
+        """Do the same for (right-hand sides, local rows); each row is contiguous."""
+        for one_x, one_out in zip(x, out, strict=True):
+            self._solve(one_x, one_out, transpose=transpose)
+
+    @abstractmethod
+    def _describe(self, comm: MPI.Intracomm) -> list[str]:
+        """Return lines for `-ksp_view` after a good set-up. Collective; rank 0's are shown."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The bytes of factors and workspace on this rank."""
+
+    # PETSc calls the rest.
+
+    def setFromOptions(self, pc: PETSc.PC) -> None:
+        prefix = pc.getOptionsPrefix() or ""
+        settings = self._settings | read_options(self._known.values(), prefix)
+        if settings != self._settings:
+            self._settings = settings
+            self.reset(pc)
+        if help_is_wanted():
+            for name, option in self._known.items():
+                line = f"  {option.flag(prefix)}: <now {settings[name]}> {option.help}"
+                PETSc.Sys.Print(f"{line} (petsctorch.{self._name})", comm=pc.comm)
+
+    def reset(self, pc: PETSc.PC) -> None:
+        self._pattern = None
+        self._is_set_up = False
+
+    def setUp(self, pc: PETSc.PC) -> None:
+        mat = pc.getOperators()[1]
+        comm = pc.comm.tompi4py()
+        pattern = pattern_stamp(mat)
+        same_pattern = pattern == self._pattern
+        self.reset(pc)
+        self._failure = None
+        try:
+            with self._set_up_event, torch.no_grad():
+                with failing_together(comm):
+                    self._require_square(mat)
+                with failing_together(comm):
+                    self._factor(pc, mat, same_pattern=same_pattern)
+            self._pattern = pattern
+            ledger.register(self, "factors", self.nbytes, allocator="torch")
+        except Breakdown as breakdown:
+            self._failure = str(breakdown)
+            if comm.rank == 0:
+                self._complain(pc, self._failure)
+        self._is_set_up = True
+        self.preSolve(pc)
+
+    def preSolve(self, pc: PETSc.PC, *_: object) -> None:
+        # PETSc never clears a reason, so one from a failed apply would outlive its solve.
+        pc.setFailedReason(_Reason.FACTOR_NUMERIC_ZEROPIVOT if self._failure else _Reason.NOERROR)
+
+    def apply(self, pc: PETSc.PC, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        self._apply(pc, self._solve, export(x, "r"), export(y, "w"), False)
+
+    def applyTranspose(self, pc: PETSc.PC, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        self._apply(pc, self._solve, export(x, "r"), export(y, "w"), True)
+
+    def matApply(self, pc: PETSc.PC, x: PETSc.Mat, y: PETSc.Mat) -> None:
+        self._apply(pc, self._solve_many, dense_columns(x, "r"), dense_columns(y, "w"), False)
+
+    def matApplyTranspose(self, pc: PETSc.PC, x: PETSc.Mat, y: PETSc.Mat) -> None:
+        self._apply(pc, self._solve_many, dense_columns(x, "r"), dense_columns(y, "w"), True)
+
+    def view(self, pc: PETSc.PC, viewer: PETSc.Viewer) -> None:
+        if viewer.getType() != PETSc.Viewer.Type.ASCII:
+            return
+        lines = [f"precision of the factors: {self._settings['precision']}"]
+        if self._failure:
+            lines.append(f"set-up failed: {self._failure}")
+        elif self._is_set_up:
+            comm = pc.comm.tompi4py()
+            lines += self._describe(comm)
+            lines.append(f"storage: {comm.allreduce(self.nbytes)} bytes on all ranks together")
+        for line in lines:
+            viewer.printfASCII(f"  {line}\n")
+
+    def _apply(
+        self, pc: PETSc.PC, solve: Any, x: torch.Tensor, out: torch.Tensor, transpose: bool
+    ) -> None:
+        # A second setFromOptions() replaces the context, and PETSc does not set the new one up.
+        if not self._is_set_up:
+            self.setUp(pc)
+        if self._failure is None:
+            try:
+                with self._apply_event:
+                    return solve(x, out, transpose=transpose)
+            except Exception:
+                # Raising would leave x locked for good, and the other ranks waiting.
+                self._complain(pc, traceback.format_exc())
+                pc.setFailedReason(_Reason.FACTOR_OTHER)
+        # PETSc's own signal: the next norm carries it to every rank, which then reads the reason.
+        out.fill_(math.inf)
+        return None
+
+    def _require_square(self, mat: PETSc.Mat) -> None:
+        rows, columns = mat.getLocalSize()
+        if rows != columns:
+            raise ValueError(
+                f"{self._name} needs a square matrix with rows and columns split alike, but rank "
+                f"{mat.comm.rank} has {rows} rows and {columns} columns"
+            )
+
+    def _complain(self, pc: PETSc.PC, message: str) -> None:
+        prefix = pc.getOptionsPrefix()
+        where = f" (prefix {prefix})" if prefix else ""
+        if pc.comm.size < MPI.COMM_WORLD.size:
+            where += f" in a sub-solver on rank {MPI.COMM_WORLD.rank}"
+        print(f"petsctorch.{self._name}{where}: {message}", file=sys.stderr, flush=True)
