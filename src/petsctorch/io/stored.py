@@ -1,0 +1,63 @@
+"""What every reader of a matrix or vector file offers, and how it names a fault."""
+
+import contextlib
+import gzip
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+# For the formats that every rank must read from end to end.
+ENTRY_LIMIT = 100_000_000
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file whose header has been read. A vector is a matrix with one column.
+
+    `read_rows(start, stop)` returns those rows with all columns. It is not collective.
+    """
+
+    shape: tuple[int, int]
+    entries: int
+    read_rows: Callable[[int, int], scipy.sparse.csr_array]
+    block_size: int = 1
+    symmetric: bool = False
+
+
+def require_within_limit(entries: int, kind: str) -> None:
+    """Refuse a file that is too large for a format that cannot be read in parts."""
+    if entries > ENTRY_LIMIT:
+        raise ValueError(
+            f"{entries:,} entries are too many: the limit for {kind} is {ENTRY_LIMIT:,}; "
+            "PETSc binary files may be larger"
+        )
+
+
+def as_column(values: np.ndarray) -> scipy.sparse.csr_array:
+    """Return a vector's values as rows of one entry each."""
+    starts = np.arange(len(values) + 1)
+    return scipy.sparse.csr_array((values, 0 * starts[1:], starts), shape=(len(values), 1))
+
+
+@contextlib.contextmanager
+def naming_file(path: FilePath) -> Iterator[None]:
+    """Put the file's name before the cause of any failure to read it."""
+    try:
+        yield
+    except EOFError:
+        raise ValueError(f"{path}: the file is truncated") from None
+    except (gzip.BadGzipFile, zlib.error, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path}: the compressed data is truncated or damaged ({error})") from None
+    except OSError as error:
+        raise type(error)(f"{path}: {error.strerror or error}") from None
+    except MemoryError:
+        raise MemoryError(f"{path}: too large for this machine's memory") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,48 @@
+"""The solve behind `petsctorch solve`, on PyAMG's matrices."""
+
+import pyamg
+import pytest
+import scipy.sparse
+from petsc4py import PETSc
+
+from petsctorch.io.linear_system import load_matrix
+from petsctorch.solvers import trial
+
+
+def solve(matrix, options):
+    solution, rhs = matrix.createVecs()
+    rhs.set(1.0)
+    with trial.setting(options), trial.setting(trial.default_options()):
+        with trial.solver_for(matrix) as ksp:
+            return trial.timed_solve(ksp, rhs, solution)
+
+
+def example(comm, folder, name, block_size):
+    if comm.rank == 0:
+        scipy.sparse.save_npz(folder / "a.npz", pyamg.gallery.load_example(name)["A"])
+    comm.Barrier()
+    return load_matrix(folder / "a.npz", comm, block_size=block_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "block_size"), [("bar", 3), ("local_disc_galerkin_diffusion", 21)]
+)
+def test_cg_iterations_match_pbjacobi(comm, shared_path, name, block_size):
+    matrix = example(comm, shared_path, name, block_size)
+    ours = solve(matrix, {"ksp_type": "cg"})
+    theirs = solve(matrix, {"ksp_type": "cg", "pc_type": "pbjacobi"})
+    assert (ours.pc_type, theirs.pc_type) == ("petsctorch.BlockJacobi", "pbjacobi")
+    assert ours.converged and ours.relative_residual < 1e-6
+    assert abs(ours.iterations - theirs.iterations) <= 2
+
+
+def test_the_default_method_stops_on_the_true_residual(comm, shared_path):
+    outcome = solve(example(comm, shared_path, "bar", 3), {"pc_type": "gamg"})
+    assert outcome.converged and outcome.relative_residual < 1.01e-8
+
+
+def test_a_refused_option_leaves_the_database_as_it_was(comm, shared_path):
+    PETSc.Options()["pc_type"] = "sor"
+    with pytest.raises(ValueError, match="Unable to find requested PC type absent"):
+        solve(example(comm, shared_path, "bar", 3), {"pc_type": "absent"})
+    assert PETSc.Options()["pc_type"] == "sor" and "ksp_rtol" not in PETSc.Options()

@@ -1,0 +1,93 @@
+"""`petsctorch solve` as a user runs it."""
+
+import gzip
+import json
+import shlex
+
+import numpy as np
+import pyamg
+import pytest
+import scipy.io
+import scipy.sparse
+from support.launch import petsctorch
+
+CG = ("-ksp_type", "cg", "-ksp_rtol", "1e-10")
+
+
+@pytest.fixture(scope="module")
+def bar(tmp_path_factory):
+    a = scipy.sparse.coo_array(pyamg.gallery.load_example("bar")["A"])
+    path = tmp_path_factory.mktemp("solve") / "bar.mtx.gz"
+    with gzip.open(path, "wb") as file:
+        scipy.io.mmwrite(file, a, symmetry="symmetric")
+    return path, a
+
+
+def test_default_solve_saves_a_solution_with_the_reported_residual(bar, tmp_path):
+    path, a = bar
+    b = np.random.default_rng(0).normal(size=a.shape[0])
+    np.save(tmp_path / "b.npy", b)
+    files = ("--rhs", "b.npy", "--output", "x.npy")
+    run = petsctorch(
+        "solve",
+        path,
+        "--block-size",
+        3,
+        *files,
+        *CG,
+        "-ksp_monitor",
+        "--json",
+        ranks=3,
+        cwd=tmp_path,
+    )
+    result = json.loads(run.stdout)
+    assert result["converged"] and result["pc_type"] == "petsctorch.BlockJacobi"
+    assert "KSP Residual norm" in run.stderr
+    residual = np.linalg.norm(b - a @ np.load(tmp_path / "x.npy")) / np.linalg.norm(b)
+    assert residual < 1e-8
+    assert result["relative_residual"] == pytest.approx(residual, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [(("-ksp_max_it", 2), "DIVERGED_"), (("-ksp_type", "preonly"), "DIVERGED_TRUE_RESIDUAL")],
+)
+def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, options, reason):
+    (output := tmp_path / "x.mtx").write_text("earlier")
+    run = petsctorch(
+        "solve", bar[0], "--output", output, "-pc_type", "jacobi", *options, check=False
+    )
+    assert run.returncode == 1
+    assert "did not converge" in run.stdout and reason in run.stdout
+    assert "x.mtx was not written" in run.stderr and output.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks", "cause"),
+    [
+        (("--block-size", 7), 2, "bar.mtx.gz: block size 7 does not divide its 600 rows"),
+        (("-pc_type", "ilu"), 2, "PETSc: Could not locate a solver type"),
+        (("--output", "x.txt"), 0, "x.txt: the name must end in"),
+        (("--output", "bar.mtx.gz"), 0, "would overwrite this input"),
+    ],
+)
+def test_an_error_is_one_line(bar, options, ranks, cause):
+    run = petsctorch("solve", bar[0], *options, ranks=ranks, cwd=bar[0].parent, check=False)
+    errors = [line for line in run.stderr.splitlines() if "error" in line.lower()]
+    assert run.returncode and not run.stdout and "Traceback" not in run.stderr
+    assert len(errors) == 1 and cause in errors[0]
+
+
+def test_the_options_that_compare_prints_repeat_its_result(bar):
+    common = ("solve", bar[0], "--block-size", 3, "--json")
+    result = json.loads(petsctorch(*common, *CG, "--compare", ranks=2).stdout)
+    tried = {candidate["name"]: candidate for candidate in result["comparison"]}
+    for name in "BlockJacobi", "BlockJacobi, adaptive", "BlockILU", "pbjacobi", "gamg":
+        assert tried[name]["converged"] and tried[name]["relative_residual"] < 1e-9
+    assert "-pc_torch_" in tried["Line"]["error"]
+    assert result["iterations"] == result["comparison"][0]["iterations"]
+    # ILU(0) holds a factor with the matrix's pattern, less the couplings between the ranks.
+    assert 0.5 < tried["ilu"]["memory"] / (12 * result["nonzeros"]) < 2
+
+    again = petsctorch(*common, *shlex.split(tried["ilu on BAIJ"]["options"]), ranks=2)
+    assert json.loads(again.stdout)["iterations"] == tried["ilu on BAIJ"]["iterations"]
