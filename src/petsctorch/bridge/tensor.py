@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from petsc4py import PETSc
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import _from_dlpack
+from torch.utils.dlpack import from_dlpack
 
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
@@ -35,7 +35,7 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
         raise TypeError(f"petsc4py exports a {kind} Vec as host memory even where it is not")
     try:
         tensor = (
-            _export_complex(vec, mode) if SCALAR.is_complex else _from_dlpack(vec.toDLPack(mode))
+            _export_complex(vec, mode) if SCALAR.is_complex else from_dlpack(vec.toDLPack(mode))
         )
     except PETSc.Error as error:
         if mode != "r" and _is_locked(vec):
