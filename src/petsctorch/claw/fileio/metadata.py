@@ -1,0 +1,145 @@
+"""The dictionaries that Clawpack pickles beside a frame, read without running anything in them.
+
+Every name in a pickle is loaded as an inert record. Numbers and NumPy arrays are then built from
+their records here, and anything else is left out.
+"""
+
+import io
+import pickle
+import sys
+import types
+import warnings
+from typing import Any, ClassVar
+
+import numpy as np
+
+from petsctorch.claw.state import State
+
+_PROTOCOL = 4
+
+
+def describe(state: State) -> dict[str, Any]:
+    """Return what a restart needs beside the arrays, as far as pickle can store it."""
+    data = {key: value for key, value in state.problem_data.items() if _can_be_stored(value)}
+    if left_out := state.problem_data.keys() - data.keys():
+        warnings.warn(f"problem_data {sorted(left_out)} cannot be saved in a frame", stacklevel=1)
+    described = {"problem_data": data, "index_capa": int(state.index_capa)}
+    # A lambda has no name to be stored under. Readers do without, as for Fortran Clawpack's files.
+    if _can_be_stored(state.grid.mapc2p):
+        described["mapc2p"] = state.grid.mapc2p
+    return described
+
+
+def describe_frame(states: list[State], main: str, with_aux: bool) -> dict[str, Any]:
+    """Return the first dictionary of a .pkl file."""
+    first = states[0]
+    return describe(first) | {
+        "t": first.t,
+        "num_eqn": len(first.for_reading(main)),
+        "nstates": len(states),
+        "num_aux": first.num_aux,
+        "num_dim": first.num_dim,
+        "write_aux": with_aux,
+    }
+
+
+def _can_be_stored(value: object) -> bool:
+    try:
+        dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def dumps(*values: object) -> bytes:
+    """Return the pickles of some values, one after another."""
+    return b"".join(pickle.dumps(value, _PROTOCOL) for value in values)
+
+
+def loads(stored: bytes) -> list[dict[str, Any]]:
+    """Return the dictionaries in some pickles, with only plain data and a known `mapc2p`."""
+    stream, dictionaries = io.BytesIO(stored), []
+    try:
+        while not dictionaries or stream.tell() < len(stored):
+            dictionaries.append(_InertLoader(stream, encoding="latin1").load())
+        return [_cleaned(dictionary) for dictionary in dictionaries]
+    except Exception as error:  # Damaged pickles raise errors of almost every kind.
+        raise ValueError(f"its metadata is damaged ({error})") from error
+
+
+class _Record(dict[Any, Any]):
+    """Stands for a function or class in a pickle, and for the result of calling it."""
+
+    module: ClassVar[str]
+    name: ClassVar[str]
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+    __hash__: Any = object.__hash__
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def append(self, item: Any) -> None:
+        """Let a subclass of list be loaded, and forget its items."""
+
+
+class _InertLoader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return type("Record", (_Record,), {"module": module, "name": name})
+
+
+def _cleaned(dictionary: dict[str, Any]) -> dict[str, Any]:
+    mapping = dictionary.pop("mapc2p", None)
+    problem_data = dictionary.pop("problem_data", None) or {}
+    cleaned = {**_plain(dictionary), "problem_data": {}}
+    for key, value in problem_data.items():
+        try:
+            cleaned["problem_data"][_plain(key)] = _plain(value)
+        except TypeError as error:
+            warnings.warn(f"problem_data[{key!r}] was not restored: {error}", stacklevel=1)
+    if isinstance(mapping, type) and issubclass(mapping, _Record):
+        # Nothing is imported on a file's word: the script must have defined the function.
+        function = vars(sys.modules.get(mapping.module, object)).get(mapping.name)
+        if isinstance(function, types.FunctionType):
+            cleaned["mapc2p"] = function
+    if mapping is not None and "mapc2p" not in cleaned:
+        warnings.warn("the frame's mapc2p is not defined here: set grid.mapc2p", stacklevel=1)
+    return cleaned
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Record | type):
+        return _built(value)
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(map(_plain, value))
+    return value
+
+
+def _built(record: Any) -> Any:
+    if isinstance(record, _Record):
+        match record.module.partition(".")[0], record.name:
+            case "builtins", "complex":
+                return complex(*record.arguments)
+            case "collections", "OrderedDict":
+                return _plain(dict(record))
+            case "numpy", "scalar":
+                return _array(*record.arguments)[0]
+            case "numpy", "_reconstruct":
+                _, shape, dtype, is_fortran, data = record.state
+                return _array(dtype, data).reshape(shape, order="F" if is_fortran else "C")
+            case "numpy", "_frombuffer":
+                data, dtype, shape, order = record.arguments[:4]
+                return _array(dtype, data).reshape(shape, order=order)
+    raise TypeError(f"{record.module}.{record.name} is not plain data")
+
+
+def _array(dtype_record: _Record, data: bytes | str) -> np.ndarray:
+    dtype = np.dtype(dtype_record.state[1] + dtype_record.arguments[0])
+    if dtype.kind not in "biufcSU":
+        raise TypeError(f"an array of {dtype} is not plain data")
+    return np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype).copy()

@@ -1,0 +1,114 @@
+"""PetClaw's format: PETSc binary Vecs in natural order in claw.ptc, described by claw.pkl."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from petsc4py import PETSc
+
+from petsctorch.claw.fileio import metadata
+from petsctorch.claw.fileio.frame import Frame, reading
+from petsctorch.claw.fileio.team import Header, Team, dimension
+from petsctorch.claw.slabs import box_shape
+from petsctorch.claw.state import State
+from petsctorch.runtime.atomic import replacing
+
+PREFIX = "claw"
+MARKER = _VALUES = "{prefix}.ptc{number}"
+_AUX, _METADATA = "{prefix}_aux.ptc{number}", "{prefix}.pkl{number}"
+_VEC_CLASS_ID = 1211214
+_SCALAR = np.dtype(">f8")
+
+
+def write(team: Team, frame: Frame) -> None:
+    """Write what PetClaw would with a binary viewer, with no Vec or DMDA built."""
+    if (viewer := frame.options.get("format", "binary")) != "binary":
+        raise ValueError(
+            f"the petsc format is written in binary, not as {viewer!r}; "
+            f"set output_format to ascii, hdf5 or vtk for those"
+        )
+    arrays = {_VALUES: frame.main} | ({_AUX: "aux"} if frame.with_aux else {})
+    for path in map(frame.path, [*arrays, _METADATA]):
+        if not frame.options.get("clobber", True) and path.exists():
+            raise FileExistsError(f"{path} exists, and the option clobber is false")
+    index = np.dtype(PETSc.IntType).newbyteorder(">")
+    for pattern, name in arrays.items():
+        with replacing(frame.path(pattern)) as partial, open(partial, "wb") as file:
+            for state in team.states:
+                file.write(np.array([_VEC_CLASS_ID, _length(state, name)], index).data)
+                for _, slab in team.slabs_of(state, name):
+                    file.write(slab.ravel("F").astype(_SCALAR).data)
+    described = metadata.describe_frame(team.states, frame.main, frame.with_aux)
+    patches = [
+        {
+            "level": patch.level,
+            "names": patch.name,
+            "lower": patch.lower_global,
+            # PetClaw works this out from delta, which can change the last bit of the spacing.
+            "upper": patch.upper_global,
+            "num_cells": patch.num_cells_global,
+            "delta": patch.delta,
+        }
+        for patch in (state.patch for state in team.states)
+    ]
+    with replacing(frame.path(_METADATA)) as partial:
+        partial.write_bytes(metadata.dumps(described | {"file_format": "binary"}, *patches))
+
+
+def _length(state: State, name: str) -> int:
+    return len(state.for_reading(name)) * math.prod(state.patch.num_cells_global)
+
+
+def read(team: Team, frame: Frame) -> None:
+    """Read a frame from a PETSc of either index width, with aux from frame 0 if need be."""
+    with reading(path := frame.path(_METADATA)):
+        described, *patches = metadata.loads(path.read_bytes())
+        if not 0 < len(patches) == described["nstates"]:
+            raise ValueError(f"it describes {len(patches)} of {described['nstates']} patches")
+        headers = [_header(described, patch) for patch in patches]
+    with reading(path := frame.path(_VALUES)), open(path, "rb") as file:
+        for header in headers:
+            _enter_vec(file, header.num_eqn * math.prod(d.num_cells for d in header.dimensions))
+            _fill(team, team.add_state(header), "q", file)
+    for path in frame.aux_paths(_AUX)[: bool(headers[0].num_aux)]:
+        _read_aux(team, path)
+
+
+def _read_aux(team: Team, path: Path) -> None:
+    with reading(path), open(path, "rb") as file:
+        for state in team.states:
+            _enter_vec(file, _length(state, "aux"))
+            _fill(team, state, "aux", file)
+
+
+def _header(described: dict[str, Any], patch: dict[str, Any]) -> Header:
+    lowers, cells = patch["lower"], patch["num_cells"]
+    uppers = patch.get("upper", np.add(lowers, np.multiply(cells, patch["delta"])))
+    dimensions = [
+        dimension(*axis) for axis in zip(patch["names"], lowers, uppers, cells, strict=True)
+    ]
+    num_eqn, num_aux, level = int(described["num_eqn"]), int(described["num_aux"]), patch["level"]
+    return Header(dimensions, float(described["t"]), num_eqn, num_aux, level, metadata=described)
+
+
+def _enter_vec(file: BinaryIO, length: int) -> None:
+    """Pass the header of the next Vec, which must have this length and all its values."""
+    start = file.read(8)
+    width = 4 if any(start[:4]) else 8
+    start += file.read(2 * width - 8)
+    kind, stored = int.from_bytes(start[:width]), int.from_bytes(start[width:])
+    if kind != _VEC_CLASS_ID:
+        raise ValueError("it does not hold a Vec in PETSc's binary format")
+    if stored != length:
+        raise ValueError(f"its Vec has {stored} values, and the frame needs {length}")
+    if file.tell() + length * _SCALAR.itemsize > os.fstat(file.fileno()).st_size:
+        raise ValueError(f"it ends before the last of its {length} values")
+
+
+def _fill(team: Team, state: State, name: str, file: BinaryIO) -> None:
+    values = len(state.for_reading(name))
+    team.fill(
+        state, name, lambda box: np.fromfile(file, _SCALAR, math.prod(box_shape(values, box)))
+    )

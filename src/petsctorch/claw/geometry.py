@@ -1,0 +1,110 @@
+"""A patch that the ranks share, and each rank's part of it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from clawpack.pyclaw import geometry as serial
+from clawpack.pyclaw.geometry import Dimension
+from petsc4py import PETSc
+
+from petsctorch.claw.gauges import GaugedGrid
+from petsctorch.grid.grid import Grid
+
+
+class OwnedDimension(Dimension):
+    """Cells `start` to `stop` of a dimension, with its very spacing and coordinates.
+
+    Computing these again from the part's own ends would change their last bits, and with them
+    the side of a jump on which a cell's centre lies.
+    """
+
+    def __init__(self, whole: Dimension, start: int, stop: int) -> None:
+        is_last = stop == whole.num_cells
+        super().__init__(
+            whole.lower + start * whole.delta,
+            whole.upper if is_last else whole.lower + stop * whole.delta,
+            stop - start,
+            name=whole.name,
+            on_lower_boundary=start == 0,
+            on_upper_boundary=is_last,
+            units=whole.units,
+        )
+        self._whole, self._start, self._stop = whole, start, stop
+        self._centers = self._at(np.arange(start, stop) + 0.5)
+        self._nodes = self._at(np.arange(start, stop + 1))
+
+    def _at(self, cells: np.ndarray) -> np.ndarray:
+        return self._whole.lower + cells * self._whole.delta
+
+    @property
+    def delta(self) -> float:
+        return self._whole.delta
+
+    def centers_with_ghost(self, num_ghost: int) -> np.ndarray:
+        return self._whole.centers_with_ghost(num_ghost)[self._start : self._stop + 2 * num_ghost]
+
+    def nodes_with_ghost(self, num_ghost: int) -> np.ndarray:
+        return self._whole.nodes_with_ghost(num_ghost)[self._start : self._stop + 2 * num_ghost + 1]
+
+
+class Patch(serial.Patch):
+    """PyClaw's patch, shared among the ranks of `comm`. Creation is collective; copying is not.
+
+    `dimensions` and the `*_global` attributes describe the whole patch, `grid` describes this
+    rank's cells, and `partition` is the `petsctorch.Grid` that says who owns which.
+    """
+
+    def __init__(self, dimensions: Dimension | Sequence[Dimension], *, comm: Any = None) -> None:
+        super().__init__(dimensions)
+        options = PETSc.Options()
+        ranks = [options.getInt(f"da_processors_{axis}", PETSc.DECIDE) for axis in "xyz"]
+        is_shared = comm is None or comm.size > 1
+        self._take_part(
+            Grid(
+                self.num_cells_global,
+                comm=comm,
+                proc_sizes=ranks[: self.num_dim] if is_shared else None,
+            )
+        )
+
+    def _take_part(self, partition: Grid) -> None:
+        self.partition = partition
+        owned = [
+            whole if stop - start == whole.num_cells else OwnedDimension(whole, start, stop)
+            for whole, (start, stop) in zip(self.dimensions, partition.ranges, strict=True)
+        ]
+        self.grid = GaugedGrid(owned, self.dimensions, partition)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        serial.Patch.__init__(twin, copy.deepcopy(self.dimensions))
+        twin._take_part(self.partition)
+        twin.grid.mapc2p = self.grid.mapc2p
+        twin.level, twin.patch_index = self.level, self.patch_index
+        return twin
+
+
+class Domain(serial.Domain):
+    """PyClaw's domain, from dimensions, from patches or from (lower, upper, cells). Collective."""
+
+    def __init__(self, *geometry: Any, comm: Any = None) -> None:
+        super().__init__(*geometry)
+        if "patches" not in vars(self):
+            raise TypeError(f"a Domain is made of dimensions or patches, not of {geometry[0]!r}")
+        self.patches: Sequence[Patch] = [
+            patch if isinstance(patch, Patch) else _shared(patch, comm) for patch in self.patches
+        ]
+
+
+def _shared(whole: serial.Patch, comm: Any) -> Patch:
+    patch = Patch(whole.dimensions, comm=comm)
+    patch.level, patch.patch_index = whole.level, whole.patch_index
+    patch.grid.mapc2p = whole.grid.mapc2p
+    return patch
+
+
+def owned_cells(partition: Grid) -> tuple[slice, ...]:
+    """Return the index of this rank's part in a whole array of shape (values, nx, ny, nz)."""
+    return (slice(None), *partition.slices[::-1])

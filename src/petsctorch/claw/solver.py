@@ -1,0 +1,75 @@
+"""What the classic and the SharpClaw solvers both need in parallel: boundaries and gauges."""
+
+from typing import Any
+
+import numpy as np
+from clawpack.pyclaw import solver as serial
+from clawpack.pyclaw.solver import BC
+
+from petsctorch.claw import ghosts
+from petsctorch.claw.gauges import record_gauges
+from petsctorch.claw.state import State
+from petsctorch.memory import ledger
+
+
+class Solver(serial.Solver):
+    """The first base of every parallel solver. PyClaw's own class for it comes second."""
+
+    qbc: np.ndarray
+    auxbc: np.ndarray
+
+    def __init__(self, riemann_solver: Any = None, claw_package: str | None = None) -> None:
+        # Left to itself, PyClaw guesses the package from the name of the class's module.
+        super().__init__(riemann_solver, claw_package or __package__)
+
+    def _allocate_bc_arrays(self, state: State) -> None:
+        if not isinstance(state, State):
+            raise TypeError(
+                f"a parallel solver needs a State from petsctorch.claw, not a "
+                f"{type(state).__module__}.{type(state).__name__}"
+            )
+        partition = state.patch.partition
+        partition.halo(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
+        self.cfl.comm = partition.comm
+        super()._allocate_bc_arrays(state)
+        ledger.register(self, "fields", _ghosted_bytes, allocator="numpy", label="PyClaw solver")
+
+    def _apply_bcs(self, state: State) -> None:
+        """Fill `qbc` and `auxbc`, in serial PyClaw's order, which decides corners. Collective."""
+        self.qbc = state.get_qbc_from_q(self.num_ghost, self.qbc)
+        lower = [("q", self.qbc, self.bc_lower, self.user_bc_lower)]
+        upper = [("q", self.qbc, self.bc_upper, self.user_bc_upper)]
+        if state.num_aux:
+            self.auxbc = state.get_auxbc_from_aux(self.num_ghost, self.auxbc)
+            lower.insert(0, ("aux", self.auxbc, self.aux_bc_lower, self.user_aux_bc_lower))
+            upper.insert(0, ("aux", self.auxbc, self.aux_bc_upper, self.user_aux_bc_upper))
+
+        partition = state.patch.partition
+        for axis, dim in enumerate(state.grid.dimensions):
+            for is_lower, conditions in ((True, lower), (False, upper)):
+                for name, array, kinds, custom in conditions:
+                    if kinds[axis] == BC.periodic and partition.proc_sizes[axis] > 1:
+                        ghosts.wrap(partition, array, self.num_ghost, axis, lower=is_lower)
+                    elif not (dim.on_lower_boundary if is_lower else dim.on_upper_boundary):
+                        continue
+                    elif kinds[axis] == BC.custom:
+                        arrays = (array,) if self._use_old_bc_sig else (self.qbc, self.auxbc)
+                        custom(state, dim, state.t, *arrays, self.num_ghost)
+                    else:
+                        standard = self._bc_lower if is_lower else self._bc_upper
+                        axis_first = array.swapaxes(1, axis + 1)
+                        standard(kinds[axis], state, dim, state.t, axis_first, axis, name)
+
+        # A custom condition may set only what borders on its rank's own cells, or reach into them.
+        if any(BC.custom in kinds for _, _, kinds, _ in (*lower, *upper)):
+            for _, array, _, _ in lower:
+                ghosts.exchange(partition, array, self.num_ghost)
+
+    def write_gauge_values(self, solution: Any) -> None:
+        """Record the gauges at the solution's time. Collective."""
+        if solution.state.grid.gauges:
+            record_gauges(solution.state, self.compute_gauge_values)
+
+
+def _ghosted_bytes(solver: Solver) -> int:
+    return solver.qbc.nbytes + solver.auxbc.nbytes
