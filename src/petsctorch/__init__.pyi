@@ -3,3 +3,12 @@ from .bridge.tensor import as_tensor as as_tensor
 from .bridge.vec import as_vec as as_vec
 from .grid.field import Field as Field
 from .grid.grid import Grid as Grid
+from .grid.pool import dmda as dmda
+from .grid.pool import dmda_pool as dmda_pool
+from .grid.pool import lease_dmda as lease_dmda
+from .models.cells import CellsFailedError as CellsFailedError
+from .models.cells import integrate_cells as integrate_cells
+from .models.boundaries import Dirichlet as Dirichlet
+from .models.boundaries import Neumann as Neumann
+from .models.boundaries import Robin as Robin
+from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion

@@ -5,7 +5,7 @@ such state. An MPI attribute can, and its deletion is collective.
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mpi4py import MPI
 from petsc4py import PETSc
@@ -32,19 +32,17 @@ def user_comm(comm: Any) -> MPI.Intracomm:
     return given if original is None else original
 
 
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_State = TypeVar("_State", bound=_Closable)
+_State = TypeVar("_State")
 
 
 class PerCommunicator(Generic[_State]):
     """One `make(comm)` for each communicator, closed when that communicator is freed."""
 
-    def __init__(self, make: Callable[[MPI.Intracomm], _State]) -> None:
+    def __init__(
+        self, make: Callable[[MPI.Intracomm], _State], close: Callable[[_State], None]
+    ) -> None:
         self._make = make
-        self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, state: state.close())
+        self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, state: close(state))
 
     def __call__(self, comm: MPI.Intracomm) -> _State:
         state: Any = comm.Get_attr(self._keyval)
@@ -63,11 +61,13 @@ class Channels:
         # A duplicate keeps ghost messages away from the user's receives.
         self.private = comm.Dup()
         self._lines: dict[tuple[int, int], MPI.Intracomm] = {}
-        self._petsc_comm = PETSc.Comm(comm).duplicate()
-        if self._petsc_comm.tompi4py() == comm:
-            self._petsc_comm.destroy()  # Holding it would keep it from ever being freed.
-        else:
-            self._petsc_comm.tompi4py().Set_attr(_ORIGINAL, MPI.Intracomm(comm))
+        # PETSc's own duplicate is held, so that it keeps its mark. If `comm` is such a duplicate
+        # itself, holding it would keep it from ever being freed.
+        held = PETSc.Comm(comm).duplicate()
+        self.petsc_comm = PETSc.Comm(held.tompi4py())
+        self._held = held if held.tompi4py() != comm else None
+        if self._held:
+            held.tompi4py().Set_attr(_ORIGINAL, MPI.Intracomm(comm))
 
     def line(self, stride: int, length: int) -> MPI.Intracomm:
         """Return the `length` ranks, `stride` apart, that include this one. Collective."""
@@ -80,18 +80,18 @@ class Channels:
     def require_open(self) -> None:
         """Raise an error, where MPI would crash, if the user's communicator is gone."""
         if not self.private:
-            raise RuntimeError("the communicator of this grid has been freed")
+            raise RuntimeError("the communicator of this grid or pool has been freed")
 
     def close(self) -> None:
         for comm in (*self._lines.values(), self.private):
             if comm:
                 comm.Free()
-        if self._petsc_comm and not PETSc.Sys.isFinalized():
-            self._petsc_comm.tompi4py().Delete_attr(_ORIGINAL)
+        if self._held and not PETSc.Sys.isFinalized():
+            self._held.tompi4py().Delete_attr(_ORIGINAL)
             # Its release edits the attributes of the communicator being freed, which Open MPI
             # cannot bear. So it waits here until the next one takes its place.
-            Channels._last_closed = self._petsc_comm
-            self._petsc_comm = PETSc.Comm()
+            Channels._last_closed = self._held
+            self._held = None
 
 
-channels_of = PerCommunicator(Channels)
+channels_of = PerCommunicator(Channels, Channels.close)

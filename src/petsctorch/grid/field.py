@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
+from petsctorch.grid import pool
 from petsctorch.grid.halo import Pending
 from petsctorch.grid.limits import require_indexable
 from petsctorch.memory import ledger
@@ -149,6 +151,25 @@ class Field:
     def _vec_offsets(self) -> np.ndarray:
         points = functools.reduce(np.multiply.outer, reversed(self.grid.ownership_ranges), 1)
         return np.cumsum(np.append(0, points) * self.dof, dtype=PETSc.IntType)
+
+    def dmda(self) -> PETSc.DMDA:
+        """Return the shared DMDA whose Vecs are laid out as `array` and `ghosted`. Collective."""
+        return pool.dmda(**self._dmda_arguments())
+
+    def lease_dmda(self) -> AbstractContextManager[PETSc.DMDA]:
+        """Lend such a DMDA to one solver, as `petsctorch.lease_dmda` does. Collective."""
+        return pool.lease_dmda(**self._dmda_arguments())
+
+    def _dmda_arguments(self) -> dict[str, Any]:
+        return {
+            "sizes": self.grid.sizes,
+            "dof": self.dof,
+            "boundary_type": ["periodic" if wraps else "ghosted" for wraps in self.grid.periodic],
+            "stencil_type": self.stencil,
+            "stencil_width": self.ghost,
+            "ownership_ranges": self.grid.ownership_ranges,
+            "comm": self.grid.comm,
+        }
 
     def copy(self) -> Field:
         """Return a Field with the same values and ghosts in new memory. Not collective."""

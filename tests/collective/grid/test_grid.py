@@ -93,7 +93,7 @@ def test_a_grid_outlives_its_dmda_but_not_its_communicator(comm):
     field.exchange()
     assert (field.ghosted == 1).all()
     own.Free()
-    with pytest.raises(RuntimeError, match="communicator of this grid has been freed"):
+    with pytest.raises(RuntimeError, match=r"communicator .* has been freed"):
         grid.field()
 
 
