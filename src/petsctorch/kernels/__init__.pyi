@@ -1,1 +1,12 @@
+from ._block_diagonal import BlockDiagonal as BlockDiagonal
 from ._errors import SingularBlockError as SingularBlockError
+from ._functions.cholesky import cholesky as cholesky
+from ._functions.cholesky import cholesky_ex as cholesky_ex
+from ._functions.cholesky import cholesky_solve as cholesky_solve
+from ._functions.inverse import inverse as inverse
+from ._functions.inverse import inverse_ex as inverse_ex
+from ._functions.lu import lu_factor as lu_factor
+from ._functions.lu import lu_factor_ex as lu_factor_ex
+from ._functions.lu import lu_solve as lu_solve
+from ._functions.product import bmm as bmm
+from ._functions.triangular import solve_triangular as solve_triangular

@@ -28,10 +28,12 @@ class Row(NamedTuple):
 
 
 TABLE: dict[str, Row] = {
-    "cholesky": Row(),
-    "lu": Row(),
-    "product": Row(),
-    "triangular": Row(),
+    "cholesky": Row(numba=32),
+    "inverse": Row(numba=32),
+    "lu": Row(numba=32),
+    "product": Row(numba=8),
+    "tiles": Row(numba=ANY_SIZE),
+    "triangular": Row(numba=24),
 }
 
 
@@ -41,9 +43,8 @@ def pick(family: str, like: torch.Tensor, size: int) -> Any:
     if _forced == "triton" or (_forced is None and like.is_cuda):
         if 0 < size <= row.triton and like.dtype in _REAL and _has_triton():
             return _module("triton", family)
-    elif _forced != "torch" and like.is_cpu:
-        if 0 < size <= row.numba and like.dtype in row.numba_dtypes:
-            return _module("numba", family)
+    elif _forced != "torch" and like.is_cpu and 0 < size <= row.numba:
+        return _module("numba" if like.dtype in row.numba_dtypes else "torch", family)
     return _module("torch", family)
 
 

@@ -1,0 +1,192 @@
+"""The kernel that applies packed tiles to vectors, one block in each SIMD lane."""
+
+from typing import Any
+
+import numpy as np
+
+from petsctorch.kernels._cpu.compiler import Kernel, inlined, specialised
+from petsctorch.kernels._cpu.lanes import (
+    gather,
+    lane_numbers,
+    load,
+    on_stack,
+    pointer,
+    prefetch,
+    scatter,
+    shifted,
+    store,
+    where,
+    zeros,
+)
+from petsctorch.kernels._narrow import FIXED_POINT_ONE
+
+_PREFETCH_BYTES = 1024
+
+
+@inlined
+def two_streams(step: int, first: int, last: int) -> int:
+    """Visit both halves of a range in turn: one core draws more from memory in two streams."""
+    return first + (step >> 1) + (step & 1) * ((last - first + 1) >> 1)
+
+
+@inlined
+def first_rows(
+    starts: Any, indexed: bool, tile: int, count: int, size: int, lanes: int, like: Any
+) -> Any:
+    """Return the first row of each block of a tile. Padding repeats the last block."""
+    lane = lane_numbers(like)
+    if indexed:
+        return load(starts, tile * lanes, lane)
+    last = count - 1 - tile * lanes
+    return where(lane > last, last, lane) * size + tile * lanes * size
+
+
+def row_operations(stored: str, lanes: int) -> tuple[Kernel, Kernel]:
+    """Return inlined `dot` and `add_multiple` over entries `first` to `last` of a stored row."""
+    # A prefetch would stop LLVM from vectorising along the row of a single block.
+    ahead = _PREFETCH_BYTES // np.dtype(stored).itemsize if lanes > 1 else 0
+
+    def dot(row: Any, vector: Any, first: int, last: int, total: Any) -> Any:
+        for j in range(first, last):
+            if ahead:
+                prefetch(row, j * lanes + ahead)
+            total += load(row, j * lanes, total) * load(vector, j * lanes, total)
+        return total
+
+    def add_multiple(row: Any, vector: Any, first: int, last: int, factor: Any) -> None:
+        for j in range(first, last):
+            if ahead:
+                prefetch(row, j * lanes + ahead)
+            term = load(row, j * lanes, factor) * factor
+            store(vector, j * lanes, load(vector, j * lanes, factor) + term)
+
+    return inlined(dot), inlined(add_multiple)
+
+
+def _tile_operation(form: str, transpose: bool, stored: str, lanes: int) -> Kernel:
+    """Return `operation(n, tile, v, y, zero)`, which maps `v` to `y` and may overwrite `v`."""
+    dot, add_multiple = row_operations(stored, lanes)
+    lower_step = 1 / FIXED_POINT_ONE if stored == "int16" else 1.0
+
+    def product(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
+        for i in range(n):
+            store(y, i * lanes, dot(shifted(tile, i * n * lanes), v, 0, n, zero))
+
+    def product_transposed(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
+        for i in range(n):
+            store(y, i * lanes, zero)
+        for i in range(n):
+            add_multiple(shifted(tile, i * n * lanes), y, 0, n, load(v, i * lanes, zero))
+
+    def lu(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
+        for i in range(n):
+            known = dot(shifted(tile, i * n * lanes), y, 0, i, zero) * lower_step
+            store(y, i * lanes, load(v, i * lanes, zero) - known)
+        for i in range(n - 1, -1, -1):
+            row = shifted(tile, i * n * lanes)
+            rest = load(y, i * lanes, zero) - dot(row, y, i + 1, n, zero)
+            store(y, i * lanes, rest / load(row, i * lanes, zero))
+
+    def lu_transposed(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
+        for i in range(n):
+            row = shifted(tile, i * n * lanes)
+            solved = load(v, i * lanes, zero) / load(row, i * lanes, zero)
+            store(y, i * lanes, solved)
+            add_multiple(row, v, i + 1, n, zero - solved)
+        for i in range(n - 1, 0, -1):
+            factor = load(y, i * lanes, zero) * -lower_step
+            add_multiple(shifted(tile, i * n * lanes), y, 0, i, factor)
+
+    def cholesky(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
+        for i in range(n):
+            row = shifted(tile, (i * (i + 1) >> 1) * lanes)
+            rest = load(v, i * lanes, zero) - dot(row, y, 0, i, zero)
+            store(y, i * lanes, rest / load(row, i * lanes, zero))
+        for i in range(n - 1, -1, -1):
+            row = shifted(tile, (i * (i + 1) >> 1) * lanes)
+            solved = load(y, i * lanes, zero) / load(row, i * lanes, zero)
+            store(y, i * lanes, solved)
+            add_multiple(row, y, 0, i, zero - solved)
+
+    direct = {"product": product, "lu": lu, "cholesky": cholesky}
+    transposed = {"product": product_transposed, "lu": lu_transposed}
+    return inlined((transposed if transpose else direct)[form])
+
+
+@specialised
+def apply_tiles(
+    form: str,
+    transpose: bool,
+    working: str,
+    stored: str,
+    start_type: str,
+    pivot_type: str,
+    lanes: int,
+    unrolled_size: int,
+    plain_vectors: bool,
+) -> Kernel:
+    """Build the kernel. `plain_vectors` promises one contiguous vector and no `starts`."""
+    real, entry, start, pivot = (
+        np.dtype(name).type for name in (working, stored, start_type, pivot_type)
+    )
+    operation = _tile_operation(form, transpose, stored, lanes)
+    scaled, solves, triangular = stored == "int16", form != "product", form == "cholesky"
+    permutes_x, permutes_out = form == "lu" and not transpose, form == "lu" and transpose
+    ahead = _PREFETCH_BYTES // 2 // np.dtype(working).itemsize
+
+    def kernel(
+        first: int,
+        last: int,
+        size: int,
+        count: int,
+        values_at: int,
+        scales_at: int,
+        pivots_at: int,
+        starts_at: int,
+        x_at: int,
+        out_at: int,
+        columns: int,
+        x_stride: int,
+        x_column_stride: int,
+        out_stride: int,
+        out_column_stride: int,
+    ) -> None:
+        n = unrolled_size if unrolled_size else size
+        v, y = on_stack(n * lanes, real), on_stack(n * lanes, real)
+        if plain_vectors:
+            columns, x_stride, out_stride, starts_at = 1, 1, 1, 0
+        entries = n * (n + 1) >> 1 if triangular else n * n
+        zero = zeros(real, lanes)
+        for step in range(last - first):
+            tile = two_streams(step, first, last)
+            values = shifted(pointer(values_at, entry), tile * entries * lanes)
+            pivots = shifted(pointer(pivots_at, pivot), tile * n * lanes)
+            rows = first_rows(
+                pointer(starts_at, start), starts_at != 0, tile, count, n, lanes, zero
+            )
+            scale = zero + 1
+            if scaled:
+                scale = load(pointer(scales_at, np.float32), tile * lanes, zero)
+                if solves:
+                    scale = (zero + 1) / scale
+            for column in range(columns):
+                x = shifted(pointer(x_at, real), column * x_column_stride)
+                out = shifted(pointer(out_at, real), column * out_column_stride)
+                for i in range(n):
+                    if plain_vectors:
+                        prefetch(x, (tile * n + i) * lanes + ahead)
+                        prefetch(out, (tile * n + i) * lanes + ahead)
+                    if permutes_x:
+                        value = gather(x, (rows + load(pivots, i * lanes, rows)) * x_stride)
+                    else:
+                        value = gather(shifted(x, i * x_stride), rows * x_stride)
+                    store(v, i * lanes, value * scale if scaled and triangular else value)
+                operation(n, values, v, y, zero)
+                for i in range(n):
+                    value = load(y, i * lanes, zero) * scale
+                    if permutes_out:
+                        scatter(out, (rows + load(pivots, i * lanes, rows)) * out_stride, value)
+                    else:
+                        scatter(shifted(out, i * out_stride), rows * out_stride, value)
+
+    return kernel

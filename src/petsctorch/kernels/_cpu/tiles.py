@@ -1,0 +1,99 @@
+"""Fill and apply packed tiles on the CPU. `_torch/tiles.py` documents the functions."""
+
+import torch
+from torch import Tensor
+
+from petsctorch.kernels._cpu.threads import run_split
+from petsctorch.kernels._cpu.tile_apply import apply_tiles
+from petsctorch.kernels._cpu.tile_factor import factor_tiles, measure_tiles
+from petsctorch.kernels._tiles import LANES, Tiles
+from petsctorch.kernels._torch import tiles as plain
+
+TYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in (torch.float64, torch.float32, torch.int64, torch.int32, torch.int16, torch.uint8)
+}
+
+
+def address(tensor: Tensor | None) -> int:
+    """Return where a tensor's first element lies, or 0 for None."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def vector_layout(x: Tensor, out: Tensor) -> tuple[int, int, int, int, int]:
+    """Return the columns of two (N,) or (N, k) tensors, and each one's row and column strides."""
+    if x.ndim == 1:
+        return 1, x.stride(0), 0, out.stride(0), 0
+    return x.shape[1], x.stride(0), x.stride(1), out.stride(0), out.stride(1)
+
+
+def _unrolled_size(tiles: Tiles) -> int:
+    """Return the size to compile for, or 0 for the kernel that takes any size."""
+    return tiles.size if tiles.size <= 8 and tiles.count >= 1024 else 0
+
+
+def pack(blocks: Tensor, tiles: Tiles) -> None:
+    if tiles.lanes == LANES:
+        _fill("copy", blocks, tiles)
+    else:
+        plain.pack(blocks, tiles)
+
+
+def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
+    return _fill(tiles.form, blocks, tiles) if tiles.lanes == LANES else plain.factor(blocks, tiles)
+
+
+def _fill(job: str, blocks: Tensor, tiles: Tiles) -> Tensor:
+    failed = torch.empty(len(tiles.values) * LANES, dtype=torch.bool, device="cpu")
+    run_split(
+        factor_tiles(job, TYPE_NAMES[blocks.dtype], _unrolled_size(tiles)),
+        len(tiles.values),
+        blocks.nbytes * tiles.size,
+        tiles.size,
+        tiles.count,
+        *map(address, (blocks, tiles.values, tiles.pivots, failed)),
+    )
+    return failed[: tiles.count]
+
+
+def measure(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    count, size, _, lanes = blocks.shape
+    peak, norm = blocks.new_empty(2, count, lanes)
+    kernel = measure_tiles(TYPE_NAMES[blocks.dtype], lanes)
+    run_split(kernel, count, blocks.nbytes, size, *map(address, (blocks, peak, norm)))
+    return peak, norm
+
+
+def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
+    values, starts, pivots = tiles.values, tiles.starts, tiles.pivots
+    count, _, lanes = values.shape
+    layout = columns, x_stride, _, out_stride, _ = vector_layout(x, out)
+    if lanes == 1 and columns > 4 and values.dtype == x.dtype:
+        plain.apply(tiles, x, out, transpose)  # Matrix-matrix BLAS.
+        return
+    unrolled = _unrolled_size(tiles)
+    kernel = apply_tiles(
+        tiles.form,
+        transpose and tiles.form != "cholesky",
+        TYPE_NAMES[x.dtype],
+        TYPE_NAMES[values.dtype],
+        "int32" if starts is None else TYPE_NAMES[starts.dtype],
+        "uint8" if pivots is None else TYPE_NAMES[pivots.dtype],
+        lanes,
+        unrolled,
+        unrolled > 0 and starts is None and columns == x_stride == out_stride == 1,
+    )
+    run_split(
+        kernel,
+        count,
+        values.nbytes * columns,
+        tiles.size,
+        tiles.count,
+        values.data_ptr(),
+        address(tiles.scales),
+        address(pivots),
+        address(starts),
+        x.data_ptr(),
+        out.data_ptr(),
+        *layout,
+    )
