@@ -6,9 +6,11 @@ from .grid.grid import Grid as Grid
 from .grid.pool import dmda as dmda
 from .grid.pool import dmda_pool as dmda_pool
 from .grid.pool import lease_dmda as lease_dmda
-from .models.cells import CellsFailedError as CellsFailedError
-from .models.cells import integrate_cells as integrate_cells
+from .io.checkpoint import load_checkpoint as load_checkpoint
+from .io.checkpoint import save_checkpoint as save_checkpoint
 from .models.boundaries import Dirichlet as Dirichlet
 from .models.boundaries import Neumann as Neumann
 from .models.boundaries import Robin as Robin
+from .models.cells import CellsFailedError as CellsFailedError
+from .models.cells import integrate_cells as integrate_cells
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion

@@ -1,0 +1,206 @@
+"""Save Fields, and load them bit for bit on any number of ranks."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from mpi4py import MPI
+
+from petsctorch.grid.field import Field
+from petsctorch.grid.grid import Grid
+from petsctorch.io.checkpoint_header import Header, StoredField, write_header
+from petsctorch.io.hdf5 import StrPath, read_part, reading_hdf5, write_hdf5
+from petsctorch.io.parts import Part
+from petsctorch.io.xdmf import describe_in_xdmf
+from petsctorch.runtime.atomic import replacing, require_writable
+from petsctorch.runtime.together import failing_together, mpi_comm, require_same
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What `load_checkpoint` found; the attributes are `save_checkpoint`'s arguments."""
+
+    fields: dict[str, Field]
+    time: float | None
+    metadata: dict[str, Any]
+    components: dict[str, list[str]]
+    origin: tuple[float, ...]
+    spacing: tuple[float, ...]
+
+
+def save_checkpoint(
+    path: StrPath,
+    fields: Mapping[str, Field],
+    *,
+    time: float | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    components: Mapping[str, Sequence[str]] | None = None,
+    origin: Sequence[float] | None = None,
+    spacing: Sequence[float] | None = None,
+) -> None:
+    """Replace `path` atomically by an HDF5 file, and put an `.xdmf` file beside it. Collective.
+
+    Args:
+        path: The same file on all ranks.
+        fields: Fields of one grid, by name. Ghosts are not saved.
+        time: The simulated time.
+        metadata: Anything else that JSON can hold, up to 1 MiB. Rank 0's is saved.
+        components: For any of the fields, a name for each of its `dof` components.
+        origin: The first point's (x, y, z), for ParaView.
+        spacing: The distance between points along each axis, for ParaView.
+    """
+    grid = _common_grid(fields)
+    comm = grid.comm
+    with failing_together(comm):
+        header = Header(
+            sizes=list(grid.sizes),
+            periodic=list(grid.periodic),
+            origin=[0.0] * grid.dim if origin is None else list(map(float, origin)),
+            spacing=[1.0] * grid.dim if spacing is None else list(map(float, spacing)),
+            time=None if time is None else float(time),
+            metadata=dict(metadata or {}),
+            fields=_stored_fields(fields, components or {}),
+        )
+        encoded = header.encoded()
+        parts = _parts(header, fields)
+        xdmf = Path(path).with_suffix(".xdmf")
+        if xdmf == Path(path):
+            raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
+        if comm.rank == 0:
+            require_writable(path)
+            require_writable(xdmf)
+    require_same(comm, "save_checkpoint", path=os.fspath(path), fields=header.fields)
+    checksums = _add_up(comm, {name: part.checksum() for name, part in parts.items()})
+
+    def describe(file: h5py.File) -> None:
+        write_header(file, encoded)
+        for name, checksum in checksums.items():
+            file[name].attrs["checksum"] = np.uint64(checksum)
+
+    write_hdf5(path, comm, parts, describe)
+    with failing_together(comm):
+        if comm.rank == 0:
+            with replacing(xdmf) as partial:
+                partial.write_bytes(describe_in_xdmf(header, Path(path).name))
+
+
+def load_checkpoint(
+    path: StrPath, fields: Mapping[str, Field] | None = None, *, comm: Any = None
+) -> Checkpoint:
+    """Read a checkpoint into some `fields`, or into new ones on `comm`. Collective.
+
+    The values are checked before any of `fields` changes. Ghosts are left for an exchange.
+    """
+    comm = mpi_comm(comm) if fields is None else _common_grid(fields).comm
+    require_same(comm, "load_checkpoint", path=os.fspath(path), fields=fields and list(fields))
+    header = read_header(path, comm)
+    if fields is None:
+        grid = Grid(header.sizes, periodic=header.periodic, comm=comm)
+        fields = {
+            name: grid.field(len(f.components), f.ghost, stencil=f.stencil, dtype=f.dtype)
+            for name, f in header.fields.items()
+        }
+    with failing_together(comm):
+        _require_fit(path, header, fields)
+        parts = _parts(header, fields)
+    with reading_hdf5(path, comm) as file:
+        stored = {name: int(file[name].attrs["checksum"]) for name in parts}
+        found = {name: _checksum_in_file(file[name], part) for name, part in parts.items()}
+    found = _add_up(comm, found)
+    with reading_hdf5(path, comm) as file:
+        for name in parts:
+            if not found[name] == stored[name] == int(file[name].attrs["checksum"]):
+                raise ValueError(f"{path} is damaged: {name} does not match its checksum")
+        for name, part in parts.items():
+            read_part(file[name], part)
+    return Checkpoint(
+        fields=dict(fields),
+        time=header.time,
+        metadata=header.metadata,
+        components={name: field.components for name, field in header.fields.items()},
+        origin=tuple(header.origin),
+        spacing=tuple(header.spacing),
+    )
+
+
+def read_header(path: StrPath, comm: MPI.Intracomm) -> Header:
+    """Return all that a checkpoint holds except the values. Collective."""
+    with reading_hdf5(path, comm) as file:
+        header = Header.read(file)
+        # Checked before a field is made, so that a false header cannot claim all memory.
+        for name, field in header.fields.items():
+            for dataset in (file[name] for name in field.datasets(name)):
+                if not (
+                    isinstance(dataset, h5py.Dataset)
+                    and dataset.shape == tuple(header.sizes[::-1])
+                    and dataset.dtype.name == field.dtype
+                    and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
+                    and not (dataset.external or dataset.is_virtual)
+                ):
+                    raise ValueError(f"{path} is damaged: {dataset.name} does not match its header")
+    return header
+
+
+def _common_grid(fields: Mapping[str, Field]) -> Grid:
+    if not isinstance(fields, Mapping) or not all(isinstance(f, Field) for f in fields.values()):
+        raise TypeError(f"fields must map names to Fields, as {{'q': q}} does, not be {fields!r}")
+    grids = {field.grid for field in fields.values()}
+    if len(grids) != 1:
+        raise ValueError(f"a checkpoint holds fields of one grid, but these lie on {len(grids)}")
+    return grids.pop()
+
+
+def _stored_fields(
+    fields: Mapping[str, Field], components: Mapping[str, Sequence[str]]
+) -> dict[str, StoredField]:
+    for name, given in components.items():
+        if name not in fields or len(given) != fields[name].dof:
+            raise ValueError(
+                f"components has {len(given)} names for {name!r}: no such field has that dof"
+            )
+    return {
+        name: StoredField(
+            list(components.get(name, map(str, range(f.dof)))), f.dtype.name, f.ghost, f.stencil
+        )
+        for name, f in fields.items()
+    }
+
+
+def _require_fit(path: StrPath, header: Header, fields: Mapping[str, Field]) -> None:
+    for name, field in fields.items():
+        if name not in header.fields:
+            raise ValueError(f"{path} has no field {name!r}, only {list(header.fields)}")
+        stored = header.fields[name]
+        for what, in_file, here in (
+            ("sizes", tuple(header.sizes), field.grid.sizes),
+            ("dof", len(stored.components), field.dof),
+            ("dtype", stored.dtype, field.dtype.name),
+        ):
+            if in_file != here:
+                raise ValueError(f"{name!r} has {what} {in_file} in {path}, but {here} here")
+
+
+def _parts(header: Header, fields: Mapping[str, Field]) -> dict[str, Part]:
+    return {
+        dataset: Part(
+            field.grid.sizes[::-1],
+            tuple(side.start for side in field.grid.slices),
+            field.array[..., component],
+        )
+        for name, field in fields.items()
+        for component, dataset in enumerate(header.fields[name].datasets(name))
+    }
+
+
+def _checksum_in_file(dataset: h5py.Dataset, part: Part) -> int:
+    return sum(piece._replace(values=dataset[piece.slices]).checksum() for piece in part.pieces())
+
+
+def _add_up(comm: MPI.Intracomm, checksums: dict[str, int]) -> dict[str, int]:
+    # Python's integers: some MPI libraries saturate, where these sums must wrap around.
+    totals = comm.allreduce(np.array(list(checksums.values()), dtype=object))
+    return {name: total % 2**64 for name, total in zip(checksums, totals, strict=True)}

@@ -1,0 +1,140 @@
+"""Write and read HDF5 files from many ranks, with a serial h5py.
+
+Rank 0 lays out contiguous datasets, and each rank writes its own bytes into them. Plain system
+calls do that rather than MPI-IO: they name the cause of a failure, and no rank waits for another.
+"""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from mpi4py import MPI
+
+from petsctorch.io.parts import Part
+from petsctorch.runtime.atomic import replacing
+from petsctorch.runtime.together import failing_together
+
+StrPath = str | os.PathLike[str]
+
+
+def write_hdf5(
+    path: StrPath,
+    comm: MPI.Intracomm,
+    parts: Mapping[str, Part],
+    describe: Callable[[h5py.File], None],
+) -> None:
+    """Replace `path` atomically by a file with one dataset for each part. Collective.
+
+    Rank 0 calls `describe` once the datasets exist, to add attributes and small data.
+    """
+    with contextlib.ExitStack() as replacement:
+        layout = None
+        with failing_together(comm), _explaining_write_errors(path):
+            if comm.rank == 0:
+                partial = replacement.enter_context(replacing(path))
+                layout = partial, _lay_out(partial, parts, describe)
+        partial, offsets = comm.bcast(layout)
+        with failing_together(comm), _explaining_write_errors(path):
+            _fill(partial, parts, offsets)
+        with failing_together(comm), _explaining_write_errors(path):
+            replacement.close()
+
+
+@contextlib.contextmanager
+def _explaining_write_errors(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {os.strerror(error.errno)}") from None
+
+
+class _ForgivingFile(io.FileIO):
+    """Keeps write errors from HDF5, which after one can no longer close the file."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        try:
+            while left:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.failure = error
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = error
+            return 0
+
+
+def _lay_out(
+    partial: Path, parts: Mapping[str, Part], describe: Callable[[h5py.File], None]
+) -> dict[str, int]:
+    if partial.exists():
+        raise OSError(f"cannot write {partial}: HDF5 needs a regular file, not a device or pipe")
+    offsets = {}
+    with _ForgivingFile(partial, "x+") as raw:
+        # The 1.8 format is the oldest with checksums on its metadata.
+        with h5py.File(raw, "w", libver=("v108", "v108")) as file:
+            for name, part in parts.items():
+                creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+                creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                dataset = file.create_dataset(
+                    name, part.shape, part.values.dtype, dcpl=creation, fill_time="never"
+                )
+                offsets[name] = dataset.id.get_offset()
+            describe(file)
+        if raw.failure:
+            raise raw.failure
+    return offsets
+
+
+def _fill(partial: Path, parts: Mapping[str, Part], offsets: dict[str, int]) -> None:
+    with open(partial, "r+b", buffering=0) as file:
+        descriptor = file.fileno()
+        for name, part in parts.items():
+            for piece in part.pieces():
+                firsts, rows = piece.runs()
+                places = (offsets[name] + firsts * rows.itemsize).tolist()
+                for place, row in zip(places, rows.view(np.uint8), strict=True):
+                    done = os.pwrite(descriptor, row, place)
+                    while done < len(row):
+                        done += os.pwrite(descriptor, row[done:], place + done)
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def reading_hdf5(path: StrPath, comm: MPI.Intracomm) -> Iterator[h5py.File]:
+    """Open a file on every rank, for a body that makes no collective call. Collective.
+
+    If the file is missing or damaged, or the body raises, all ranks get one error naming it.
+    """
+    with failing_together(comm):
+        if not os.path.isfile(path):
+            kind = "not a regular file" if os.path.exists(path) else "missing"
+            raise FileNotFoundError(f"cannot read {path}: it is {kind}")
+        try:
+            # Many parallel file systems have no locks, and writers only ever replace the file.
+            with h5py.File(path, "r", locking=False) as file:
+                yield file
+        except PermissionError:
+            raise PermissionError(f"cannot read {path}: permission denied") from None
+        except (OSError, KeyError, RuntimeError) as error:
+            cause = " ".join(str(error).split())
+            raise OSError(f"{path} is damaged or not an HDF5 file: {cause}") from None
+
+
+def read_part(dataset: h5py.Dataset, part: Part) -> None:
+    """Fill a part's values from a dataset of any storage layout. Not collective."""
+    for piece in part.pieces():
+        piece.values[...] = dataset[piece.slices]

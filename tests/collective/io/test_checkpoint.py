@@ -1,0 +1,215 @@
+import errno
+import json
+import resource
+import tracemalloc
+from contextlib import contextmanager
+from xml.etree import ElementTree
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mpi4py import MPI
+from support.grids import grid_arguments, numbered
+
+import petsctorch as pt
+from petsctorch.io import parts
+
+WORLD = MPI.COMM_WORLD
+
+
+@pytest.fixture
+def saved(shared_path):
+    """A checkpoint of one numbered field, and that field."""
+    field = pt.Grid((7, 5)).field(2, 1)
+    field.array = numbered(field.grid, 2)
+    pt.save_checkpoint(shared_path / "state.h5", {"q": field}, time=0.1)
+    return shared_path / "state.h5", field
+
+
+def on_first_rank(action):
+    WORLD.Barrier()
+    if WORLD.rank == 0:
+        action()
+    WORLD.Barrier()
+
+
+@given(arguments=grid_arguments(WORLD.size), dof=st.integers(1, 3), data=st.data())
+def test_any_bits_come_back_on_any_partition(shared_path, monkeypatch, arguments, dof, data):
+    monkeypatch.setattr(parts, "_PIECE_BYTES", data.draw(st.sampled_from([16, 100, 10**6])))
+    dtype = np.dtype(data.draw(st.sampled_from(["f8", "f4", "c16", "i2"])))
+    grid = pt.Grid(**arguments)
+    shape = (*grid.sizes[::-1], dof)
+    whole = np.frombuffer(np.random.default_rng(0).bytes(np.prod(shape) * dtype.itemsize), dtype)
+    whole = whole.reshape(shape)
+    field = grid.field(dof, 1, dtype=dtype)
+    field.array = whole[grid.slices]
+    path = shared_path / "state.h5"
+    pt.save_checkpoint(path, {"q": field})
+
+    with h5py.File(path, locking=False) as file:
+        for component in range(dof):
+            dataset, values = file[f"fields/q/{component}"], whole[..., component].tobytes()
+            assert dataset[...].tobytes() == values
+            words = np.frombuffer(values, f"<u{min(4, dtype.itemsize)}").tolist()
+            assert dataset.attrs["checksum"] == sum(w * (2 * i + 1) for i, w in enumerate(words))
+    alone = pt.load_checkpoint(path, comm=MPI.COMM_SELF).fields["q"]
+    assert alone.array.tobytes() == whole.tobytes()
+    assert (alone.grid.periodic, alone.ghost) == (grid.periodic, 1)
+
+    on_first_rank(lambda: pt.save_checkpoint(path, {"q": alone}))
+    again = grid.field(dof, dtype=dtype)
+    pt.load_checkpoint(path, {"q": again})
+    assert again.array.tobytes() == field.array.tobytes()
+
+
+def test_names_metadata_and_xdmf(shared_path):
+    grid = pt.Grid((6, 4))
+    fields = {"<q> & é": grid.field(2), "depth": grid.field(dtype="f4")}
+    path = shared_path / "a run.h5"
+    options = {"time": 1 / 3, "origin": (1.0, 2.0), "spacing": (0.5, 0.25)}
+    metadata = {"step": np.int64(7), "dt": 0.1, "rates": np.arange(2.0)}
+    pt.save_checkpoint(path, fields, metadata=metadata, components={"<q> & é": "uv"}, **options)
+    found = pt.load_checkpoint(path)
+    assert list(found.fields) == list(fields)
+    assert found.metadata == {"step": 7, "dt": 0.1, "rates": [0.0, 1.0]}
+    assert found.components == {"<q> & é": ["u", "v"], "depth": ["0"]}
+    assert {name: getattr(found, name) for name in options} == options
+
+    xdmf = ElementTree.parse(shared_path / "a run.xdmf")
+    assert xdmf.find(".//Topology").get("Dimensions") == "1 4 6"
+    assert [item.text for item in xdmf.find(".//Geometry")] == ["0 2.0 1.0", "1 0.25 0.5"]
+    assert {a.get("Name"): (a[0].text, a[0].get("Precision")) for a in xdmf.iter("Attribute")} == {
+        "<q> & é.u": ("a run.h5:/fields/<q> & é/u", "8"),
+        "<q> & é.v": ("a run.h5:/fields/<q> & é/v", "8"),
+        "depth": ("a run.h5:/fields/depth/0", "4"),
+    }
+
+
+def test_no_rank_copies_even_its_own_part(shared_path):
+    field = pt.Grid((128, 128, 40 * WORLD.size)).field(2, 1)
+    tracemalloc.start()
+    pt.save_checkpoint(shared_path / "big.h5", {"q": field})
+    pt.load_checkpoint(shared_path / "big.h5", {"q": field})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.4 * field.nbytes
+
+
+def test_a_damaged_file_is_refused_or_harmless(saved):
+    path, field = saved
+    intact = path.read_bytes()
+    expected = field.array.copy()
+    random = np.random.default_rng(0)
+    damaged = [b"", intact[:100], intact[:-1], b"x,y\n1,2\n"]
+    for place in [intact.index(np.float64(70).tobytes()), *random.integers(len(intact), size=25)]:
+        flipped = intact[place] ^ 1 << int(random.integers(8))
+        damaged.append(intact[:place] + bytes([flipped]) + intact[place + 1 :])
+    for number, content in enumerate(damaged):
+        on_first_rank(lambda: path.write_bytes(content))  # noqa: B023
+        field.array = -1
+        try:
+            assert pt.load_checkpoint(path, {"q": field}).time == 0.1
+        except (OSError, ValueError) as error:
+            assert "state.h5" in str(error) and "\n" not in str(error)
+            assert (field.array == -1).all()
+        else:
+            assert number > 4, "only padding may change unnoticed"
+            np.testing.assert_array_equal(field.array, expected)
+
+
+def edit_header(file, **changes):
+    file.attrs["header"] = json.dumps(json.loads(file.attrs["header"]) | changes)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda file: file.attrs.modify("version", 2), "has checkpoint format 2"),
+        (lambda file: file.attrs.pop("format"), "not a petsctorch checkpoint"),
+        (lambda file: file.attrs.update(header="[1]"), "damaged header"),
+        (lambda file: edit_header(file, sizes=[40000, 40000]), "does not match its header"),
+        (lambda file: file.pop("fields/q/1"), "damaged"),
+    ],
+)
+def test_an_edited_file_is_refused(saved, edit, message):
+    def apply():
+        with h5py.File(saved[0], "r+") as file:
+            edit(file)
+
+    on_first_rank(apply)
+    with pytest.raises((OSError, ValueError), match=message):
+        pt.load_checkpoint(saved[0])
+
+
+def test_a_compressed_big_endian_copy_loads(saved):
+    path, field = saved
+
+    def repack():
+        with h5py.File(path, "r+") as file:
+            old = file.pop("fields/q/0")
+            new = file.create_dataset("fields/q/0", data=old[...], dtype=">f8", compression="gzip")
+            new.attrs.update(old.attrs)
+
+    on_first_rank(repack)
+    np.testing.assert_array_equal(pt.load_checkpoint(path).fields["q"].array, field.array)
+
+
+def test_fields_that_do_not_fit_are_refused(saved):
+    path, field = saved
+    for fields, message in [
+        ({"p": field}, r"no field 'p', only \['q'\]"),
+        ({"q": field.grid.field(3)}, "dof 2 in .* but 3 here"),
+        ({"q": field.grid.field(2, dtype="f4")}, "dtype float64 in .* but float32 here"),
+        ({"q": pt.Grid((5, 7)).field(2)}, r"sizes \(7, 5\) in .* but \(5, 7\) here"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pt.load_checkpoint(path, fields)
+    with pytest.raises(FileNotFoundError, match="it is missing"):
+        pt.load_checkpoint(path.with_name("other.h5"))
+
+
+def test_bad_arguments_leave_the_last_checkpoint(saved):
+    path, field = saved
+    intact = path.read_bytes()
+    for changes, message in [
+        ({"fields": field}, "must map names to Fields"),
+        ({"fields": {"a/b": field}}, "cannot name a field"),
+        ({"fields": {"q": field, "p": pt.Grid(9).field()}}, "one grid"),
+        ({"components": {"q": ["u"]}}, "1 names for 'q'"),
+        ({"components": {"q": ["u", "u"]}}, "repeat a name"),
+        ({"metadata": {"f": print}}, "JSON's types"),
+        ({"metadata": {"f": "x" * 2**20}}, "the limit is"),
+        ({"spacing": (1,)}, "spacing must have 2"),
+        ({"path": path.with_suffix(".xdmf")}, "name of the XDMF file"),
+        ({"path": path.parent / "no" / "x.h5"}, "there is no folder"),
+        ({"path": path.parent}, "it is a folder"),
+    ]:
+        with pytest.raises((OSError, TypeError, ValueError), match=message):
+            pt.save_checkpoint(**{"path": path, "fields": {"q": field}} | changes)
+    assert path.read_bytes() == intact
+
+
+@contextmanager
+def room_for(nbytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes or limits[0], limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(("rank", "room"), [(0, 50), (0, 20_000), (WORLD.size - 1, 20_000)])
+def test_a_disk_that_fills_on_one_rank_fails_on_all_and_loses_nothing(saved, rank, room):
+    path, _ = saved
+    intact = path.read_bytes()
+    field = pt.Grid((90, 90)).field()
+    with pytest.raises(OSError, match=r"cannot write .*state\.h5: File too large") as raised:  # noqa: SIM117
+        with room_for(room if WORLD.rank == rank else None):
+            pt.save_checkpoint(path, {"q": field})
+    assert raised.value.errno == errno.EFBIG
+    WORLD.Barrier()
+    assert path.read_bytes() == intact
+    assert sorted(file.name for file in path.parent.iterdir()) == ["state.h5", "state.xdmf"]
