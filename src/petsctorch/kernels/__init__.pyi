@@ -1,5 +1,7 @@
 from ._block_diagonal import BlockDiagonal as BlockDiagonal
 from ._errors import SingularBlockError as SingularBlockError
+from ._estimate import MemoryEstimate as MemoryEstimate
+from ._estimate import estimate_memory as estimate_memory
 from ._functions.cholesky import cholesky as cholesky
 from ._functions.cholesky import cholesky_ex as cholesky_ex
 from ._functions.cholesky import cholesky_solve as cholesky_solve
@@ -10,3 +12,4 @@ from ._functions.lu import lu_factor_ex as lu_factor_ex
 from ._functions.lu import lu_solve as lu_solve
 from ._functions.product import bmm as bmm
 from ._functions.triangular import solve_triangular as solve_triangular
+from ._map_batches import map_batches as map_batches

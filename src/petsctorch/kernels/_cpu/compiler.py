@@ -28,9 +28,11 @@ def specialised(build: Callable[..., Kernel]) -> Callable[..., Kernel]:
     @functools.cache
     @functools.wraps(build)
     def compiled(*constants: Any) -> Kernel:
-        kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath=_FAST_MATH)(
-            build(*constants)
-        )
+        function = build(*constants)
+        # Numba links by name and a per-process counter, so kernels that different processes
+        # cached could otherwise run each other's code.
+        function.__qualname__ = f"{build.__module__}.{build.__name__}{constants!r}"
+        kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath=_FAST_MATH)(function)
         kernel._cache = DiskCache(build, constants)
         return kernel
 

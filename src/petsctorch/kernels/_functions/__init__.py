@@ -1,0 +1,1 @@
+"""The public functions: their checks, gradients and torch operators."""

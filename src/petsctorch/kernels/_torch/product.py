@@ -1,0 +1,19 @@
+"""Products of blocks by torch's own routines."""
+
+import torch
+from torch import Tensor
+
+from petsctorch.kernels._torch.pieces import piecewise
+
+
+@piecewise("dense", "dense", "dense", factors=2)
+def bmm(a: Tensor, b: Tensor, out: Tensor) -> None:
+    if a.shape[:-2] != b.shape[:-2] or a.shape[:-2] != out.shape[:-2]:
+        # Unlike matmul, einsum never expands a broadcast operand.
+        out.copy_(torch.einsum("...ij,...jk->...ik", a, b))
+    elif out.is_contiguous():
+        torch.matmul(a, b, out=out)
+    elif out.mT.is_contiguous():
+        torch.matmul(b.mT, a.mT, out=out.mT)
+    else:
+        out.copy_(a @ b)
