@@ -74,7 +74,8 @@ class Channels:
         if (stride, length) not in self._lines:
             rank = self.private.rank
             place = rank // stride % length
-            self._lines[stride, length] = self.private.Split(rank - place * stride, place)
+            line = self.private.Split(rank - place * stride, place)
+            self._lines[stride, length] = MPI.Intracomm(line)
         return self._lines[stride, length]
 
     def require_open(self) -> None:

@@ -64,7 +64,7 @@ def _restore_settings(dmda: PETSc.DMDA, spec: DMDASpec) -> None:
     dmda.setRefineLevel(0)
     dmda.setRefinementFactor(2, 2, 2)
     dmda.setInterpolationType(PETSc.DMDA.InterpolationType.Q1)
-    dmda.setElementType(PETSc.DMDA.ElementType.Q1)
+    dmda.setElementType("q1")
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 
@@ -25,7 +26,7 @@ _BOUNDARIES = {
 _STENCILS = {"star": _Stencil.STAR, "box": _Stencil.BOX}
 
 # Measured: the scatter's and the local-to-global map's indices, and the objects around them.
-_INDEX_BYTES = PETSc.IntType().itemsize
+_INDEX_BYTES = np.dtype(PETSc.IntType).itemsize
 _BYTES_PER_POINT = 4 + 5 * _INDEX_BYTES
 _FIXED_BYTES = 24_000
 

@@ -114,7 +114,9 @@ class Field:
         """Copy the owned points into a global Vec, new or given, in a DMDA's order. Collective."""
         array = self.array
         if not np.can_cast(self.dtype, PETSc.ScalarType, "same_kind"):
-            raise TypeError(f"a Vec of {PETSc.ScalarType.__name__} cannot hold {self.dtype} values")
+            raise TypeError(
+                f"a Vec of {np.dtype(PETSc.ScalarType)} cannot hold {self.dtype} values"
+            )
         if vec is None:
             vec = PETSc.Vec().create(self.grid.comm)
             vec.setSizes((array.size, math.prod(self.grid.sizes) * self.dof), self.dof)
@@ -149,7 +151,9 @@ class Field:
 
     @functools.cached_property
     def _vec_offsets(self) -> np.ndarray:
-        points = functools.reduce(np.multiply.outer, reversed(self.grid.ownership_ranges), 1)
+        points = np.ones(1, np.int64)
+        for counts in self.grid.ownership_ranges:
+            points = np.kron(counts, points)
         return np.cumsum(np.append(0, points) * self.dof, dtype=PETSc.IntType)
 
     def dmda(self) -> PETSc.DMDA:

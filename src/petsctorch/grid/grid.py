@@ -76,7 +76,7 @@ class Grid:
             dmda.getSizes(),
             periodic=[kind == PETSc.DM.BoundaryType.PERIODIC for kind in dmda.getBoundaryType()],
             comm=dmda.comm,
-            ownership_ranges=dmda.getOwnershipRanges(),
+            ownership_ranges=[counts.tolist() for counts in dmda.getOwnershipRanges()],
         )
 
     @property
