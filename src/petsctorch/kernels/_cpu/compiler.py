@@ -11,6 +11,7 @@ from petsctorch.kernels._cpu.disk_cache import DiskCache
 Kernel = Callable[..., Any]
 
 # Blanket fastmath would also let LLVM drop the checks for NaN and infinity.
+# Even these can fold math.isfinite(a + b) to True, so kernels test abs(x) < math.inf.
 _FAST_MATH = {"contract", "reassoc", "nsz"}
 
 # For helpers that kernels call: compiled into the caller, so its constants reach them.
