@@ -14,3 +14,6 @@ from .models.boundaries import Robin as Robin
 from .models.cells import CellsFailedError as CellsFailedError
 from .models.cells import integrate_cells as integrate_cells
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
+from .solvers.block_ilu import BlockILU as BlockILU
+from .solvers.block_jacobi import BlockJacobi as BlockJacobi
+from .solvers.stencil_matrix import StencilMatrix as StencilMatrix

@@ -30,8 +30,12 @@ class Row(NamedTuple):
 TABLE: dict[str, Row] = {
     "cholesky": Row(numba=32),
     "inverse": Row(numba=32),
+    "lines": Row(numba=48),
     "lu": Row(numba=32),
     "product": Row(numba=8),
+    "stencil": Row(numba=ANY_SIZE),
+    "sparse_blocks": Row(numba=ANY_SIZE),
+    "sweeps": Row(numba=ANY_SIZE),
     "tiles": Row(numba=ANY_SIZE),
     "triangular": Row(numba=24),
 }
