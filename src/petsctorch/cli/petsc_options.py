@@ -45,7 +45,8 @@ def start_petsc(options: list[str]) -> None:
     """Initialise PETSc and MPI. Call it before importing any module that uses PETSc."""
     import petsc4py
 
-    petsc4py.init(["petsctorch", *options])
+    # PETSc's handler would turn a closed pipe or a scheduler's signal into a crash report.
+    petsc4py.init(["petsctorch", "-no_signal_handler", *options])
 
 
 @contextlib.contextmanager

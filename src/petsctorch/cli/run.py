@@ -1,0 +1,175 @@
+"""`petsctorch run`: run a built-in simulation."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import math
+import signal
+import time
+from typing import TYPE_CHECKING, Any, TextIO
+
+from rich.console import Console
+from rich.table import Table
+
+from petsctorch.cli.petsc_options import parse, reserved_stdout, start_petsc
+from petsctorch.cli.progress import progress_to
+from petsctorch.memory import probes
+
+if TYPE_CHECKING:
+    from petsctorch.models.reaction_diffusion import ReactionDiffusion
+
+_CASES = {
+    "gray-scott": "2D: spots that divide until they fill a periodic square",
+    "thin-layer": "3D: stiff smog chemistry under strong vertical mixing",
+}
+_MOST_RANKS_LISTED = 16
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="petsctorch run",
+        description="Run a built-in simulation. PETSc's -ts_, -snes_, -ksp_ and -pc_ options apply.",
+        epilog="cases:\n" + "\n".join(f"  {name}  {summary}" for name, summary in _CASES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("case", choices=_CASES, metavar="CASE")
+    add("--cells", type=int, metavar="N", help="cells along x")
+    add("--end-time", type=float, metavar="T", help="the simulated time at which to stop")
+    add("--output", metavar="FILE", help="write a checkpoint at the end, and on SIGTERM")
+    add("--output-every", type=float, metavar="SECONDS", help="and this often on the way")
+    add("--restart", metavar="FILE", help="go on from a checkpoint, on any number of ranks")
+    add("--plot", metavar="FILE", help="save a picture of the result")
+    add("--json", action="store_true", help="print the result as JSON, and nothing else")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    arguments, options = parse(_parser(), argv)
+    with reserved_stdout(arguments.json) as out:
+        start_petsc(options)
+        from petsctorch.runtime.together import failing_together, mpi_comm
+
+        comm = mpi_comm()
+        with failing_together(comm):
+            if comm.rank == 0:
+                _check(arguments)
+        case = importlib.import_module(
+            f"petsctorch.models.cases.{arguments.case.replace('-', '_')}"
+        )
+        model = case.build(_cells(arguments, comm) or case.CELLS)
+        if arguments.restart:
+            model.restore(arguments.restart)
+        end_time = case.END_TIME if arguments.end_time is None else arguments.end_time
+        statistics, stopped = _solve(model, end_time, case.TOLERANCE, arguments)
+        if arguments.output:
+            model.save(arguments.output)
+        if arguments.plot:
+            model.plot(arguments.plot)
+        result = {
+            "case": arguments.case,
+            "cells": list(model.grid.sizes),
+            "time": model.time,
+            "stopped_by_signal": stopped,
+            **dataclasses.asdict(statistics),
+            "fields": _field_summaries(model),
+            "ranks": comm.gather(
+                {"rank": comm.rank, "rss": probes.rss(), "peak_rss": probes.peak_rss()}
+            ),
+        }
+        if comm.rank == 0:
+            if arguments.json:
+                print(json.dumps(result, indent=1), file=out)
+            else:
+                _print(result, out)
+            out.flush()
+        comm.Barrier()  # mpiexec ends all ranks as soon as one exits with a failure.
+    return 128 + signal.SIGTERM if stopped else 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse now what would fail only after the run."""
+    from petsctorch.io.picture import require_picture_path
+    from petsctorch.runtime.atomic import require_writable
+
+    if arguments.cells is not None and arguments.cells < 1:
+        raise ValueError(f"--cells must be positive, not {arguments.cells}")
+    if arguments.output_every is not None and not (arguments.output and arguments.output_every > 0):
+        raise ValueError(
+            f"--output-every {arguments.output_every:g} needs --output and to be above 0"
+        )
+    if arguments.output:
+        require_writable(arguments.output)
+    if arguments.plot:
+        require_picture_path(arguments.plot)
+
+
+def _cells(arguments: argparse.Namespace, comm: Any) -> int | None:
+    if arguments.cells or not arguments.restart:
+        return arguments.cells
+    from petsctorch.io.checkpoint import read_header
+
+    return read_header(arguments.restart, comm).sizes[0]
+
+
+def _solve(
+    model: "ReactionDiffusion", end_time: float, tolerance: float, arguments: argparse.Namespace
+) -> tuple[Any, bool]:
+    """Return the solve's statistics, and whether a signal cut it short."""
+    comm = model.grid.comm
+    signals: list[int] = []
+    if arguments.output:
+        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    saved_at = time.monotonic()
+
+    with progress_to(end_time, model.time, arguments.case, shown=comm.rank == 0) as advance:
+
+        def on_step(model: "ReactionDiffusion") -> bool:
+            nonlocal saved_at
+            advance(model.time)
+            interval = arguments.output_every
+            if interval and comm.bcast(time.monotonic() - saved_at >= interval):
+                model.save(arguments.output)
+                saved_at = time.monotonic()
+            return bool(signals)
+
+        statistics = model.solve(end_time, rtol=tolerance, atol=tolerance, on_step=on_step)
+    return statistics, bool(comm.allreduce(len(signals))) and model.time < end_time
+
+
+def _field_summaries(model: "ReactionDiffusion") -> dict[str, dict[str, float]]:
+    summaries = {}
+    for component, name in enumerate(model.species):
+        values = model.state.array[..., component]
+        own = float(values.sum()), float(values.min()), float(values.max())
+        sums, lows, highs = zip(*model.grid.comm.allgather(own), strict=True)
+        mean = math.fsum(sums) / math.prod(model.grid.sizes)
+        summaries[name] = {"mean": mean, "min": min(lows), "max": max(highs)}
+    return summaries
+
+
+def _print(result: dict[str, Any], out: TextIO) -> None:
+    console = Console(file=out, markup=False, highlight=False, soft_wrap=True)
+    console.print(
+        f"{result['case']} on {' x '.join(map(str, result['cells']))} cells "
+        f"{'was stopped by SIGTERM at' if result['stopped_by_signal'] else 'reached'} "
+        f"t = {result['time']:g} in {result['seconds']:.1f} s\n"
+        f"{result['steps']} steps ({result['rejected_steps']} rejected), "
+        f"{result['nonlinear_iterations']} Newton and {result['linear_iterations']} Krylov iterations"
+    )
+    fields = Table("field", "mean", "min", "max", box=None)
+    for name, summary in result["fields"].items():
+        fields.add_row(name, *(f"{value:.7g}" for value in summary.values()))
+    ranks = result["ranks"]
+    memory = Table("rank", "RSS, MiB", "peak RSS, MiB", box=None)
+    if len(ranks) > _MOST_RANKS_LISTED:
+        ranks = sorted(ranks, key=lambda rank: -(rank["peak_rss"] or 0))[:_MOST_RANKS_LISTED]
+        memory.caption = f"the largest of {len(result['ranks'])} ranks"
+    for rank in ranks:
+        sizes = (rank["rss"], rank["peak_rss"])
+        memory.add_row(
+            str(rank["rank"]), *("-" if s is None else f"{s / 2**20:.0f}" for s in sizes)
+        )
+    console.print("", fields, "", memory)

@@ -1,0 +1,101 @@
+"""A user's pointwise torch function, with its per-cell inputs and its derivatives."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Inputs = dict[str, torch.Tensor]
+
+
+def real_tensor(values: Any, name: str) -> torch.Tensor:
+    """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
+    try:
+        if not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
+            values = torch.tensor(values, dtype=torch.float64)
+        tensor = torch.as_tensor(values).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be real numbers, not {values!r}") from None
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+    return tensor.to(torch.float64)
+
+
+def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> Inputs:
+    """Return each parameter expanded to `cells` + its own trailing shape, sharing memory."""
+    expanded = {}
+    for name, values in (parameters or {}).items():
+        if name == "t":
+            raise ValueError("no parameter may be called 't', which is the time")
+        tensor = torch.as_tensor(values) if hasattr(values, "dtype") else None
+        if tensor is None or tensor.is_floating_point() or tensor.is_complex():
+            tensor = real_tensor(values, f"parameter {name!r}")
+        leading = tuple(tensor.shape[: len(cells)]) if tensor.ndim else (1,) * len(cells)
+        if len(leading) < len(cells) or any(
+            size not in (1, count) for size, count in zip(leading, cells, strict=True)
+        ):
+            raise ValueError(
+                f"parameter {name!r} has shape {tuple(tensor.shape)}, which does not start with "
+                f"the cells' shape {cells}"
+            )
+        expanded[name] = tensor.expand(*cells, *tensor.shape[len(cells) :])
+    return expanded
+
+
+def as_columns(inputs: Inputs, count: int) -> torch.Tensor:
+    """Copy inputs of shape (count, ...) side by side into one float64 (count, columns) tensor."""
+    columns = [
+        tensor.reshape(count, math.prod(tensor.shape[1:])).to(torch.float64)
+        for tensor in inputs.values()
+    ]
+    return torch.cat([torch.empty((count, 0), dtype=torch.float64), *columns], dim=1)
+
+
+class Pointwise:
+    """Calls `function(y, t=..., **inputs)`, passing the time only if it names `t`.
+
+    Here `y` is (cells, n), `t` is (cells,) and each input is (cells, ...).
+    """
+
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        if not callable(function):
+            raise TypeError(f"the reaction must be a function, not {function!r}")
+        self._function = function
+        try:
+            signature = inspect.signature(getattr(function, "forward", function))
+            self._arguments = list(signature.parameters)
+        except ValueError:  # Built-in functions have no signature.
+            self._arguments = []
+        if self._arguments[:1] == ["t"]:
+            raise TypeError("the reaction takes the state first: write (y, t), not (t, y)")
+
+    def takes(self, name: str) -> bool:
+        return name in self._arguments[1:]
+
+    def rates(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """Return the function's value, (cells, n)."""
+        # The copy lets a function clamp its argument in place without harm to the solver's state.
+        rates = self._function(y.clone(), **inputs, **({"t": t} if self.takes("t") else {}))
+        if not isinstance(rates, torch.Tensor):
+            raise TypeError(
+                f"the reaction returned a {type(rates).__name__}, not a tensor; "
+                "join the species with torch.stack([...], dim=-1)"
+            )
+        if rates.shape != y.shape:
+            raise ValueError(
+                f"the reaction returned shape {tuple(rates.shape)} for a state of shape "
+                f"{tuple(y.shape)}; it must map (..., {y.shape[-1]}) to the same shape"
+            )
+        return rates.to(y.dtype)
+
+    def linearised(
+        self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return the value, its (cells, n, n) derivative by `y` and its derivative by `t`."""
+        rates, pull_back = torch.func.vjp(lambda y, t: self.rates(y, t, inputs), y, t)[:2]
+        # Cells are independent, so one pass per species gives that row for all of them.
+        seeds = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)
+        by_y, by_t = zip(*(pull_back(seed.expand_as(y)) for seed in seeds), strict=True)
+        return rates, torch.stack(by_y, dim=1), torch.stack(by_t, dim=1)

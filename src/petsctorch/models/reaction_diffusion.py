@@ -1,0 +1,319 @@
+"""Reaction and diffusion on a Grid, stepped by PETSc's TS."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from petsc4py import PETSc
+
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.grid.grid import Grid
+from petsctorch.models import solver_options
+from petsctorch.models.arguments import finite_number, positive_number
+from petsctorch.models.diffusion import Diffusion, evaluated
+from petsctorch.models.equations import Equations
+from petsctorch.models.mesh import Mesh
+from petsctorch.models.pointwise import Pointwise, per_cell
+from petsctorch.models.reaction import Reaction
+from petsctorch.runtime.together import (
+    abort_on_uncaught_exception,
+    failing_together,
+    require_same,
+)
+
+StrPath = str | os.PathLike[str]
+
+_DEFAULTS = {
+    "ts_type": "arkimex",
+    "ts_arkimex_type": "4",
+    "ts_exact_final_time": "matchstep",
+    "ts_max_snes_failures": "unlimited",
+    "ksp_type": "bcgs",
+    "pc_type": "python",
+    "pc_python_type": "petsctorch.BlockJacobi",
+}
+# PETSC_ERR_FP, which an error estimate of NaN raises on every rank.
+_NOT_FINITE_NORM = 72
+# A step this small, beside the time, is closing in on a point that it cannot pass.
+_SMALLEST_STEP = 1e-13
+_REASONS = {code: name for name, code in vars(PETSc.TS.ConvergedReason).items() if name.isupper()}
+
+
+@dataclass(frozen=True)
+class SolveStatistics:
+    """The work of one `solve`."""
+
+    steps: int
+    rejected_steps: int
+    nonlinear_iterations: int
+    linear_iterations: int
+    seconds: float
+
+
+class ReactionDiffusion:
+    """∂u/∂t = ∇·(D ∇u) + reaction(u) on a box, second order in space. Collective.
+
+    Args:
+        grid: Its periodic axes have points at i h, and the others at cell centres (i + ½) h.
+        reaction: A pure torch function from (..., species) to the same shape, or None. It gets
+            each parameter as a keyword, and the time `t`, (...), and position `x`, (..., dim), if
+            it has arguments of those names.
+        species: Their names, or their number.
+        diffusion: A number, one for each species, a function of `x`, or values in this rank's
+            cells; or one of those for each axis, under the keys "x", "y" and "z".
+        initial: The state at `time`, in any of the forms of one axis's diffusion.
+        lengths, origin: The box, as one number or one for each axis.
+        boundaries: A Dirichlet, Neumann or Robin condition, or one for each species; or those by
+            face, under "x-", "x+", "y-" and so on. By default nothing crosses a face.
+        parameters: By name, a number or a tensor whose shape starts with `grid.shape`.
+        scheme: "implicit", or "imex" for an explicit reaction.
+        options: PETSc options for this model. The options database overrides them.
+        prefix: The prefix of its options in the database.
+        compile: Trace the reaction and its Jacobian into CPU kernels, where that is possible.
+
+    Attributes:
+        state: The Field of the last accepted step; it may be changed between solves.
+        time: The time of `state`.
+        step_size: The length that the next step will try, or None before the first.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        reaction: Callable[..., torch.Tensor] | None,
+        *,
+        species: Sequence[str] | int,
+        diffusion: Any,
+        initial: Any = 0.0,
+        time: float = 0.0,
+        lengths: Any = 1.0,
+        origin: Any = 0.0,
+        boundaries: Any = None,
+        parameters: Mapping[str, Any] | None = None,
+        scheme: Literal["implicit", "imex"] = "implicit",
+        options: Mapping[str, Any] | str | None = None,
+        prefix: str = "",
+        compile: bool = True,
+    ) -> None:
+        if not isinstance(grid, Grid):
+            raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
+        if torch.float64 != SCALAR:
+            raise TypeError(f"ReactionDiffusion needs a PETSc of real doubles, not of {SCALAR}")
+        abort_on_uncaught_exception()
+        with failing_together(grid.comm):
+            self._mesh = Mesh(grid, lengths, origin)
+            self.species = _species_names(species)
+            self._function = None if reaction is None else Pointwise(reaction)
+            self._parameters = per_cell(parameters, grid.shape)
+            self._options = solver_options.as_options(options)
+            self.time = finite_number("time", time)
+            if scheme not in ("implicit", "imex"):
+                raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
+            start = evaluated(initial, "initial", len(self.species), self._mesh.points())
+        require_same(
+            grid.comm,
+            "ReactionDiffusion",
+            species=self.species,
+            lengths=self._mesh.lengths,
+            time=self.time,
+            scheme=scheme,
+            options=self._options,
+            has_reaction=reaction is not None,
+        )
+        self.grid = grid
+        self.state = grid.field(len(self.species))
+        self.state.array = start.cpu().numpy()
+        self.step_size: float | None = None
+        self._diffusion = Diffusion(self._mesh, len(self.species), diffusion, boundaries)
+        self._imex, self._prefix, self._compile = scheme == "imex", prefix, compile
+
+    def coordinates(self) -> torch.Tensor:
+        """Return this rank's points, (nz, ny, nx, dim), with x first along the last axis."""
+        return self._mesh.points()
+
+    def save(self, path: StrPath) -> None:
+        """Write a checkpoint, which ParaView opens through the `.xdmf` beside it. Collective."""
+        from petsctorch.io.checkpoint import save_checkpoint  # h5py is loaded only when needed.
+
+        save_checkpoint(
+            path,
+            {"state": self.state},
+            time=self.time,
+            metadata={"step_size": self.step_size},
+            components={"state": self.species},
+            origin=self._mesh.first_point,
+            spacing=self._mesh.spacing,
+        )
+
+    def restore(self, path: StrPath) -> None:
+        """Take `state`, `time` and `step_size` from a file that `save` wrote. Collective."""
+        from petsctorch.io.checkpoint import load_checkpoint, read_header
+
+        header = read_header(path, self.grid.comm)
+        with failing_together(self.grid.comm):
+            stored = header.fields.get("state")
+            if stored is None or tuple(stored.components) != self.species or header.time is None:
+                found = stored.components if stored else list(header.fields)
+                raise ValueError(f"{path} holds {found}, not a timed state of {list(self.species)}")
+            step_size = header.metadata.get("step_size")
+            if step_size is not None:
+                positive_number(f"the step size in {path}", step_size)
+        load_checkpoint(path, {"state": self.state})
+        self.time, self.step_size = header.time, step_size
+
+    def plot(self, path: StrPath) -> None:
+        """Draw each species into a picture file; in 3D, on two sections. Collective."""
+        from petsctorch.io.picture import draw_field
+
+        mesh, title = self._mesh, f"t = {self.time:g}"
+        draw_field(path, self.state, self.species, mesh.first_point, mesh.spacing, title)
+
+    def solve(
+        self,
+        end_time: float,
+        *,
+        dt: float | None = None,
+        rtol: float = 1e-6,
+        atol: float = 1e-6,
+        on_step: Callable[["ReactionDiffusion"], object] | None = None,
+    ) -> SolveStatistics:
+        """Advance `state` to `end_time`. Collective.
+
+        `dt` is the first step, or every step for a method with no error estimate. `on_step(model)`
+        runs after each accepted step; if it returns True on any rank, the solve stops there.
+
+        After any error, which is raised on all ranks, `state` and `time` are the last good ones.
+        """
+        started = perf_counter()
+        with failing_together(self.grid.comm):
+            end_time = finite_number("end_time", end_time)
+            if end_time < self.time:
+                raise ValueError(f"end_time is {end_time}, but the model is at t = {self.time}")
+            dt = positive_number("dt", dt) if dt is not None else self.step_size
+            tolerances = positive_number("rtol", rtol), positive_number("atol", atol)
+            reaction = self._bound_reaction()
+        require_same(self.grid.comm, "solve", end_time=end_time, dt=dt, tolerances=tolerances)
+
+        equations = Equations(self._mesh, len(self.species), self._diffusion, reaction, self._imex)
+        with self._time_stepper(equations) as (ts, u):
+            ts.setTime(self.time)
+            ts.setMaxTime(end_time)
+            ts.setTimeStep(dt or 1e-4 * (end_time - self.time) or 1.0)
+            ts.setTolerances(*tolerances)
+            ts.setFromOptions()
+            if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
+                raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
+            self._march(ts, u, equations, on_step)
+            return SolveStatistics(
+                ts.getStepNumber(),
+                ts.getStepRejections(),
+                ts.getSNESIterations(),
+                ts.getKSPIterations(),
+                perf_counter() - started,
+            )
+
+    def _bound_reaction(self) -> Reaction | None:
+        y = torch.from_numpy(self.state.array).view(-1, len(self.species))
+        if len(bad := (~y.isfinite().all(dim=1)).nonzero()):
+            cell = self._mesh.cell_name(int(bad[0]))
+            raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
+        if self._function is None:
+            return None
+        inputs = self._parameters | ({"x": self.coordinates()} if self._function.takes("x") else {})
+        flat = {name: tensor.flatten(0, self.grid.dim - 1) for name, tensor in inputs.items()}
+        first = {name: tensor[:1] for name, tensor in flat.items()}
+        try:
+            self._function.rates(y[:1], y.new_full((1,), self.time), first)
+        except ValueError as error:
+            where = f"in cell {self._mesh.cell_name(0)} at t = {self.time:g}"
+            raise ValueError(f"{where}, {error}") from error
+        return Reaction(self._function, y, self.time, flat, compile=self._compile)
+
+    @contextlib.contextmanager
+    def _time_stepper(self, equations: Equations) -> Iterator[tuple[PETSc.TS, PETSc.Vec]]:
+        prefix = self._prefix
+        with contextlib.ExitStack() as stack:
+            stack.callback(equations.destroy)
+            stack.enter_context(solver_options.with_defaults(prefix, self._options, _DEFAULTS))
+            dmda = None
+            if solver_options.needs_dm(prefix):
+                dmda = stack.enter_context(self.grid.field(len(self.species), 1).lease_dmda())
+                stack.enter_context(
+                    solver_options.with_defaults(prefix, {"pc_mg_galerkin": "both"})
+                )
+            ts = PETSc.TS().create(self.grid.comm)
+            stack.callback(ts.destroy)
+            u = self.state.to_vec(equations.new_vec())
+            stack.callback(u.destroy)
+            ts.setOptionsPrefix(prefix or None)
+            ts.setErrorIfStepFails(False)
+            if dmda is not None:
+                ts.setDM(dmda)
+            if solver_options.is_explicit(prefix):
+                equations.attach_explicitly(ts)
+            else:
+                equations.attach_implicitly(ts, assembled=solver_options.needs_entries(prefix))
+            yield ts, u
+
+    def _march(self, ts: PETSc.TS, u: PETSc.Vec, equations: Equations, on_step: Any) -> None:
+        comm, stop = self.grid.comm, PETSc.TS.ConvergedReason.CONVERGED_USER
+        failure: Exception | None = None
+
+        def accept(ts: PETSc.TS) -> None:
+            nonlocal failure
+            if ts.getConvergedReason() < 0:
+                return
+            try:
+                if not math.isfinite(u.norm()):
+                    raise FloatingPointError("the next step gave a state that is not finite")
+                self.state.from_vec(u)
+                self.time, self.step_size = ts.getTime(), ts.getTimeStep()
+                if self.step_size < _SMALLEST_STEP * abs(self.time) and not ts.getConvergedReason():
+                    raise FloatingPointError(f"the step fell to {self.step_size:g}")
+                equations.fault = None
+                if on_step is not None:
+                    with failing_together(comm):
+                        wants_stop = on_step(self) is True
+                    if comm.allreduce(wants_stop):
+                        ts.setConvergedReason(stop)
+            except Exception as error:
+                failure = error
+                ts.setConvergedReason(stop)
+
+        ts.setPostStep(accept)
+        try:
+            ts.solve(u)
+        except PETSc.Error as error:
+            if error.ierr != _NOT_FINITE_NORM:
+                raise
+            failure = FloatingPointError("the error estimate is not finite")
+        if ts.getConvergedReason() < 0:
+            failure = ArithmeticError(
+                f"time stepping ended with {_REASONS[ts.getConvergedReason()]}"
+            )
+        if failure is not None:
+            # A fault in the user's function is the cause; PETSc's reason is only its effect.
+            for error in (equations.fault, failure):
+                with failing_together(comm):
+                    if error is not None:
+                        error.add_note(f"(the last good state, at t = {self.time:g}, is kept)")
+                        raise error
+        # -ts_exact_final_time interpolate goes back after the last step.
+        self.state.from_vec(u)
+        self.time = ts.getSolveTime()
+
+
+def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:
+    if isinstance(species, numbers.Integral):
+        names = tuple(f"u{index}" for index in range(species))
+    else:
+        names = (species,) if isinstance(species, str) else tuple(species)  # type: ignore[arg-type]
+    if not names or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
+        raise ValueError(f"species must be a positive number or distinct names, not {species!r}")
+    return names

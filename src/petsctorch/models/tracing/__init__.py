@@ -1,0 +1,1 @@
+"""Turn a pointwise torch function into scalar code that Numba can compile."""
