@@ -1,0 +1,104 @@
+"""Which grid point each block row of a matrix belongs to."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from petsc4py import PETSc
+
+_ATTRIBUTE = "petsctorch_layout"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A grid cut into one box per rank and numbered as a DMDA is. Tuples are in (x, y, z) order.
+
+    Unlike a Grid it holds no communicator, so PETSc's objects can keep it, and a box may be empty.
+    """
+
+    splits: tuple[tuple[int, ...], ...]  # along each axis, the points of each rank
+    periodic: tuple[bool, ...]
+    rank: int
+
+    @classmethod
+    def of(cls, splits: Sequence[Sequence[int]], periodic: Sequence[bool], rank: int) -> "Layout":
+        return cls(tuple(tuple(map(int, split)) for split in splits), tuple(periodic), rank)
+
+    @classmethod
+    def of_dmda(cls, da: PETSc.DMDA) -> "Layout":
+        periodic = [kind == PETSc.DM.BoundaryType.PERIODIC for kind in da.getBoundaryType()]
+        return cls.of(da.getOwnershipRanges(), periodic, da.comm.rank)
+
+    @staticmethod
+    def attached_to(mat: PETSc.Mat) -> "Layout | None":
+        return mat.getAttr(_ATTRIBUTE)
+
+    def attach_to(self, mat: PETSc.Mat) -> None:
+        mat.setAttr(_ATTRIBUTE, self)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.splits))
+
+    @functools.cached_property
+    def place(self) -> tuple[int, ...]:
+        """This rank's position among the ranks along each axis."""
+        counts = [len(split) for split in self.splits]
+        return tuple(map(int, np.unravel_index(self.rank, counts, order="F")))
+
+    @functools.cached_property
+    def ranges(self) -> tuple[tuple[int, int], ...]:
+        return tuple(
+            (sum(split[:at]), sum(split[: at + 1]))
+            for split, at in zip(self.splits, self.place, strict=True)
+        )
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The owned points as an array's shape: (nz, ny, nx)."""
+        return tuple(stop - start for start, stop in reversed(self.ranges))
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.shape)
+
+    def owned_part(self) -> "Layout":
+        """Return this rank's box as a grid of its own."""
+        periodic = [on and len(s) == 1 for on, s in zip(self.periodic, self.splits, strict=True)]
+        return Layout.of([[extent] for extent in reversed(self.shape)], periodic, 0)
+
+    def ranks_along(self, axis: int) -> list[int]:
+        """Return, in order, the ranks that own pieces of this rank's lines along `axis`."""
+        step = math.prod(len(split) for split in self.splits[:axis])
+        first = self.rank - step * self.place[axis]
+        return [first + step * at for at, points in enumerate(self.splits[axis]) if points]
+
+    def numbers(self, coordinates: Sequence[Any]) -> np.ndarray:
+        """Return the block rows, shaped (nz, ny, nx), of the product of per-axis coordinates.
+
+        Coordinates beyond an edge wrap round.
+        """
+        before: Any = 0  # the points of lower ranks
+        inside: Any = 0
+        box_points: Any = 1
+        across = itertools.accumulate((1, *self.sizes), lambda a, b: a * b)
+        for axis, (split, points_below) in enumerate(zip(self.splits, across, strict=False)):
+            at = (np.asarray(coordinates[axis], np.int64) % sum(split)).reshape(-1, *(1,) * axis)
+            stops = np.cumsum(split)
+            owner = np.searchsorted(stops, at, side="right")
+            extent = np.asarray(split)[owner]
+            start = stops[owner] - extent
+            before = start * points_below + extent * before
+            inside = inside + (at - start) * box_points
+            box_points = box_points * extent
+        return before + inside
+
+    def describe_point(self, owned_point: int) -> str:
+        """Return the global coordinates of an owned point, as text."""
+        local = np.unravel_index(owned_point, self.shape)[::-1]
+        at = ", ".join(str(start + i) for (start, _), i in zip(self.ranges, local, strict=True))
+        return f"({', '.join('xyz'[: len(local)])}) = ({at})"
