@@ -1,6 +1,7 @@
 """Exchange ghosts in place. The plan is a few slices, whatever the size of the grid."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Halo:
         self.wraps: list[Wrap] = []
         self._channels = channels
         self._datatypes: dict[int, list[tuple[MPI.Datatype, MPI.Datatype]]] = {}
+        self._copies: dict[int, list[Any]] = {}
         if ghost:
             self._plan(owned, ghost, corners, rank_at)
         if self.messages:
@@ -139,16 +141,31 @@ class Halo:
         array, requests = pending
         if requests:
             MPI.Request.Waitall(requests)
-        for source, target in self.wraps:
-            array[target] = array[source]
+        if self.wraps:
+            for shape, run, strides, source, target in self._copies_for(array):
+                copied = np.ndarray(shape, run, array, source, strides)
+                np.ndarray(shape, run, array, target, strides)[...] = copied
+
+    def _copies_for(self, array: np.ndarray) -> list[Any]:
+        """Describe the wraps with each run along x as one element, which halves NumPy's time."""
+        point_bytes = array.shape[-1] * array.itemsize
+        if point_bytes not in self._copies:
+            strides = [point_bytes * math.prod(self.shape[a + 1 :]) for a in range(len(self.shape))]
+            self._copies[point_bytes] = copies = []
+            for wrap in self.wraps:
+                *shape, length = _extents(wrap.source)
+                offsets = (int(np.dot([side.start for side in box], strides)) for box in wrap)
+                run = np.dtype((np.void, length * point_bytes))
+                copies.append((tuple(shape), run, tuple(strides[:-1]), *offsets))
+        return self._copies[point_bytes]
 
     def _datatypes_for(self, point_bytes: int) -> list[tuple[MPI.Datatype, MPI.Datatype]]:
         if point_bytes not in self._datatypes:
             point = MPI.BYTE.Create_contiguous(point_bytes)
             self._datatypes[point_bytes] = [
                 (
-                    box_datatype(point, self.shape, m.send),
-                    box_datatype(point, self.shape, m.receive),
+                    _box_datatype(point, self.shape, m.send),
+                    _box_datatype(point, self.shape, m.receive),
                 )
                 for m in self.messages
             ]
@@ -156,10 +173,12 @@ class Halo:
         return self._datatypes[point_bytes]
 
 
-def box_datatype(point: MPI.Datatype, shape: tuple[int, ...], box: Box) -> MPI.Datatype:
-    """Return the committed datatype of a box in a C-ordered array; the caller frees it."""
-    extents = [side.stop - side.start for side in box]
-    return point.Create_subarray(shape, extents, [side.start for side in box]).Commit()
+def _extents(box: Box) -> list[int]:
+    return [side.stop - side.start for side in box]
+
+
+def _box_datatype(point: MPI.Datatype, shape: tuple[int, ...], box: Box) -> MPI.Datatype:
+    return point.Create_subarray(shape, _extents(box), [side.start for side in box]).Commit()
 
 
 def _free_datatypes(datatypes: dict[int, Any]) -> None:
