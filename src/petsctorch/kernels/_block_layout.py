@@ -65,6 +65,16 @@ def groups_of(sizes: Tensor) -> list[Group]:
     ]
 
 
+def block_place(groups: Sequence[Group], number: int) -> range:
+    """Return the rows of the block with this number."""
+    for group in groups:
+        if group.numbers is None or group.starts is None:
+            return range(number * group.size, (number + 1) * group.size)
+        for start in group.starts[group.numbers == number].tolist():
+            return range(start, start + group.size)
+    raise IndexError(f"there is no block {number}")
+
+
 def compact(indices: Tensor, device: torch.device | None = None) -> Tensor:
     """Return contiguous indices on `device`, in 32 bits if they fit."""
     fits = not indices.numel() or int(indices.max()) < 2**31

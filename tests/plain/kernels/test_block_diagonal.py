@@ -24,7 +24,7 @@ def backend(request):
 
 
 def good_blocks(count, n, factor="lu", dtype=torch.float64):
-    """Well-conditioned blocks: positive definite for Cholesky, and in need of pivoting otherwise."""
+    """Well-conditioned blocks: positive definite for Cholesky, else in need of pivoting."""
     blocks = torch.randn(count, n, n, dtype=dtype) / (4 * n**0.5) + torch.eye(n)
     if factor == "cholesky":
         return (blocks + blocks.mH) / 2 + torch.eye(n)

@@ -27,9 +27,9 @@ def vector_layout(x: Tensor, out: Tensor) -> tuple[int, int, int, int, int]:
     return x.shape[1], x.stride(0), x.stride(1), out.stride(0), out.stride(1)
 
 
-def _unrolled_size(tiles: Tiles) -> int:
+def unrolled_size(size: int, count: int) -> int:
     """Return the size to compile for, or 0 for the kernel that takes any size."""
-    return tiles.size if tiles.size <= 8 and tiles.count >= 1024 else 0
+    return size if size <= 8 and count >= 1024 else 0
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
@@ -46,7 +46,7 @@ def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
 def _fill(job: str, blocks: Tensor, tiles: Tiles) -> Tensor:
     failed = torch.empty(len(tiles.values) * LANES, dtype=torch.bool, device="cpu")
     run_split(
-        factor_tiles(job, TYPE_NAMES[blocks.dtype], _unrolled_size(tiles)),
+        factor_tiles(job, TYPE_NAMES[blocks.dtype], unrolled_size(tiles.size, tiles.count)),
         len(tiles.values),
         blocks.nbytes * tiles.size,
         tiles.size,
@@ -71,7 +71,7 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
     if lanes == 1 and columns > 4 and values.dtype == x.dtype:
         plain.apply(tiles, x, out, transpose)  # Matrix-matrix BLAS.
         return
-    unrolled = _unrolled_size(tiles)
+    unrolled = unrolled_size(tiles.size, tiles.count)
     kernel = apply_tiles(
         tiles.form,
         transpose and tiles.form != "cholesky",
