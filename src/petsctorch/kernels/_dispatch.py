@@ -36,6 +36,7 @@ TABLE: dict[str, Row] = {
     "stencil": Row(numba=ANY_SIZE),
     "sparse_blocks": Row(numba=ANY_SIZE),
     "sweeps": Row(numba=ANY_SIZE),
+    "low_rank": Row(numba=ANY_SIZE),
     "tiles": Row(numba=ANY_SIZE),
     "triangular": Row(numba=24),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ def estimate_memory(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
     Nothing is computed or allocated. Tensors on the "meta" device stand for CPU tensors.
     """
-    if not getattr(function, "__module__", "").startswith("petsctorch.kernels._functions."):
+    named = function.func if isinstance(function, partial) else function
+    if not str(getattr(named, "__module__", "")).startswith("petsctorch.kernels._functions."):
         raise TypeError(f"estimate_memory takes a function of petsctorch.kernels, not {function!r}")
     calls: list[_Rehearsal] = []
 
@@ -72,7 +74,7 @@ class _Rehearsal:
         """Count the first `returned` results as output, and the others as workspace."""
         tensors, like = self._tensors, self._tensors[0]
         stand_in = torch.empty(0, dtype=like.dtype) if like.is_meta else like
-        kernel = self._routine.kernel(tensors, stand_in)
+        kernel = self._routine.kernel(stand_in, self._routine.size(*tensors))
         workspace = copies = 0
         # The fast back ends need no scratch, whatever the strides.
         if hasattr(kernel, "scratch") and self.values[0].numel():

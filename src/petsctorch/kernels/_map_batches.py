@@ -1,7 +1,8 @@
 """Map a function over a stack that is larger than memory."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ def map_batches(
             # Outside the `try`: an input that is also `out` can't be read again from here on.
             for output in outputs:
                 output.write(done, results.pop(0))
+            _trim_heap()
             done += blocks
             report(done, total)
     for output in outputs:
@@ -123,6 +125,12 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "std::bad_alloc")
     )
+
+
+def _trim_heap() -> None:
+    """Give back freed batches, several of which glibc would keep before it reuses one."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _shifted(indices: list[Any], start: int) -> list[Any]:

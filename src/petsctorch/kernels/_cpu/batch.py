@@ -14,8 +14,6 @@ from petsctorch.kernels._cpu.operand import Form, Operand
 from petsctorch.kernels._cpu.threads import run_split
 from petsctorch.kernels._cpu.tracing import INDEX, VECTOR_BYTES, Code, Value
 
-_PREFETCH_BYTES = 2048
-
 # How a tensor ends: with a block, with any number of columns, a vector or one number per block.
 _CORE_DIMS = {"block": 2, "columns": 2, "vector": 1, "number": 0}
 
@@ -76,14 +74,21 @@ class BatchKernel:
         # The lanes lie along the last dimension that fills them well.
         along = max(range(len(dims)), key=lambda d: (min(dims[d][0], 8 * lanes), d))
         length, lane_steps = dims[along]
-        dims[along] = (-(-length // lanes), [step * lanes for step in lane_steps])
+        # Each lane walks a stretch of its own: the processor prefetches a few long streams
+        # better than any hints do. An odd gap keeps them out of each other's cache sets.
+        count = -(-length // lanes) | 1
+        gap, advance = count, 1
+        if any(0 < step < block[0] for step, block in zip(lane_steps, blocks, strict=True)):
+            # Blocks that are interleaved already make a stream for each entry.
+            gap, advance, count = 1, lanes, -(-length // lanes)
+        dims[along] = (count, [step * advance for step in lane_steps])
 
-        layout = [length]
-        for step, (block_bytes, *block) in zip(lane_steps, blocks, strict=True):
-            layout += [step, step * lanes * -(-_PREFETCH_BYTES // (block_bytes * lanes)), *block]
+        layout = [length, gap]
+        for step, (_, *block) in zip(lane_steps, blocks, strict=True):
+            layout += [step, *block]
         tiles = 1
         for d, (count, dim_steps) in reversed(list(enumerate(dims))):
-            layout += [count, lanes * (d == along), *dim_steps]
+            layout += [count, advance * (d == along), *dim_steps]
             tiles *= count
         work = tiles * lanes * sum(block[0] for block in blocks)
         kernel = self._compiled(tuple(forms), len(dims), *flags)
@@ -104,7 +109,7 @@ def _form(kind: str, rows: int, columns: int, down: int, across: int, dtype: tor
         strides = (1, rows)
     elif (down == columns or rows == 1) and across == 1:
         strides = (columns, 1)
-    known_columns = None if kind == "columns" else columns
+    known_columns = None if kind == "columns" and columns > 1 else columns
     return Form(rows, known_columns, *strides, dtype.itemsize, not dtype.is_floating_point)
 
 
@@ -128,7 +133,7 @@ def _trace(
         size = max(max(form.rows, form.columns or 1) for form in forms)
         code = Code(builder, forms[0].itemsize, size)
         data = context.make_array(signature.args[2])(context, builder, layout).data
-        count = 1 + 5 * len(forms) + batch_dims * (2 + len(forms))
+        count = 2 + 4 * len(forms) + batch_dims * (2 + len(forms))
         numbers = [
             Value(builder, builder.load(builder.gep(data, [INDEX(i)]))) for i in range(count)
         ]
@@ -155,23 +160,18 @@ def _operands(
     bases: list[Value],
     tile: Value,
 ) -> Iterator[Operand]:
-    length = next(layout)
-    blocks = [[next(layout) for _ in range(5)] for _ in forms]
+    length, gap = next(layout), next(layout)
+    blocks = [[next(layout) for _ in range(4)] for _ in forms]
     position = code.index(0)
     for d in range(batch_dims):
         count = next(layout)
         tile, index = divmod(tile, count) if d < batch_dims - 1 else (tile, tile)
         position += index * next(layout)
         bases = [base + index * next(layout) for base in bases]
-    # Lanes past the end repeat the last block, and so store the same result twice.
-    last = length - position - 1
-    lanes = [code.index(0), *((last > lane).choose(lane, last) for lane in range(1, code.lanes))]
-    for form, base, (step, ahead, columns, down, across) in zip(forms, bases, blocks, strict=True):
-        yield Operand(
-            code,
-            form,
-            [base + lane * step for lane in lanes],
-            ahead=ahead,
-            columns=form.columns or columns,
-            strides=(form.row_stride or down, form.column_stride or across),
-        )
+    # Lanes past the end repeat the first, and so store the same result twice.
+    left, first = length - position, code.index(0)
+    lanes = [first, *((left > gap * i).choose(gap * i, first) for i in range(1, code.lanes))]
+    for form, base, (step, columns, down, across) in zip(forms, bases, blocks, strict=True):
+        starts = [base + lane * step for lane in lanes]
+        strides = (form.row_stride or down, form.column_stride or across)
+        yield Operand(code, form, starts, form.columns or columns, strides)

@@ -30,7 +30,7 @@ def cholesky(code: Code, a: Operand, out: Operand, info: Operand) -> None:
 @batch_kernel("block", "columns", "columns")
 def cholesky_solve(code: Code, factor: Operand, b: Operand, out: Operand) -> None:
     lower = factor.read(lambda i, j: i >= j)
-    for column in code.loop(0, b.columns):
+    for column in b.each_column():
         x = b.read_column(column)
         substitute(lower, x, upper=False)
         substitute(lower, x, upper=True, transpose=True)

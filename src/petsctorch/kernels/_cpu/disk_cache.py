@@ -39,7 +39,7 @@ def cache_folder() -> Path | None:
             status = folder.stat()
             # The files hold code that will run, so nobody else may be able to put any there.
             private = status.st_uid == os.getuid() and not status.st_mode & 0o002
-            if private and os.access(folder, os.W_OK):
+            if private and status.st_mode & 0o200 and os.access(folder, os.W_OK):
                 return folder
     return None
 

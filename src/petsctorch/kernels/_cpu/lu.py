@@ -75,7 +75,7 @@ def lu_solve(
     for k, row in enumerate(rows):
         invalid |= (row > lu.rows) | ~(row > k)
     code.reject(invalid)
-    for column in code.loop(0, b.columns):
+    for column in b.each_column():
         x = b.read_column(column)
         if adjoint:
             substitute(factors, x, upper=False, transpose=True)

@@ -27,7 +27,7 @@ def solve_triangular(
     code: Code, a: Operand, b: Operand, out: Operand, upper: bool, unit: bool
 ) -> None:
     triangle = a.read(lambda i, j: (j - i if upper else i - j) >= unit)
-    for column in code.loop(0, b.columns):
+    for column in b.each_column():
         x = b.read_column(column)
         substitute(triangle, x, upper=upper, diagonal="unit" if unit else "stored")
         out.write_column(column, x)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from petsctorch.kernels._functions.checks import require_square, shape_error
 from petsctorch.kernels._functions.product import bmm, outer_sum
-from petsctorch.kernels._functions.results import Result, factor_results, given
+from petsctorch.kernels._functions.results import Result, dense, factor_results, given
 from petsctorch.kernels._functions.routine import Routine
 from petsctorch.kernels._functions.triangular import solve_triangular
 
@@ -70,7 +70,7 @@ class _LUFactor(Routine):
 
     def results(self, a: Tensor) -> tuple[Result, ...]:
         lu, info = factor_results(a)
-        return lu, Result(a.shape[:-1], torch.int32), info
+        return lu, dense(a.shape[:-1], torch.int32), info
 
     def plain(self, a: Tensor) -> Tensor:
         return torch.linalg.lu_factor_ex(a)[0]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,28 +16,36 @@ _HUGE_PAGE_BYTES = 1 << 21
 
 
 class Result(NamedTuple):
-    """The shape and dtype of one result. Blocks lie by columns where torch.linalg's do."""
+    """The layout of one result."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
-    by_columns: bool = False
 
     def empty(self, like: Tensor) -> Tensor:
-        if not self.by_columns:
-            return like.new_empty(self.shape, dtype=self.dtype)
-        *batch, rows, columns = self.shape
-        return like.new_empty((*batch, columns, rows), dtype=self.dtype).mT
+        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype, by_columns: bool = False) -> Result:
+    """Return a layout without gaps. Blocks lie by columns where torch.linalg's do."""
+    order = list(reversed(range(len(shape))))
+    if by_columns:
+        order[:2] = order[1::-1]
+    strides, step = [0] * len(shape), 1
+    for d in order:
+        strides[d], step = step, step * torch.sym_max(shape[d], 1)
+    return Result(tuple(shape), tuple(strides), dtype)
 
 
 def factor_results(a: Tensor) -> tuple[Result, Result]:
     """Return the results of a factorisation: blocks like a's, and `info`."""
-    return Result(a.shape, a.dtype, True), Result(a.shape[:-2], torch.int32)
+    return dense(a.shape, a.dtype, by_columns=True), dense(a.shape[:-2], torch.int32)
 
 
 def applied_result(a: Tensor, b: Tensor, by_columns: bool = True) -> tuple[Result]:
     """Return the result of solving or multiplying b by a."""
     batch: Any = common_batch(a.shape[:-2], b.shape[:-2])
-    return (Result((*batch, a.shape[-2], b.shape[-1]), a.dtype, by_columns),)
+    return (dense((*batch, a.shape[-2], b.shape[-1]), a.dtype, by_columns),)
 
 
 def allocate(result: Result, like: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -16,6 +17,7 @@ from petsctorch.kernels._functions.results import (
     allocate,
     applied_result,
     coincide,
+    dense,
     factor_results,
     may_overlap,
     require_fit,
@@ -23,6 +25,9 @@ from petsctorch.kernels._functions.results import (
 
 # While this is set, calls are handed to it and nothing is computed.
 rehearsal: ContextVar[Callable[..., Any] | None] = ContextVar("rehearsal", default=None)
+
+
+_REMEMBERED_PLANS = 256
 
 
 def _key_bits(*names: str) -> int:
@@ -63,6 +68,7 @@ class Routine:
         flags = (*self.flags, "check") if self.fault else self.flags
         parameters = [f"Tensor {name}" for name in self.tensors] + [f"bool {f}" for f in flags]
         outputs = ", ".join(["Tensor"] * self.returns)
+        self._plans: dict[Any, tuple[tuple[Result, ...], int]] = {}
         qualified = f"petsctorch::{self.name}"
         torch.library.define(qualified, f"({', '.join(parameters)}) -> ({outputs})")
         torch.library.impl(qualified, "default", self._implementation)
@@ -103,11 +109,12 @@ class Routine:
         if not transposed:
             return self(tensors, flags, out)
         tensors = (*tensors[:-1], tensors[-1].mT)
-        if not out:
+        # A rehearsal must not resize an empty `out`.
+        if not out or (is_rehearsal() and isinstance(out[0], Tensor) and not out[0].numel()):
             values = self(tensors, flags)
             return (values[0].mT, *values[1:])
-        (*batch, rows, columns), dtype, _ = self.results(*tensors)[0]
-        require_fit(self.name, out[0], Result((*batch, columns, rows), dtype), tensors[0])
+        (*batch, rows, columns), _, dtype = self.results(*tensors)[0]
+        require_fit(self.name, out[0], dense((*batch, columns, rows), dtype), tensors[0])
         return (out[0], *self(tensors, flags, (out[0].mT, *out[1:]))[1:])
 
     def require_valid(self, *tensors: Any, **_: Any) -> None:
@@ -122,8 +129,8 @@ class Routine:
         # Torch's blocked routines catch up as the right-hand sides grow in number.
         return max(tensors[0].shape[-1], tensors[-1].shape[-1] // 2)
 
-    def kernel(self, tensors: Sequence[Tensor], like: Tensor) -> Any:
-        return getattr(pick(self.family, like, self.size(*tensors)), self.name)
+    def kernel(self, like: Tensor, size: int) -> Any:
+        return getattr(pick(self.family, like, size), self.name)
 
     def can_write(self, place: int, out: Tensor, tensors: Sequence[Tensor]) -> bool:
         """Return whether the kernel may write result number `place` straight into `out`."""
@@ -131,11 +138,21 @@ class Routine:
             tensors = tensors[:-1]
         return not any(may_overlap(out, tensor) for tensor in tensors)
 
+    def _plan(self, tensors: Sequence[Tensor]) -> tuple[tuple[Result, ...], int]:
+        key = (tensors[0].shape, tensors[-1].shape, tensors[0].dtype)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _REMEMBERED_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self.results(*tensors), self.size(*tensors)
+        return plan
+
     def _compute(
         self, tensors: Sequence[Tensor], flags: Sequence[bool], out: Sequence[Tensor] = ()
     ) -> list[Tensor]:
         like, values = tensors[0], []
-        for place, result in enumerate(self.results(*tensors)):
+        results, size = self._plan(tensors)
+        for place, result in enumerate(results):
             if place < len(out):
                 require_fit(self.name, out[place], result, like)
                 if self.can_write(place, out[place], tensors):
@@ -143,14 +160,14 @@ class Routine:
                     continue
             values.append(allocate(result, like))
         if values[0].numel() and like.numel():
-            self.kernel(tensors, like)(*tensors, *values, *flags[: len(self.flags)])
+            self.kernel(like, size)(*tensors, *values, *flags[: len(self.flags)])
         else:
             for value in values:
                 value.zero_()
         for place, target in enumerate(out):
             values[place] = target if target is values[place] else target.copy_(values[place])
             torch.autograd.graph.increment_version(target)
-        if self.fault and flags[-1] and values[-1].count_nonzero():
+        if self.fault and flags[-1] and _any(values[-1]):
             raise_for_failed(values[-1], self.fault)
         return values
 
@@ -191,6 +208,15 @@ class Routine:
             for stack, rank in zip(stacks, ranks, strict=True)
         ]
         return self.operator(*aligned, *arguments[count:]), self._untuple([0] * self.returns)
+
+
+def is_rehearsal() -> bool:
+    return not torch.compiler.is_compiling() and rehearsal.get() is not None
+
+
+def _any(info: Tensor) -> bool:
+    # NumPy answers several times sooner, on small batches and on large ones.
+    return bool(np.count_nonzero(info.numpy()) if info.is_cpu else info.any())
 
 
 def _requires_grad(value: Any) -> bool:

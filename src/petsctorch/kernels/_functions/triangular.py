@@ -7,7 +7,7 @@ from petsctorch.kernels._errors import raise_for_failed
 from petsctorch.kernels._functions.checks import require_square
 from petsctorch.kernels._functions.product import outer_sum
 from petsctorch.kernels._functions.results import given
-from petsctorch.kernels._functions.routine import Routine, rehearsal
+from petsctorch.kernels._functions.routine import Routine, is_rehearsal
 
 
 def solve_triangular(
@@ -26,7 +26,7 @@ def solve_triangular(
     on it gives infinities, unless `check_errors` asks for a SingularBlockError instead.
     """
     require_square("solve_triangular", A, B, left)
-    if check_errors and not rehearsal.get():
+    if check_errors and not is_rehearsal():
         _require_regular(A.detach(), upper, unitriangular)
     flags = (bool(upper) == bool(left), bool(unitriangular))
     return _SOLVE.transposing((A if left else A.mT, B), flags, given(out), not left)[0]

@@ -5,6 +5,7 @@ take. Here such a call goes piece by piece, and right-hand sides that share a fa
 columns of one solve.
 """
 
+import cmath
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Pieces on the host stay in cache. A device needs larger ones to repay their launch.
-_HOST_PIECE_BYTES = 1 << 20
+# On the host pieces are small, since glibc keeps several freed ones before it reuses any for
+# torch's aligned requests. A device needs larger ones to repay their launch.
+_HOST_PIECE_BYTES = 3 << 17
 _DEVICE_PIECE_BYTES = 1 << 26
+_REMEMBERED_LAYOUTS = 256
 
 # What a routine takes without a copy: any strides, blocks dense by rows or by columns, blocks
 # dense by columns, or contiguous vectors or numbers.
@@ -32,26 +35,29 @@ class Piecewise:
         self._cores = [_CORE_DIMS[layout] for layout in layouts]
         self._factors = factors
         self._workspace = workspace
+        # Planning takes longer than a small call.
+        self._taken_whole: set[Any] = set()
 
     def __call__(self, *arguments: Any) -> None:
         tensors, flags = arguments[: len(self._cores)], arguments[len(self._cores) :]
-        if self._is_small(tensors):
+        layout = tuple([(t.shape, t.stride(), t.dtype) for t in tensors])
+        if layout in self._taken_whole:
             self._function(*arguments)
             return
-        tensors = self._unexpanded(tensors)
-        for piece in self._pieces(tensors, self._piece_blocks(tensors)):
+        compact = self._unexpanded(tensors)
+        blocks = self._piece_blocks(compact)
+        for piece in self._pieces(compact, blocks):
             self._function(*piece, *flags)
+        expanded = any(c.numel() != t.numel() for c, t in zip(compact, tensors, strict=True))
+        if blocks >= self._batches(compact)[-1].numel() and not expanded:
+            if len(self._taken_whole) >= _REMEMBERED_LAYOUTS:
+                self._taken_whole.clear()
+            self._taken_whole.add(layout)
 
     def scratch(self, *tensors: Tensor) -> tuple[int, int]:
         """Return the bytes of workspace and of hidden copies that a call holds at its peak."""
         tensors = self._unexpanded(tensors)
         return self._scratch(next(self._pieces(tensors, self._piece_blocks(tensors))))
-
-    def _is_small(self, tensors: Sequence[Tensor]) -> bool:
-        first, last = tensors[0], tensors[-1]
-        count = last.shape[: last.dim() - self._cores[-1]].numel()
-        expanded = count * first.shape[-2:].numel() * first.itemsize
-        return expanded + last.nbytes < _HOST_PIECE_BYTES // 2
 
     def _batches(self, tensors: Sequence[Tensor]) -> list[torch.Size]:
         return [t.shape[: t.dim() - core] for t, core in zip(tensors, self._cores, strict=True)]
@@ -85,7 +91,6 @@ class Piecewise:
         count, whole = batches[-1].numel(), sum(self._scratch(tensors))
         allowed = max(
             _HOST_PIECE_BYTES if first.is_cpu or first.is_meta else _DEVICE_PIECE_BYTES,
-            tensors[-1].nbytes // 16,
             2 * first.shape[-2:].numel() * first.itemsize,
         )
         if whole <= allowed:
@@ -143,8 +148,9 @@ def solve_sharing(solve: Callable[..., Any], factor: Tensor, b: Tensor, out: Ten
     target.copy_(result.view(target.shape))
 
 
-def flag_non_finite(vectors: Tensor, info: Tensor) -> None:
-    """Turn an `info` of 0 into -1 for each vector that has a NaN or an infinity."""
+def flag_non_finite(values: Tensor, info: Tensor) -> None:
+    """Turn an `info` of 0 into -1 for each block that has a NaN or an infinity among `values`."""
     # One sum clears the usual case, but would make a device wait.
-    if not vectors.is_cpu or not math.isfinite(abs(vectors.sum().item())):
-        info.masked_fill_((vectors * 0).sum(-1).isnan() & (info == 0), -1)
+    if not values.is_cpu or not cmath.isfinite(values.sum().item()):
+        poisoned = (values * 0).flatten(info.dim()).sum(-1).isnan()
+        info.masked_fill_(poisoned & (info == 0), -1)
