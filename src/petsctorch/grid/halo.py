@@ -87,12 +87,17 @@ class Halo:
         below, above = ([rank_at(tuple(s * (a == b) for b in axes)) for a in axes] for s in (-1, 1))
         wrapped = [rank == self._channels.private.rank for rank in above]
 
+        # Ghosts that the wraps will overwrite may travel too, which makes messages contiguous.
+        whole = [
+            slice(0, n) if corners and w else None for n, w in zip(self.shape, wrapped, strict=True)
+        ]
         directions = list(itertools.product(*((0,) if w else (-1, 0, 1) for w in wrapped)))
         for tag, steps in enumerate(directions):
             crossed = sum(map(abs, steps))
             if (crossed == 1 or (crossed and corners)) and (rank := rank_at(steps)) is not None:
-                send = tuple(edges[a][steps[a]] for a in axes)
-                receive = tuple(ghosts[a][steps[a]] for a in axes)
+                send, receive = (
+                    tuple(whole[a] or sides[a][steps[a]] for a in axes) for sides in (edges, ghosts)
+                )
                 # The list of directions, reversed, is the list of their opposites.
                 self.messages.append(Message(rank, send, receive, tag, len(directions) - 1 - tag))
 
