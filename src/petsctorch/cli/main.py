@@ -52,6 +52,10 @@ def _report(command: str, error: Exception) -> None:
     if not (everywhere and launcher_rank()):
         if isinstance(error, _EXPECTED):
             print(f"petsctorch {command}: error: {error}", file=sys.stderr)
+        elif type(error).__module__ == "petsc4py.PETSc" and error.__cause__ is None:
+            # A refused option, as a rule. Its last line is the cause, below the C call stack.
+            cause = str(error).splitlines()[-1].partition("] ")[2] or error
+            print(f"petsctorch {command}: error: PETSc: {cause}", file=sys.stderr)
         else:
             traceback.print_exception(error)
     if together is not None and not everywhere:

@@ -29,7 +29,7 @@ _MOST_RANKS_LISTED = 16
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="petsctorch run",
-        description="Run a built-in simulation. PETSc's -ts_, -snes_, -ksp_ and -pc_ options apply.",
+        description="Run a built-in case. PETSc's -ts_, -snes_, -ksp_ and -pc_ options apply.",
         epilog="cases:\n" + "\n".join(f"  {name}  {summary}" for name, summary in _CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -151,13 +151,14 @@ def _field_summaries(model: "ReactionDiffusion") -> dict[str, dict[str, float]]:
 
 
 def _print(result: dict[str, Any], out: TextIO) -> None:
-    console = Console(file=out, markup=False, highlight=False, soft_wrap=True)
+    console = Console(file=out, markup=False, color_system=None, highlight=False, soft_wrap=True)
     console.print(
         f"{result['case']} on {' x '.join(map(str, result['cells']))} cells "
         f"{'was stopped by SIGTERM at' if result['stopped_by_signal'] else 'reached'} "
         f"t = {result['time']:g} in {result['seconds']:.1f} s\n"
         f"{result['steps']} steps ({result['rejected_steps']} rejected), "
-        f"{result['nonlinear_iterations']} Newton and {result['linear_iterations']} Krylov iterations"
+        f"{result['nonlinear_iterations']} Newton and "
+        f"{result['linear_iterations']} Krylov iterations"
     )
     fields = Table("field", "mean", "min", "max", box=None)
     for name, summary in result["fields"].items():

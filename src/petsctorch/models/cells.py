@@ -49,7 +49,7 @@ def _pieces(cells: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ..
 
 
 class CellIntegrator:
-    """`integrate_cells` with the reaction traced once, for callers that advance it again and again."""
+    """`integrate_cells` with the reaction traced once, for callers that advance many times."""
 
     def __init__(
         self,

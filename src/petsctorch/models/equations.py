@@ -45,10 +45,13 @@ class Equations:
         """Give `ts` the whole of u', for a method that solves no equations."""
         ts.setRHSFunction(self._whole_rates)
 
-    def attach_implicitly(self, ts: PETSc.TS, *, assembled: bool) -> None:
+    def attach_implicitly(self, ts: PETSc.TS, *, assembled: bool, matrix_free: bool) -> None:
         """Give `ts` a residual and a Jacobian: a stencil matrix, or AIJ if `assembled`."""
         coefficients, centre = dict(self._diffusion.coefficients), self._diffusion.centre
         grid, n = self._mesh.grid, self._species
+        if matrix_free:
+            # With no explicit part ARKIMEX solves for its first slope, and misscales the operator.
+            ts.setRHSFunction(lambda ts, time, u, out: out.zeroEntries())
         if self._implicit_reaction:
             diagonal = coefficients[centre]
             constant = diagonal.numel() == n

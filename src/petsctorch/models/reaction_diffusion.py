@@ -29,15 +29,6 @@ from petsctorch.runtime.together import (
 
 StrPath = str | os.PathLike[str]
 
-_DEFAULTS = {
-    "ts_type": "arkimex",
-    "ts_arkimex_type": "4",
-    "ts_exact_final_time": "matchstep",
-    "ts_max_snes_failures": "unlimited",
-    "ksp_type": "bcgs",
-    "pc_type": "python",
-    "pc_python_type": "petsctorch.BlockJacobi",
-}
 # PETSC_ERR_FP, which an error estimate of NaN raises on every rank.
 _NOT_FINITE_NORM = 72
 # A step this small, beside the time, is closing in on a point that it cannot pass.
@@ -240,13 +231,14 @@ class ReactionDiffusion:
         prefix = self._prefix
         with contextlib.ExitStack() as stack:
             stack.callback(equations.destroy)
-            stack.enter_context(solver_options.with_defaults(prefix, self._options, _DEFAULTS))
+            stack.enter_context(solver_options.with_defaults(prefix, self._options))
             dmda = None
             if solver_options.needs_dm(prefix):
                 dmda = stack.enter_context(self.grid.field(len(self.species), 1).lease_dmda())
-                stack.enter_context(
-                    solver_options.with_defaults(prefix, {"pc_mg_galerkin": "both"})
-                )
+                # Linear interpolation needs an odd count of points between two boundaries.
+                axes = zip(self.grid.sizes, self.grid.periodic, strict=True)
+                if any(size % 2 == 0 and not periodic for size, periodic in axes):
+                    dmda.setInterpolationType(PETSc.DMDA.InterpolationType.Q0)
             ts = PETSc.TS().create(self.grid.comm)
             stack.callback(ts.destroy)
             u = self.state.to_vec(equations.new_vec())
@@ -258,7 +250,11 @@ class ReactionDiffusion:
             if solver_options.is_explicit(prefix):
                 equations.attach_explicitly(ts)
             else:
-                equations.attach_implicitly(ts, assembled=solver_options.needs_entries(prefix))
+                equations.attach_implicitly(
+                    ts,
+                    assembled=solver_options.needs_entries(prefix),
+                    matrix_free=solver_options.is_matrix_free(prefix),
+                )
             yield ts, u
 
     def _march(self, ts: PETSc.TS, u: PETSc.Vec, equations: Equations, on_step: Any) -> None:

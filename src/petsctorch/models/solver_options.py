@@ -6,9 +6,19 @@ from typing import Any
 
 from petsc4py import PETSc
 
+_DEFAULTS = {
+    "ts_type": "arkimex",
+    "ts_arkimex_type": "4",
+    "ts_exact_final_time": "matchstep",
+    "ts_max_snes_failures": "unlimited",
+    "ksp_type": "bcgs",
+    "pc_type": "python",
+    "pc_python_type": "petsctorch.BlockJacobi",
+    "pc_mg_galerkin": "both",
+}
 _EXPLICIT_METHODS = {"euler", "rk", "ssp"}
 _STENCIL_READERS = {"none", "jacobi", "python"}
-_DM_READERS = {"mg", "exotic", "telescope"}
+_DM_READERS = {"mg", "exotic", "telescope", "fieldsplit"}
 # These write or read the entries of the Jacobian.
 _ENTRY_OPTIONS = (
     "snes_fd",
@@ -33,19 +43,19 @@ def as_options(options: Mapping[str, Any] | str | None) -> dict[str, Any]:
 
 
 @contextmanager
-def with_defaults(prefix: str, *layers: Mapping[str, Any]) -> Iterator[None]:
-    """Fill the database's gaps from `layers`, the first winning, and take them out afterwards.
+def with_defaults(prefix: str, options: Mapping[str, Any]) -> Iterator[None]:
+    """Fill the database's gaps from `options`, then from the defaults; take them out afterwards.
 
     They stay for a whole solve, because nested solvers read their options late.
     """
     database = PETSc.Options(prefix)
-    added = []
+    chosen = _DEFAULTS | dict(options)
+    if database.hasName("snes_mf") or "snes_mf" in options:
+        chosen["pc_type"] = options.get("pc_type", "none")  # There is no matrix to factor.
+    added = [name for name in chosen if not database.hasName(name)]
     try:
-        for layer in layers:
-            for name, value in layer.items():
-                if not database.hasName(name):
-                    database[name] = value
-                    added.append(name)
+        for name in added:
+            database[name] = chosen[name]
         yield
     finally:
         for name in added:
@@ -54,6 +64,10 @@ def with_defaults(prefix: str, *layers: Mapping[str, Any]) -> Iterator[None]:
 
 def is_explicit(prefix: str) -> bool:
     return PETSc.Options(prefix).getString("ts_type") in _EXPLICIT_METHODS
+
+
+def is_matrix_free(prefix: str) -> bool:
+    return any(map(PETSc.Options(prefix).hasName, ("snes_mf", "snes_mf_operator")))
 
 
 def needs_entries(prefix: str) -> bool:
@@ -67,6 +81,6 @@ def needs_entries(prefix: str) -> bool:
 
 
 def needs_dm(prefix: str) -> bool:
-    """Say whether a preconditioner at any depth coarsens the grid."""
+    """Say whether a preconditioner at any depth takes its levels or fields from a DM."""
     options = PETSc.Options(prefix).getAll()
     return any(name.endswith("pc_type") and options[name] in _DM_READERS for name in options)

@@ -152,7 +152,8 @@ def gray_scott_by_scipy():
         "",
         "-ts_type rk",
         "-ts_type rosw",
-        "-ts_type bdf",
+        "-ts_type bdf -ts_bdf_order 4",
+        "-snes_mf",
         "-ts_type cn -ts_time_step 0.25",
         "-snes_mf_operator",
         "-snes_fd_color",
@@ -183,11 +184,19 @@ def test_newton_converges_at_once_on_a_linear_problem():
     assert statistics.nonlinear_iterations == 5 * (statistics.steps + statistics.rejected_steps)
 
 
-def test_multigrid_leases_one_dmda_for_all_runs():
+@pytest.mark.parametrize(
+    ("sizes", "periodic"), [((32, 16), False), ((33, 17), False), ((32, 16), (True, False))]
+)
+def test_multigrid_leases_one_dmda_for_all_runs(sizes, periodic):
     def run():
         options = {"pc_type": "mg", "pc_mg_levels": 3}
         model = pt.ReactionDiffusion(
-            pt.Grid((32, 16)), None, species=2, diffusion=1, initial=lambda x: x, options=options
+            pt.Grid(sizes, periodic=periodic),
+            None,
+            species=2,
+            diffusion=1,
+            initial=lambda x: x,
+            options=options,
         )
         statistics = model.solve(0.5, dt=0.1, rtol=1e-2, atol=1e-2)
         assert statistics.linear_iterations < 6 * statistics.nonlinear_iterations

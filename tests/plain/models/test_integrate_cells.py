@@ -116,7 +116,7 @@ def test_failed_cells_are_listed_and_the_rest_finish(compile):
 def test_each_cause_of_failure_is_named(compile):
     with pytest.raises(pt.CellsFailedError, match="max_steps"):
         pt.integrate_cells(robertson, [[1.0, 0, 0]], 1e11, max_steps=5, compile=compile)
-    with pytest.raises(pt.CellsFailedError, match="cell 1, stopped at t = 0: .* not finite"):
+    with pytest.raises(pt.CellsFailedError, match=r"cell 1, stopped at t = 0: .* not finite"):
         pt.integrate_cells(robertson, [[1.0, 0, 0], [np.inf, 0, 0]], 1e-3, compile=compile)
 
 

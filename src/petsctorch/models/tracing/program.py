@@ -139,7 +139,8 @@ def _check(
     except (ValueError, ArithmeticError):  # Python raises where compiled code gives NaN.
         return
     # Terms may cancel, so their size, not the result's, sets the rounding error.
-    terms = np.abs([1.0, *program.constants]).max() * np.abs([1.0, *arguments[0]]).max()
+    sizes = (np.abs(values) for values in (program.constants, arguments[0]))
+    terms = math.prod(size.max(initial=1.0, where=np.isfinite(size)) for size in sizes)
     finite = np.isfinite(found) & np.isfinite(expected)
     if not np.allclose(found[finite], expected[finite], rtol=1e-5, atol=1e-12 * terms):
         raise Untraceable("two calls with the same state gave different values")
