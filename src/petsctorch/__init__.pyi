@@ -8,6 +8,9 @@ from .grid.pool import dmda_pool as dmda_pool
 from .grid.pool import lease_dmda as lease_dmda
 from .io.checkpoint import load_checkpoint as load_checkpoint
 from .io.checkpoint import save_checkpoint as save_checkpoint
+from .memory.api import memory_phase as memory_phase
+from .memory.api import memory_snapshot as memory_snapshot
+from .memory.estimate import memory_estimate as memory_estimate
 from .models.boundaries import Dirichlet as Dirichlet
 from .models.boundaries import Neumann as Neumann
 from .models.boundaries import Robin as Robin
@@ -16,4 +19,6 @@ from .models.cells import integrate_cells as integrate_cells
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
 from .solvers.block_ilu import BlockILU as BlockILU
 from .solvers.block_jacobi import BlockJacobi as BlockJacobi
+from .solvers.low_rank import LowRank as LowRank
+from .solvers.operator_matrix import as_mat as as_mat
 from .solvers.stencil_matrix import StencilMatrix as StencilMatrix

@@ -12,5 +12,5 @@ from ._functions.lu import lu_factor_ex as lu_factor_ex
 from ._functions.lu import lu_solve as lu_solve
 from ._functions.product import bmm as bmm
 from ._functions.triangular import solve_triangular as solve_triangular
-from ._map_batches import map_batches as map_batches
 from ._low_rank import LowRankBlockDiagonal as LowRankBlockDiagonal
+from ._map_batches import map_batches as map_batches

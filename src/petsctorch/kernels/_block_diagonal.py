@@ -12,8 +12,8 @@ from petsctorch.kernels._block_layout import (
     checked_sizes,
     groups_of,
     offsets_of,
+    raise_for_numbers,
 )
-from petsctorch.kernels._errors import SingularBlockError, raise_for_failed
 from petsctorch.kernels._operator import Operator
 from petsctorch.kernels._packed_blocks import PackedBlocks, Reader, fault_of
 
@@ -81,11 +81,8 @@ class BlockDiagonal(Operator):
         if self._blocks is not None:
             self._blocks.fill(read)
         if self._factors is not None and (failed := self._factors.fill(read)):
-            if self._sizes is not None:
-                raise SingularBlockError(failed, fault_of(self._factor))
-            mask = torch.zeros(values.shape[:-2], dtype=torch.bool)
-            mask.view(-1)[failed] = True
-            raise_for_failed(mask, fault_of(self._factor))
+            batch = values.shape[:-2] if self._sizes is None else self._sizes.shape
+            raise_for_numbers(failed, batch, fault_of(self._factor))
         self._factored = True
 
     def _reader(self, values: Tensor) -> Reader:
@@ -106,10 +103,19 @@ class BlockDiagonal(Operator):
 
         return read
 
-    def _multiply(self, x: Tensor, out: Tensor, transpose: bool) -> None:
+    def _kept_blocks(self) -> PackedBlocks:
         if self._blocks is None:
-            raise RuntimeError("this BlockDiagonal cannot multiply: it has keep_blocks=False")
-        self._blocks.apply(x, out, transpose)
+            raise RuntimeError("this BlockDiagonal can only solve: it has keep_blocks=False")
+        return self._blocks
+
+    def _multiply(self, x: Tensor, out: Tensor, transpose: bool) -> None:
+        self._kept_blocks().apply(x, out, transpose)
+
+    def _write_diagonal(self, out: Tensor) -> None:
+        for group in self._groups:
+            if group.blocks and group.size:
+                blocks = self._kept_blocks().read(group, 0, group.blocks)
+                out[group.rows()] = blocks.diagonal(dim1=1, dim2=2)
 
     def _solve(self, b: Tensor, out: Tensor, transpose: bool) -> None:
         if self._factors is None:
@@ -122,7 +128,7 @@ class BlockDiagonal(Operator):
         read, result = self._reader(values[0]), torch.zeros_like(x)
         for group in self._groups:
             blocks = read(group, 0, group.blocks)
-            rows = (group.first_rows()[:, None] + torch.arange(group.size)).to(x.device)
+            rows = group.rows().to(x.device)
             result = result.index_put((rows,), (blocks.mT if transpose else blocks) @ x[rows])
         return result
 

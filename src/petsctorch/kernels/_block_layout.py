@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from petsctorch.kernels._errors import raise_for_failed
+
 
 class Group(NamedTuple):
     """Blocks of one size. With equal sizes throughout, `numbers` and `starts` are None."""
@@ -26,6 +28,10 @@ class Group(NamedTuple):
 
     def first_rows(self) -> Tensor:
         return torch.arange(self.blocks) * self.size if self.starts is None else self.starts
+
+    def rows(self) -> Tensor:
+        """Return each block's rows, as (blocks, size)."""
+        return self.first_rows()[:, None] + torch.arange(self.size)
 
 
 def checked_sizes(sizes: Any, name: str = "sizes", smallest: int = 1) -> Tensor:
@@ -73,6 +79,13 @@ def block_place(groups: Sequence[Group], number: int) -> range:
         for start in group.starts[group.numbers == number].tolist():
             return range(start, start + group.size)
     raise IndexError(f"there is no block {number}")
+
+
+def raise_for_numbers(failed: list[int], batch: Sequence[int], fault: str) -> None:
+    """Raise SingularBlockError for blocks with these row-major numbers in a batch of this shape."""
+    mask = torch.zeros(batch, dtype=torch.bool, device="cpu")
+    mask.view(-1)[failed] = True
+    raise_for_failed(mask, fault)
 
 
 def compact(indices: Tensor, device: torch.device | None = None) -> Tensor:

@@ -32,13 +32,13 @@ TABLE: dict[str, Row] = {
     "inverse": Row(numba=32),
     "lines": Row(numba=48),
     "lu": Row(numba=32),
-    "product": Row(numba=8),
+    "product": Row(numba=16),
     "stencil": Row(numba=ANY_SIZE),
     "sparse_blocks": Row(numba=ANY_SIZE),
     "sweeps": Row(numba=ANY_SIZE),
     "low_rank": Row(numba=ANY_SIZE),
     "tiles": Row(numba=ANY_SIZE),
-    "triangular": Row(numba=24),
+    "triangular": Row(numba=32),
 }
 
 
@@ -66,6 +66,10 @@ def forced(backend: str) -> Iterator[None]:
         yield
     finally:
         _forced = before
+
+
+def forced_backend() -> str | None:
+    return _forced
 
 
 def _known(backend: str | None) -> str | None:

@@ -69,6 +69,9 @@ class Operator:
     def _solve(self, b: Tensor, out: Tensor, transpose: bool) -> None:
         raise NotImplementedError
 
+    def _write_diagonal(self, out: Tensor) -> None:
+        raise NotImplementedError(f"{type(self).__name__} cannot give its diagonal")
+
     def _plain_multiply(self, values: Sequence[Tensor], x: Tensor, transpose: bool) -> Tensor:
         """Multiply an (N, k) tensor by the operator of `values`, in differentiable torch."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient for its values")

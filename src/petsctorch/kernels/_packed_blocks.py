@@ -14,7 +14,7 @@ from petsctorch.kernels._narrow import (
     storage_dtypes,
     write_narrow,
 )
-from petsctorch.kernels._tiles import Tiles, below_diagonal, interleave, lanes_for
+from petsctorch.kernels._tiles import Tiles, below_diagonal, deinterleave, interleave, lanes_for
 
 FACTORS = ("inverse", "lu", "cholesky")
 
@@ -59,6 +59,14 @@ class PackedBlocks:
         """Take new values, in the same storage unless formats change. Return the failed blocks."""
         with torch.no_grad():
             return sorted(number for group in self._groups for number in group.fill(read))
+
+    def read(self, group: Group, first: int, last: int) -> Tensor:
+        """Be the Reader of blocks that are held unfactored."""
+        tiles = next(g.pools[0] for g in self._groups if g.pools[0].size == group.size)
+        skipped = first % tiles.lanes
+        values = tiles.section(first // tiles.lanes, skipped + last - first).values
+        entries = deinterleave(values, skipped + last - first)[skipped:]
+        return entries.unflatten(1, (group.size, group.size))
 
     def apply(self, x: Tensor, out: Tensor, transpose: bool) -> None:
         """Multiply by the blocks, or solve with the factors. Shapes are not checked."""

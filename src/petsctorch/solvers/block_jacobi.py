@@ -1,5 +1,6 @@
 """The block Jacobi preconditioner, for many small blocks."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -64,5 +65,6 @@ class BlockJacobi(Preconditioner):
         self._factors.apply(x.T, out.T, transpose)
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
-        lines = describe_blocks(comm, self._groups, self._factors.blocks_by_storage())
+        sizes = Counter({group.size: group.blocks for group in self._groups})
+        lines = describe_blocks(comm, sizes, self._factors.blocks_by_storage())
         return [*lines, f"applied as {_APPLIED_AS[self._settings['factor']]}"]

@@ -14,12 +14,15 @@ from petsctorch.bridge.mat import SparseRows, owned_columns, with_sparse_rows
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import INDEX, SCALAR
 from petsctorch.bridge.tensor import export
+from petsctorch.kernels._block_diagonal import BlockDiagonal
 from petsctorch.kernels._block_layout import Group, block_place, checked_sizes, groups_of
 from petsctorch.kernels._cpu.sparse_blocks import detect_sizes
 from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._narrow import describe_storage
+from petsctorch.kernels._packed_blocks import PackedBlocks
 from petsctorch.runtime import libpetsc
 from petsctorch.solvers.base import Breakdown
+from petsctorch.solvers.operator_matrix import operator_of
 from petsctorch.solvers.options import Option, positive_integer
 from petsctorch.solvers.stencil import stencil_of
 
@@ -57,8 +60,11 @@ class DiagonalBlocks:
         self.like = _like_vectors(mat)
         self._mat, self._size = mat, settings["block_size"]
         self._buffer = torch.empty(0, dtype=SCALAR)
-        self._source: torch.Tensor | SparseRows
-        stencil = stencil_of(mat)
+        self._source: torch.Tensor | SparseRows | PackedBlocks
+        stencil, operator = stencil_of(mat), operator_of(mat)
+        if isinstance(operator, BlockDiagonal):
+            self._source, self.groups = operator._kept_blocks(), operator._groups
+            return
         variable = _variable_sizes(mat) if self._size == "matrix" else None
         if stencil is None:
             self._source = owned_columns(with_sparse_rows(mat, name))
@@ -93,6 +99,8 @@ class DiagonalBlocks:
     def read(self, group: Group, first: int, last: int) -> torch.Tensor:
         """Return (last - first, n, n), good until the next call and only to be read."""
         source = self._source
+        if isinstance(source, PackedBlocks):
+            return source.read(group, first, last)
         if isinstance(source, torch.Tensor):
             return source[first:last].to(self.like.device)
         entries = (last - first) * group.size**2
@@ -128,10 +136,10 @@ def same_groups(these: Sequence[Group], those: Sequence[Group]) -> bool:
 
 
 def describe_blocks(
-    comm: MPI.Intracomm, groups: Sequence[Group], storage: Counter[torch.dtype]
+    comm: MPI.Intracomm, sizes: Counter[int], storage: Counter[torch.dtype]
 ) -> list[str]:
     """Return lines on the blocks of all ranks, and the formats they are kept in. Collective."""
-    sizes = comm.allreduce(Counter({group.size: group.blocks for group in groups if group.blocks}))
+    sizes = comm.allreduce(+sizes)
     if not sizes:
         return ["no blocks"]
     span = f"size {min(sizes)}" if len(sizes) == 1 else f"sizes {min(sizes)} to {max(sizes)}"

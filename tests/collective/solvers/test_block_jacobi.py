@@ -3,29 +3,11 @@ import pytest
 import scipy.linalg
 import torch
 from petsc4py import PETSc
-from support.matrices import block_sparse, distributed, gathered, scattered
+from support.block_pcs import applied, set_up, view_of
+from support.matrices import block_sparse, distributed
 
 import petsctorch as pt
 from petsctorch.kernels._dispatch import forced
-
-
-def set_up(mat, kind="python", **options):
-    PETSc.Options()["pc_python_type"] = "petsctorch.BlockJacobi"
-    for name, value in options.items():
-        PETSc.Options()[f"pc_torch_{name}"] = value
-    pc = PETSc.PC().create()
-    pc.setOperators(mat)
-    pc.setType(kind)
-    pc.setFromOptions()
-    pc.setUp()
-    return pc
-
-
-def applied(pc, values, transpose=False):
-    x = scattered(values, pc.getOperators()[0])
-    y = x.duplicate()
-    (pc.applyTranspose if transpose else pc.apply)(x, y)
-    return gathered(y)
 
 
 def block_part(dense, sizes):
@@ -37,14 +19,6 @@ def assert_solves_with(pc, dense, sizes):
     blocks = block_part(dense, sizes)
     np.testing.assert_allclose(applied(pc, x), np.linalg.solve(blocks, x), atol=1e-13)
     np.testing.assert_allclose(applied(pc, x, True), np.linalg.solve(blocks.T, x), atol=1e-13)
-
-
-def view_of(pc, folder):
-    viewer = PETSc.Viewer().createASCII(str(folder / "view"))
-    pc.view(viewer)
-    viewer.destroy()
-    PETSc.COMM_WORLD.barrier()
-    return (folder / "view").read_text()
 
 
 def split_locally(comm, mat, pattern):

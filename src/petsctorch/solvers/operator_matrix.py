@@ -1,0 +1,74 @@
+"""An operator of `petsctorch.kernels` as a PETSc Mat."""
+
+from typing import Any
+
+from petsc4py import PETSc
+
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.tensor import export
+from petsctorch.kernels._operator import Operator
+from petsctorch.memory import ledger
+from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together, mpi_comm
+
+
+def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
+    """Return the Mat whose diagonal part on each rank is that rank's `operator`. Collective.
+
+    It shares the operator's storage, and has mult, multTranspose, solve, solveTranspose and
+    getDiagonal. After `operator.update(...)`, call the Mat's `assemble()` so that solvers notice.
+    """
+    comm = mpi_comm(comm)
+    with failing_together(comm):
+        if not isinstance(operator, Operator):
+            raise TypeError(
+                f"as_mat takes an operator of petsctorch.kernels, not a {type(operator).__name__}"
+            )
+        if operator.dtype != SCALAR:
+            raise TypeError(f"this PETSc works in {SCALAR}, but the operator is {operator.dtype}")
+        if operator.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"as_mat takes operators on the CPU or CUDA, not {operator.device}")
+    abort_on_uncaught_exception()
+    shape = operator._vector_shape
+    block_sizes = set(comm.allgather(max(1, shape[-1]) if len(shape) > 1 else 1))
+    mat = PETSc.Mat().create(comm)
+    mat.setSizes(((operator.shape[0], None),) * 2, min(block_sizes) if len(block_sizes) == 1 else 1)
+    mat.setType(PETSc.Mat.Type.PYTHON)
+    mat.setPythonContext(_Context(operator))
+    if operator.device.type == "cuda":
+        mat.setVecType(PETSc.Vec.Type.CUDA)
+    mat.setUp()
+    return mat
+
+
+def operator_of(mat: PETSc.Mat) -> Operator | None:
+    """Return the operator behind a Mat from `as_mat`, or None for any other Mat."""
+    context = mat.getPythonContext() if mat.getType() == PETSc.Mat.Type.PYTHON else None
+    return context.operator if isinstance(context, _Context) else None
+
+
+class _Context:
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
+        name = type(operator).__name__
+        ledger.register(operator, "mats", lambda held: held.nbytes, allocator="torch", label=name)
+
+    def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        self.operator._multiply(export(x, "r"), export(y, "w"), False)
+
+    def multTranspose(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        self.operator._multiply(export(x, "r"), export(y, "w"), True)
+
+    def solve(self, mat: PETSc.Mat, b: PETSc.Vec, x: PETSc.Vec) -> None:
+        self.operator._solve(export(b, "r"), export(x, "w"), False)
+
+    def solveTranspose(self, mat: PETSc.Mat, b: PETSc.Vec, x: PETSc.Vec) -> None:
+        self.operator._solve(export(b, "r"), export(x, "w"), True)
+
+    def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
+        self.operator._write_diagonal(export(diagonal, "w"))
+
+    def view(self, mat: PETSc.Mat, viewer: PETSc.Viewer) -> None:
+        if viewer.getType() != PETSc.Viewer.Type.ASCII:
+            raise ValueError("a Mat from as_mat has only a text view")
+        nbytes = mat.comm.tompi4py().allreduce(self.operator.nbytes)
+        viewer.printfASCII(f"  {type(self.operator).__name__} in {nbytes} bytes\n")
