@@ -20,10 +20,7 @@ def _is_value(word: str) -> bool:
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Return the command's own arguments, and PETSc's options with their values.
-
-    Only rank 0 prints help or a usage error, and all ranks exit.
-    """
+    """Return the command's own arguments, and PETSc's options with their values."""
     own: list[str] = []
     petsc: list[str] = []
     takes_value = False
@@ -31,11 +28,16 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Na
         is_option = bool(_PETSC_OPTION.fullmatch(word))
         (petsc if is_option or (takes_value and _is_value(word)) else own).append(word)
         takes_value = is_option
+    return parse_on_all_ranks(parser, own), petsc
+
+
+def parse_on_all_ranks(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Parse `argv`. Only rank 0 prints help or a usage error, and all ranks exit."""
     if not launcher_rank():
-        return parser.parse_args(own), petsc
+        return parser.parse_args(argv)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         try:
-            return parser.parse_args(own), petsc
+            return parser.parse_args(argv)
         except SystemExit:
             # A failure here would have mpiexec end rank 0 before it has printed the reason.
             raise SystemExit(0) from None

@@ -17,6 +17,7 @@ Allocator = Literal["numpy", "torch", "petsc", "gpu"]
 class Entry:
     """Bytes held by one live object."""
 
+    holder: Any
     owner: Owner
     nbytes: int
     allocator: Allocator
@@ -61,5 +62,5 @@ def entries() -> list[Entry]:
         holder = reference()
         if holder is not None:
             nbytes = size(holder) if callable(size) else size
-            found.append(Entry(owner, int(nbytes), allocator, estimated, label))
+            found.append(Entry(holder, owner, int(nbytes), allocator, estimated, label))
     return found

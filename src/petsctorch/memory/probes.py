@@ -3,11 +3,14 @@
 import ctypes
 import functools
 import os
+import re
 import resource
 import sys
 from typing import Any
 
 _KIB = 1024
+_FIGURE = re.compile(rb"\n(\w+):\s+(\d+) kB")
+_WORTH_ASKING = 1 << 16
 
 
 class _MallocInfo(ctypes.Structure):
@@ -21,21 +24,21 @@ class _MallocInfo(ctypes.Structure):
 
 
 @functools.cache
-def _glibc(name: str, result: Any) -> Any:
+def _libc(name: str, result: Any) -> Any:
     function = getattr(ctypes.PyDLL(None), name, None)
     if function is not None:
         function.restype = result
     return function
 
 
-def proc_figures(name: str) -> dict[str, int]:
-    """Return the sizes listed in `/proc/self/NAME`, or nothing where there is no such file."""
+def proc_figures(name: str, process: int | str = "self") -> dict[str, int]:
+    """Return the sizes listed in `/proc/PROCESS/NAME`, or nothing where there is no such file."""
     try:
-        with open(f"/proc/self/{name}", "rb") as file:
-            lines = [line.split() for line in file]
+        with open(f"/proc/{process}/{name}", "rb") as file:
+            text = file.read()
     except OSError:
         return {}
-    return {line[0][:-1].decode(): int(line[1]) * _KIB for line in lines if line[-1:] == [b"kB"]}
+    return {key.decode(): int(size) * _KIB for key, size in _FIGURE.findall(text)}
 
 
 def rss() -> int:
@@ -55,23 +58,40 @@ def peak_rss() -> int:
     peak = proc_figures("status").get("VmHWM")
     if peak is not None:
         return peak
-    unit = 1 if sys.platform == "darwin" else _KIB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return peak_in(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def pss_and_uss() -> tuple[int | None, int | None]:
+def peak_in(usage: resource.struct_rusage) -> int:
+    """Return the peak RSS in a resource usage record, whose unit differs between systems."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else _KIB)
+
+
+def resident(address: int, nbytes: int) -> int:
+    """Return how much of an allocation is in memory; pages never touched are not."""
+    if nbytes < _WORTH_ASKING:
+        return nbytes
+    page = resource.getpagesize()
+    start = address - address % page
+    length = address + nbytes - start
+    flags = ctypes.create_string_buffer(-(-length // page))
+    if _libc("mincore", ctypes.c_int)(ctypes.c_void_p(start), ctypes.c_size_t(length), flags):
+        return nbytes
+    return min(nbytes, (len(flags) - flags.raw.count(0)) * page)
+
+
+def pss_and_uss(process: int | str = "self") -> tuple[int | None, int | None]:
     """Return this process's fair share of its resident pages, and the pages only it uses.
 
     The kernel walks the page tables for this, which takes milliseconds.
     """
-    figures = proc_figures("smaps_rollup")
+    figures = proc_figures("smaps_rollup", process)
     if "Pss" not in figures:
         return None, None
     return figures["Pss"], figures["Private_Clean"] + figures["Private_Dirty"]
 
 
 def _malloc_info() -> _MallocInfo | None:
-    mallinfo2 = _glibc("mallinfo2", _MallocInfo)
+    mallinfo2 = _libc("mallinfo2", _MallocInfo)
     return None if mallinfo2 is None else mallinfo2()
 
 
@@ -89,7 +109,7 @@ def free_heap() -> int | None:
 
 def malloc_trim() -> None:
     """Hand freed heap back to the system, where the C library can; only then does RSS fall."""
-    trim = _glibc("malloc_trim", ctypes.c_int)
+    trim = _libc("malloc_trim", ctypes.c_int)
     if trim is not None:
         trim(ctypes.c_size_t(0))
 

@@ -4,6 +4,7 @@ import os
 
 # Open MPI, MPICH and its kin, PMIx, Slurm.
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_RANKS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS_ON_NODE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
 
@@ -19,6 +20,11 @@ def _leading_number(names: tuple[str, ...]) -> int | None:
 def launcher_rank() -> int | None:
     """Return this process's rank, or None if no launcher started it."""
     return _leading_number(_RANK)
+
+
+def ranks_in_job() -> int:
+    """Return how many ranks the launcher started."""
+    return _leading_number(_RANKS) or 1
 
 
 def ranks_on_node() -> int:

@@ -4,13 +4,15 @@ import builtins
 import os
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 
 from petsctorch.runtime.launcher import launcher_rank
 
 
-def run_script(path: str, arguments: Sequence[str] = ()) -> int:
+def run_script(
+    path: str, arguments: Sequence[str] = (), *, on_end: Callable[[int], object] = bool
+) -> int:
     """Run the file once as `__main__`, with its own `sys.argv` and folder; return its exit code.
 
     Neither MPI nor PETSc is started here, so the script can still pass its own options to
@@ -19,6 +21,8 @@ def run_script(path: str, arguments: Sequence[str] = ()) -> int:
     If the script raises or exits with a non-zero code while other ranks may be waiting, the job
     is aborted and this call does not return. After any other non-zero result the caller must
     exit without a collective call. A file that cannot be read raises OSError.
+
+    `on_end` gets the exit code as soon as the script stops, before any abort.
     """
     location = os.path.abspath(path)
     try:
@@ -41,9 +45,13 @@ def run_script(path: str, arguments: Sequence[str] = ()) -> int:
     try:
         exec(compile(source, location, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
-        return _end_job_unless_zero(_exit_code(request))
+        on_end(code := _exit_code(request))
+        return _end_job_unless_zero(code)
     except BaseException as error:
-        return _report(error)
+        code = 130 if isinstance(error, KeyboardInterrupt) else 1
+        on_end(code)
+        return _report(error, code)
+    on_end(0)
     return 0
 
 
@@ -54,14 +62,13 @@ def _exit_code(request: SystemExit) -> int:
     return 1
 
 
-def _report(error: BaseException) -> int:
+def _report(error: BaseException, code: int) -> int:
     together = sys.modules.get("petsctorch.runtime.together")
     everywhere = together is not None and together.raised_everywhere(error)
     if not (everywhere and launcher_rank()):
         # The first frame is run_script's, which is no part of the user's program.
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-    code = 130 if isinstance(error, KeyboardInterrupt) else 1
     return code if everywhere else _end_job_unless_zero(code)
 
 

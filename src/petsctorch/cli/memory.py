@@ -1,0 +1,213 @@
+"""`petsctorch memory`: report a script's memory per rank, compare reports, or estimate a grid's."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from petsctorch.cli.petsc_options import parse_on_all_ranks, reserved_stdout
+from petsctorch.memory import outputs, sections
+from petsctorch.memory.estimate import memory_estimate
+from petsctorch.memory.job import Job
+from petsctorch.memory.report import Report, load_report
+from petsctorch.memory.units import format_size, parse_size
+from petsctorch.runtime.atomic import require_writable
+from petsctorch.runtime.launcher import launcher_rank
+
+_OVER_LIMIT = 3
+_STANDARD_OUTPUT = "-"
+_USAGE = """petsctorch memory [FLAG ...] SCRIPT [ARGUMENT ...]
+       petsctorch memory [FLAG ...] --from RECORDS_OR_JSON
+       petsctorch memory [FLAG ...] --compare BEFORE AFTER
+       petsctorch memory --estimate 512x512x512 [--ranks N] [--dof N] [--ghost N] [--fields N]"""
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _grid(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d{1,18}([x×,]\d{1,18}){0,2}", text):
+        raise argparse.ArgumentTypeError(f"expected sizes such as 512x512x256, not {text!r}")
+    return tuple(map(int, re.split("[x×,]", text)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="petsctorch memory",
+        usage=_USAGE,
+        description="Run a script, unedited, and report which rank, line and object hold memory.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--json", metavar="FILE", help="save JSON; with no file, print it alone on standard output")
+    add("--html", metavar="FILE", help="save a self-contained page")
+    add(
+        "--function",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="measure this function line by line: NAME in the script, or MODULE:NAME; repeatable",
+    )
+    add("--limit", metavar="SIZE", type=_size, help="exit with 3 if a rank's peak is over SIZE")
+    add("--records", metavar="FOLDER", type=Path, help="keep the ranks' records here")
+    add("command", nargs=argparse.REMAINDER, help="the script, its arguments and PETSc's options")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--from", dest="saved", metavar="PATH", type=Path, help="report on an earlier run")
+    add("--compare", nargs=2, metavar=("BEFORE", "AFTER"), type=Path, help="compare two reports")
+    add("--estimate", metavar="SIZES", type=_grid, help="estimate a grid's memory per rank")
+    add = parser.add_argument_group("with --estimate").add_argument
+    for name in ("ranks", "dof", "ghost", "fields"):
+        add(f"--{name}", metavar="N", type=int, default=1, help="default: 1")
+    add("--periodic", action="store_true", help="the grid wraps along every axis")
+    add("--index-bytes", type=int, choices=(4, 8), default=4, help="of a PetscInt; default: 4")
+    add("--scalar-bytes", type=int, choices=(4, 8, 16), default=8, help="default: 8")
+    return parser
+
+
+def _with_bare_json_spelled_out(argv: list[str]) -> list[str]:
+    """Keep `--json sim.py` from taking the script for the file to write."""
+    for position, word in enumerate(argv):
+        if word.endswith(".py"):
+            break
+        following = argv[position + 1] if position + 1 < len(argv) else "--"
+        if word == "--json":
+            is_bare = following.startswith("--") or following.endswith(".py")
+            # Among the script's own arguments it is none of our business.
+            if is_bare and not _parser().parse_known_args(argv[:position])[0].command:
+                return [*argv[: position + 1], _STANDARD_OUTPUT, *argv[position + 1 :]]
+            break
+    return argv
+
+
+def main(argv: list[str]) -> int:
+    arguments = parse_on_all_ranks(_parser(), _with_bare_json_spelled_out(argv))
+    if arguments.command[:1] == ["--"]:
+        del arguments.command[0]
+    try:
+        script = _checked(arguments)
+    except (ValueError, OSError):
+        # Every rank finds the same fault. A failure here would end rank 0 before it has said so.
+        if launcher_rank():
+            return 0
+        raise
+    if launcher_rank() and not script:
+        return 0
+    with reserved_stdout(arguments.json == _STANDARD_OUTPUT) as out:
+        if script:
+            publish = functools.partial(_publish, arguments, out)
+            return Job(arguments.command, arguments.records).run(
+                script, arguments.function, publish
+            )
+        if arguments.estimate:
+            return _estimate(arguments, out)
+        if arguments.compare:
+            return _compare(arguments, out)
+        report = load_report(arguments.saved)
+        with _naming_damage(arguments.saved):
+            return _publish(arguments, out, report)
+
+
+def _checked(arguments: argparse.Namespace) -> str | None:
+    """Refuse now what would fail after the run. Return the script's path, if there is one."""
+    if bool(arguments.command) == bool(arguments.saved or arguments.compare or arguments.estimate):
+        raise ValueError("give either a script, or one of --from, --compare and --estimate")
+    if arguments.html and (arguments.compare or arguments.estimate):
+        raise ValueError("--html goes with a script or with --from")
+    script = arguments.command[0] if arguments.command else None
+    if script and not os.path.isfile(script):
+        # An installed Python program, such as petsctorch itself.
+        script = shutil.which(script)
+        if script is None:
+            raise FileNotFoundError(f"cannot read the script {arguments.command[0]}: no such file")
+    for flag in ("json", "html"):
+        path = getattr(arguments, flag)
+        if path and (flag, path) != ("json", _STANDARD_OUTPUT):
+            if path.endswith(".py") or os.path.realpath(path) == os.path.realpath(script or "/"):
+                raise ValueError(f"--{flag} names the file to write, which cannot be {path}")
+            require_writable(path)
+            setattr(arguments, flag, os.path.abspath(path))
+    return script
+
+
+@contextlib.contextmanager
+def _naming_damage(*paths: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        names = " or ".join(map(str, paths))
+        raise ValueError(f"{names}: the report is damaged ({error!r})") from None
+
+
+def _emit(arguments: argparse.Namespace, out: TextIO, data: str, text: Any) -> None:
+    """Save or print the JSON, and print `text()` unless the JSON has standard output."""
+    if arguments.json not in (None, _STANDARD_OUTPUT):
+        outputs.save(arguments.json, data)
+    shown = data if arguments.json == _STANDARD_OUTPUT else text()
+    encoding = out.encoding or "utf-8"
+    out.write(shown.encode(encoding, "replace").decode(encoding))
+    out.flush()
+
+
+def _publish(arguments: argparse.Namespace, out: TextIO, report: Report) -> int:
+    _emit(arguments, out, outputs.as_json(report), lambda: outputs.as_text(report))
+    if arguments.html:
+        outputs.save(arguments.html, outputs.as_html(report))
+    return _against_limit(report, arguments.limit)
+
+
+def _against_limit(report: Report, limit: int | None) -> int:
+    if limit is None:
+        return 0
+    if (report["peak_rss"] or 0) > limit:
+        finding = f"rank {report['worst_rank']} peaked at {format_size(report['peak_rss'])}, over"
+    elif not all(rank["peak_rss"] for rank in report["ranks"]):
+        finding = "some ranks left no record, and may be over"
+    else:
+        return 0
+    print(f"petsctorch memory: {finding} the limit of {format_size(limit)}", file=sys.stderr)
+    return _OVER_LIMIT
+
+
+def _compare(arguments: argparse.Namespace, out: TextIO) -> int:
+    before, after = map(load_report, arguments.compare)
+    with _naming_damage(*arguments.compare):
+        data = json.dumps({"version": 1, "figures": sections.compare_reports(before, after)})
+        text = outputs.section_text(sections.comparison_section(before, after))
+        _emit(arguments, out, data + "\n", lambda: text)
+        return _against_limit(after, arguments.limit)
+
+
+def _estimate(arguments: argparse.Namespace, out: TextIO) -> int:
+    names = ("ranks", "dof", "ghost", "fields", "periodic", "index_bytes", "scalar_bytes")
+    estimate = memory_estimate(arguments.estimate, **{n: getattr(arguments, n) for n in names})
+    fields = arguments.fields
+    rows = {
+        "one DMDA": estimate.dmda,
+        "one global Vec": estimate.global_vec,
+        "one local Vec": estimate.local_vec,
+        "one Field": estimate.field,
+        f"plain: a DMDA, with {fields} global and {fields} local Vec(s)": estimate.plain,
+        f"light: a Grid, with {fields} Field(s)": estimate.light,
+    }
+    layout, owned = ("×".join(map(str, sizes)) for sizes in (estimate.proc_sizes, estimate.owned))
+    section = sections.Section(
+        f"Estimated memory on the fullest of {layout} ranks, which owns {owned} points",
+        ["", "size>"],
+        [[label, format_size(nbytes)] for label, nbytes in rows.items()],
+        ["Imports, matrices and solvers come on top."],
+    )
+    data = json.dumps({"version": 1, "basis": "estimated", **dataclasses.asdict(estimate)})
+    _emit(arguments, out, data + "\n", lambda: outputs.section_text(section))
+    return 0

@@ -1,0 +1,105 @@
+"""Measure chosen functions line by line, for memory_profiler's `@profile` or by name.
+
+memory_profiler's own tracer is not used. It keeps its results until the function returns, which a
+killed rank never does; it misses a spike within a line; and it miscounts increments in loops.
+"""
+
+import builtins
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from petsctorch.memory import probes
+from petsctorch.memory.recorder import Recorder
+
+_RUNS_ANNOUNCED = 3
+
+
+class LineProfile:
+    """Writes each line's runs, highest RSS and summed change to the recorder's journal."""
+
+    def __init__(self, recorder: Recorder, names: Sequence[str]) -> None:
+        self._journal = recorder.journal
+        self._names = {name.replace(":", "."): name for name in names}
+        self._unseen = set(names)
+        self._chosen: dict[CodeType, bool] = {}
+        self._lines: dict[tuple[CodeType, int], dict[str, int]] = {}
+        setattr(builtins, "profile", self._decorate)  # noqa: B010
+        recorder.account.after_import["memory_profiler"] = self._replace_decorator
+        if names:
+            sys.settrace(self._on_call)
+
+    def _replace_decorator(self, module: Any) -> None:
+        module.profile = self._decorate
+
+    def _decorate(self, func: Any = None, *_: object, **__: object) -> Any:
+        if func is None:
+            return self._decorate
+        if code := getattr(inspect.unwrap(func), "__code__", None):
+            self._chosen[code] = True
+            sys.settrace(self._on_call)
+        return func
+
+    def _is_named(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        script = os.path.basename(code.co_filename).removesuffix(".py")
+        module = frame.f_globals.get("__name__")
+        spellings = [f"{module}.{code.co_qualname}", f"{script}.{code.co_qualname}"]
+        if module == "__main__":
+            spellings += [code.co_qualname, code.co_name]
+        given = {self._names[name] for name in spellings if name in self._names}
+        self._unseen -= given
+        return bool(given)
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
+        code = frame.f_code
+        if (chosen := self._chosen.get(code)) is None:
+            chosen = self._chosen[code] = bool(self._names) and self._is_named(frame)
+        if not chosen:
+            return None
+        line, rss, peak = 0, 0, 0
+
+        def on_line(frame: FrameType, event: str, _: object) -> Callable[..., Any]:
+            nonlocal line, rss, peak
+            if event in ("line", "return"):
+                status = probes.proc_figures("status")
+                now = status.get("VmRSS") or probes.rss()
+                now_peak = status.get("VmHWM") or probes.peak_rss()
+                if line:
+                    self._record(code, line, now - rss, now_peak if now_peak > peak else now)
+                line, rss, peak = frame.f_lineno, now, now_peak
+                if event == "line":
+                    self._announce(code, line)
+            return on_line
+
+        return on_line
+
+    def _announce(self, code: CodeType, line: int) -> None:
+        # If this line kills the rank, the report can name it exactly.
+        if self._lines.get((code, line), {"runs": 0})["runs"] < _RUNS_ANNOUNCED:
+            self._journal.write("at", place=(code.co_filename, line), grew=0)
+
+    def _record(self, code: CodeType, line: int, change: int, rss: int) -> None:
+        figures = self._lines.setdefault((code, line), {"runs": 0, "rss": 0, "change": 0})
+        is_news = rss > 1.005 * figures["rss"] or (figures["runs"] + 1).bit_count() == 1
+        figures["runs"] += 1
+        figures["rss"] = max(figures["rss"], rss)
+        figures["change"] += change
+        if is_news:
+            self._write(code, line)
+
+    def _write(self, code: CodeType, line: int) -> None:
+        function = (code.co_filename, code.co_firstlineno, code.co_qualname)
+        self._journal.write("line", function=function, line=line, **self._lines[code, line])
+
+    def finish(self) -> None:
+        """Stop tracing, and write the final figures."""
+        if self._chosen:
+            sys.settrace(None)
+        for code, line in self._lines:
+            self._write(code, line)
+        for name in sorted(self._unseen):
+            self._journal.write("note", text=f"no function named {name} was called")

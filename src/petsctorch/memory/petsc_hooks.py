@@ -1,0 +1,73 @@
+"""Prepare PETSc for a memory report at the moment when the script itself initialises it."""
+
+import ctypes
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+from petsctorch.memory.imports import ImportAccount
+
+_TRACE = b"-malloc_dump"
+_OUR_VALUE = b"oN"  # True to PETSc, and unlike any value of the user's.
+
+
+def running_petsc() -> Any:
+    """Return `petsc4py.PETSc` if the program has initialised it and not finalised it, else None."""
+    petsc = sys.modules.get("petsc4py.PETSc")
+    system = getattr(petsc, "Sys", None)
+    return petsc if system and system.isInitialized() and not system.isFinalized() else None
+
+
+@functools.cache
+def library() -> Any:
+    """Return the PETSc library that petsc4py has loaded. Its calls keep the GIL."""
+    return ctypes.PyDLL(sys.modules["petsc4py.PETSc"].__file__)
+
+
+class PetscWatch:
+    """Turns on PETSc's list of its allocations, and counts the DMDAs that the program makes."""
+
+    def __init__(self, account: ImportAccount) -> None:
+        self.dmdas_made = 0
+        self.first_allocation = 0
+        self._account = account
+        account.after_import["petsc4py.lib"] = self._wrap_loader
+
+    def _wrap_loader(self, loader: Any) -> None:
+        # `petsc4py.init` and `from petsc4py import PETSc` both load and initialise through this.
+        load = loader.ImportPETSc
+
+        def load_and_wrap(*arguments: Any, **named: Any) -> ModuleType:
+            with self._account.importing():
+                petsc = load(*arguments, **named)
+            if not isinstance(petsc._initialize, functools.partial):
+                petsc._initialize = functools.partial(self._initialise, petsc._initialize)
+            return petsc
+
+        loader.ImportPETSc = load_and_wrap
+
+    def _initialise(self, initialise: Any, *arguments: Any, **named: Any) -> None:
+        if running_petsc():
+            initialise(*arguments, **named)
+            return
+        petsc = library()
+        with self._account.importing():
+            # This option starts the list without -malloc_debug's slow checks. Calling
+            # PetscMallocSetDebug here would clash with a user's own -malloc options.
+            petsc.PetscOptionsSetValue(None, _TRACE, _OUR_VALUE)
+            initialise(*arguments, **named)
+            value = ctypes.create_string_buffer(8)
+            petsc.PetscOptionsGetString(None, None, _TRACE, value, ctypes.c_size_t(8), None)
+            if value.value == _OUR_VALUE:
+                petsc.PetscOptionsClearValue(None, _TRACE)
+            self._create = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._count_dmda)
+            petsc.DMRegister(b"da", self._create)
+
+            from petsctorch.memory.petsc_heap import next_allocation
+
+            self.first_allocation = next_allocation()
+
+    def _count_dmda(self, dm: int) -> int:
+        self.dmdas_made += 1
+        return library().DMCreate_DA(ctypes.c_void_p(dm))
