@@ -1,13 +1,14 @@
 """Run a traced kernel on every block of strided, broadcast tensors, without copying any."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import types
 from numba.extending import intrinsic
+from torch import Tensor
 
 from petsctorch.kernels._cpu.compiler import Kernel, specialised
 from petsctorch.kernels._cpu.operand import Form, Operand
@@ -37,7 +38,7 @@ class BatchKernel:
     def __init__(self, body: Callable[..., None], kinds: tuple[str, ...], rejection: str) -> None:
         self._kinds = kinds
         self._rejection = rejection
-        self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
+        self._plan = lru_cache(maxsize=256)(self._make_plan)
 
         def build(forms: tuple[Form, ...], batch_dims: int, *flags: Any) -> Kernel:
             return _trace(body, forms, batch_dims, flags)
@@ -48,8 +49,16 @@ class BatchKernel:
 
     def __call__(self, *arguments: Any) -> None:
         tensors, flags = arguments[: len(self._kinds)], arguments[len(self._kinds) :]
-        plan = self._plan(tuple([(t.shape, t.stride(), t.dtype) for t in tensors]), flags)
-        addresses = tuple([t.data_ptr() for t in tensors])
+        self.bind(tensors, flags)(*tensors)
+
+    def bind(self, tensors: Sequence[Tensor], flags: tuple[Any, ...]) -> Callable[..., None]:
+        """Return the kernel, without flags, for any tensors that are laid out as these are."""
+        return partial(
+            self._run, self._plan(tuple([(t.shape, t.stride(), t.dtype) for t in tensors]), flags)
+        )
+
+    def _run(self, plan: _Plan, *tensors: Tensor) -> None:
+        addresses = tuple(map(Tensor.data_ptr, tensors))
         run_split(self._run_share, plan.tiles, plan.work, plan, addresses)
 
     def _run_share(self, start: int, stop: int, plan: _Plan, addresses: tuple[int, ...]) -> None:

@@ -16,7 +16,8 @@ def cholesky(A: Tensor, *, upper: bool = False, out: Tensor | None = None) -> Te
     Only that triangle of A is read. Raises SingularBlockError, with the indices of all blocks
     that are not positive definite or not finite.
     """
-    require_square("cholesky", A)
+    if upper:
+        require_square("cholesky", A)
     return _FACTOR.transposing((A,), (True,), given(out), upper)[0]
 
 
@@ -24,7 +25,8 @@ def cholesky_ex(
     A: Tensor, *, upper: bool = False, out: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return `cholesky(A)` and `info` (...), non-zero for a failed block, without raising."""
-    require_square("cholesky_ex", A)
+    if upper:
+        require_square("cholesky", A)
     factor, info = _FACTOR.transposing((A,), (False,), given(out, 2), upper)
     return factor, info
 
@@ -33,7 +35,8 @@ def cholesky_solve(
     B: Tensor, L: Tensor, upper: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """Solve AX = B for B (..., n, k), given `cholesky(A, upper=upper)`; `out` may be B."""
-    require_square("cholesky_solve", L, B)
+    if upper:
+        require_square("cholesky_solve", L, B)
     return _SOLVE((L.mH if upper else L, B), (), given(out))[0]
 
 

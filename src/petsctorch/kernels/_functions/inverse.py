@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from petsctorch.kernels._functions.checks import require_square
 from petsctorch.kernels._functions.product import bmm
 from petsctorch.kernels._functions.results import given
 from petsctorch.kernels._functions.routine import Routine
@@ -14,13 +13,11 @@ def inverse(A: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     Raises SingularBlockError, with the indices of all singular or non-finite blocks.
     """
-    require_square("inverse", A)
     return _INVERSE((A,), (True,), given(out))[0]
 
 
 def inverse_ex(A: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """Return `inverse(A)` and `info` (...), non-zero for a failed block, without raising."""
-    require_square("inverse_ex", A)
     inverses, info = _INVERSE((A,), (False,), given(out, 2))
     return inverses, info
 

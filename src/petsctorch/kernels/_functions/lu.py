@@ -15,7 +15,6 @@ def lu_factor(A: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[T
 
     Raises SingularBlockError, with the indices of all singular or non-finite blocks.
     """
-    require_square("lu_factor", A)
     lu, pivots, _ = _FACTOR((A,), (True,), given(out, 2))
     return lu, pivots
 
@@ -24,7 +23,6 @@ def lu_factor_ex(
     A: Tensor, *, out: tuple[Tensor, Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `lu_factor(A)` and `info` (...), non-zero for a failed block, without raising."""
-    require_square("lu_factor_ex", A)
     lu, pivots, info = _FACTOR((A,), (False,), given(out, 3))
     return lu, pivots, info
 
@@ -39,8 +37,8 @@ def lu_solve(
     out: Tensor | None = None,
 ) -> Tensor:
     """Solve AX = B, or XA = B if not `left`, with Aᴴ for A if `adjoint`; `out` may be B."""
-    require_square("lu_solve", LU, B, left)
-    _require_pivots(LU, pivots)
+    if not left:
+        require_square("lu_solve", LU, B, left)
     # XA = B is conj(A)ᴴ Xᵀ = Bᵀ.
     tensors = (LU if left else LU.conj(), pivots, B)
     return _SOLVE.transposing(tensors, (bool(adjoint) == bool(left),), given(out), not left)[0]

@@ -10,7 +10,6 @@ from petsctorch.kernels._functions.routine import Routine
 
 def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Multiply blocks (..., m, n) by blocks (..., n, k). Unlike torch.bmm's, batches broadcast."""
-    _BMM.require_valid(input, mat2)
     return _BMM((input, mat2), (), given(out))[0]
 
 

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from petsctorch.kernels._dispatch import pick
+from petsctorch.kernels import _dispatch
 from petsctorch.kernels._errors import raise_for_failed
 from petsctorch.kernels._functions.checks import require_square
+from petsctorch.kernels._functions.interception import (
+    are_ordinary,
+    describe,
+    is_intercepted,
+    need_gradients,
+    needs_plain_derivatives,
+)
 from petsctorch.kernels._functions.results import (
     Result,
     allocate,
@@ -30,24 +37,21 @@ rehearsal: ContextVar[Callable[..., Any] | None] = ContextVar("rehearsal", defau
 _REMEMBERED_PLANS = 256
 
 
-def _key_bits(*names: str) -> int:
-    bits = 0
-    for name in names:
-        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()
-    return bits
+class _Plan(NamedTuple):
+    """A call that was checked and worked out, for the next one on tensors of the same kind."""
 
-
-# Tensors with these keys are not simply the numbers at their address.
-_SPECIAL_KEYS = _key_bits(
-    "Python", "Conjugate", "Negative", "ZeroTensor", "Batched", "Functionalize"
-)
+    results: tuple[Result, ...]
+    # Takes the tensors and new results. None if there is nothing to compute.
+    kernel: Callable[..., None] | None
+    ordinary: bool
 
 
 class Routine:
     """A subclass describes one operator; its instance registers it, and is called to run it.
 
     The operator's arguments are `tensors`, then `flags`, then `check` if there is a `fault`. Its
-    kernel, `name` in the modules of `family`, takes the tensors, the results and the flags.
+    kernel, `name` in the modules of `family`, takes the tensors, the results and the flags. It
+    may offer `bind(tensors, flags)`, which returns a quicker kernel for those layouts and flags.
     """
 
     name: ClassVar[str]
@@ -68,7 +72,7 @@ class Routine:
         flags = (*self.flags, "check") if self.fault else self.flags
         parameters = [f"Tensor {name}" for name in self.tensors] + [f"bool {f}" for f in flags]
         outputs = ", ".join(["Tensor"] * self.returns)
-        self._plans: dict[Any, tuple[tuple[Result, ...], int]] = {}
+        self._plans: dict[Any, _Plan] = {}
         qualified = f"petsctorch::{self.name}"
         torch.library.define(qualified, f"({', '.join(parameters)}) -> ({outputs})")
         torch.library.impl(qualified, "default", self._implementation)
@@ -81,17 +85,19 @@ class Routine:
         self, tensors: tuple[Tensor, ...], flags: tuple[bool, ...], out: Sequence[Any] = ()
     ) -> Sequence[Tensor]:
         """Return all results. `out` may give the first few of them."""
-        if not torch.compiler.is_compiling():
-            if rehearse := rehearsal.get():
-                return rehearse(self, tensors, out)
-            # The dispatcher would cost more than a small batch does.
-            if _are_ordinary((*tensors, *out)):
-                return self._compute(tensors, flags, out)
-        if out and torch.is_grad_enabled() and any(_requires_grad(t) for t in (*tensors, *out)):
+        eager = not torch.compiler.is_compiling()
+        if eager and not (rehearsal.get() or is_intercepted(tensors) or need_gradients(tensors)):
+            plan = self._plan(tensors, flags)
+            if plan.ordinary and (not out or (are_ordinary(out) and not is_intercepted(out))):
+                return self._compute(plan, tensors, flags, out)
+        self.require_valid(*tensors)
+        if eager and (rehearse := rehearsal.get()):
+            return rehearse(self, tensors, out)
+        if out and need_gradients((*tensors, *out)):
             raise RuntimeError(f"{self.name}: out= does not support automatic differentiation")
         for target, result in zip(out, self.results(*tensors), strict=False):
             require_fit(self.name, target, result, tensors[0])
-        if not torch.compiler.is_compiling() and _needs_plain_derivatives():
+        if eager and needs_plain_derivatives():
             values = self._tuple(self.operator(*[t.detach() for t in tensors], *flags))
             values = (self.plain(*tensors, *flags[: len(self.flags)]), *values[1:])
         else:
@@ -118,7 +124,7 @@ class Routine:
         return (out[0], *self(tensors, flags, (out[0].mT, *out[1:]))[1:])
 
     def require_valid(self, *tensors: Any, **_: Any) -> None:
-        """Check the operator's tensors. Its public function does so in the caller's terms."""
+        """Check the operator's tensors. A function that transposes them must check first."""
         require_square(self.name, *tensors)
 
     def results(self, *tensors: Any, **_: Any) -> tuple[Result, ...]:
@@ -130,7 +136,7 @@ class Routine:
         return max(tensors[0].shape[-1], tensors[-1].shape[-1] // 2)
 
     def kernel(self, like: Tensor, size: int) -> Any:
-        return getattr(pick(self.family, like, size), self.name)
+        return getattr(_dispatch.pick(self.family, like, size), self.name)
 
     def can_write(self, place: int, out: Tensor, tensors: Sequence[Tensor]) -> bool:
         """Return whether the kernel may write result number `place` straight into `out`."""
@@ -138,20 +144,51 @@ class Routine:
             tensors = tensors[:-1]
         return not any(may_overlap(out, tensor) for tensor in tensors)
 
-    def _plan(self, tensors: Sequence[Tensor]) -> tuple[tuple[Result, ...], int]:
-        key = (tensors[0].shape, tensors[-1].shape, tensors[0].dtype)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _REMEMBERED_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self.results(*tensors), self.size(*tensors)
+    def _plan(self, tensors: Sequence[Tensor], flags: tuple[bool, ...]) -> _Plan:
+        described = describe(tensors)
+        key = (described, flags, _dispatch.forced_backend())
+        if plan := self._plans.get(key):
+            return plan
+        self.require_valid(*tensors)
+        results, kernel = self.results(*tensors), None
+        with torch.no_grad():
+            ordinary = are_ordinary(tensors)
+        if ordinary and tensors[0].numel() and 0 not in results[0].shape:
+            kernel = self.kernel(tensors[0], self.size(*tensors))
+            flags = flags[: len(self.flags)]
+            if hasattr(kernel, "bind"):
+                stand_in = torch.empty(0, device="meta")
+                kernel = kernel.bind((*tensors, *[r.empty(stand_in) for r in results]), flags)
+            else:
+                kernel = partial(_call_with_flags, kernel, flags)
+        if len(self._plans) >= _REMEMBERED_PLANS:
+            self._plans.clear()
+        plan = _Plan(results, kernel, ordinary)
+        if described:
+            self._plans[key] = plan
         return plan
 
     def _compute(
-        self, tensors: Sequence[Tensor], flags: Sequence[bool], out: Sequence[Tensor] = ()
+        self, plan: _Plan, tensors: Sequence[Tensor], flags: Sequence[bool], out: Sequence[Tensor]
+    ) -> list[Tensor]:
+        like = tensors[0]
+        if out or not plan.kernel:
+            values = self._compute_into(plan.results, tensors, flags[: len(self.flags)], out)
+        else:
+            values = [allocate(result, like) for result in plan.results]
+            plan.kernel(*tensors, *values)
+        if self.fault and flags[-1] and _any(values[-1]):
+            raise_for_failed(values[-1], self.fault)
+        return values
+
+    def _compute_into(
+        self,
+        results: Sequence[Result],
+        tensors: Sequence[Tensor],
+        flags: Sequence[bool],
+        out: Sequence[Tensor],
     ) -> list[Tensor]:
         like, values = tensors[0], []
-        results, size = self._plan(tensors)
         for place, result in enumerate(results):
             if place < len(out):
                 require_fit(self.name, out[place], result, like)
@@ -160,15 +197,13 @@ class Routine:
                     continue
             values.append(allocate(result, like))
         if values[0].numel() and like.numel():
-            self.kernel(like, size)(*tensors, *values, *flags[: len(self.flags)])
+            self.kernel(like, self.size(*tensors))(*tensors, *values, *flags)
         else:
             for value in values:
                 value.zero_()
         for place, target in enumerate(out):
             values[place] = target if target is values[place] else target.copy_(values[place])
             torch.autograd.graph.increment_version(target)
-        if self.fault and flags[-1] and _any(values[-1]):
-            raise_for_failed(values[-1], self.fault)
         return values
 
     def _tuple(self, values: Any) -> tuple[Tensor, ...]:
@@ -178,9 +213,8 @@ class Routine:
         return values[0] if self.returns == 1 else tuple(values)
 
     def _implementation(self, *arguments: Any) -> Any:
-        count = len(self.tensors)
-        self.require_valid(*arguments[:count])
-        return self._untuple(self._compute(arguments[:count], arguments[count:]))
+        tensors, flags = arguments[: len(self.tensors)], arguments[len(self.tensors) :]
+        return self._untuple(self._compute(self._plan(tensors, flags), tensors, flags, ()))
 
     def _fake(self, *arguments: Any) -> Any:
         tensors = arguments[: len(self.tensors)]
@@ -214,38 +248,10 @@ def is_rehearsal() -> bool:
     return not torch.compiler.is_compiling() and rehearsal.get() is not None
 
 
+def _call_with_flags(kernel: Callable[..., None], flags: Sequence[bool], *tensors: Tensor) -> None:
+    kernel(*tensors, *flags)
+
+
 def _any(info: Tensor) -> bool:
     # NumPy answers several times sooner, on small batches and on large ones.
     return bool(np.count_nonzero(info.numpy()) if info.is_cpu else info.any())
-
-
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _are_ordinary(tensors: Sequence[Any]) -> bool:
-    """Return whether nothing records, transforms or intercepts a call on these tensors."""
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._has_torch_function(tensors)
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    ):
-        return False
-    for tensor in tensors:
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            return False
-        if torch._C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS:
-            return False
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return False
-    return True
-
-
-def _needs_plain_derivatives() -> bool:
-    """A registered operator has no forward mode, and torch.func cannot use its backward."""
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(
-        transform.key() == torch._C._functorch.TransformType.Grad for transform in transforms
-    )

@@ -25,7 +25,8 @@ def solve_triangular(
     Only the triangle is read, and its diagonal only if not `unitriangular`. As in torch, a zero
     on it gives infinities, unless `check_errors` asks for a SingularBlockError instead.
     """
-    require_square("solve_triangular", A, B, left)
+    if check_errors or not left:
+        require_square("solve_triangular", A, B, left)
     if check_errors and not is_rehearsal():
         _require_regular(A.detach(), upper, unitriangular)
     flags = (bool(upper) == bool(left), bool(unitriangular))

@@ -8,6 +8,7 @@ columns of one solve.
 import cmath
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,19 +41,26 @@ class Piecewise:
 
     def __call__(self, *arguments: Any) -> None:
         tensors, flags = arguments[: len(self._cores)], arguments[len(self._cores) :]
+        self.bind(tensors, flags)(*tensors)
+
+    def bind(self, tensors: Sequence[Tensor], flags: tuple[Any, ...]) -> Callable[..., None]:
+        """Return the routine, without flags, for any tensors that are laid out as these are."""
         layout = tuple([(t.shape, t.stride(), t.dtype) for t in tensors])
-        if layout in self._taken_whole:
-            self._function(*arguments)
-            return
-        compact = self._unexpanded(tensors)
-        blocks = self._piece_blocks(compact)
-        for piece in self._pieces(compact, blocks):
-            self._function(*piece, *flags)
-        expanded = any(c.numel() != t.numel() for c, t in zip(compact, tensors, strict=True))
-        if blocks >= self._batches(compact)[-1].numel() and not expanded:
+        if layout not in self._taken_whole:
+            compact = self._unexpanded(tensors)
+            blocks = self._piece_blocks(compact)
+            expanded = any(c.numel() != t.numel() for c, t in zip(compact, tensors, strict=True))
+            if expanded or blocks < self._batches(compact)[-1].numel():
+                return partial(self._run_in_pieces, blocks, flags)
             if len(self._taken_whole) >= _REMEMBERED_LAYOUTS:
                 self._taken_whole.clear()
             self._taken_whole.add(layout)
+        function = self._function
+        return (lambda *tensors: function(*tensors, *flags)) if flags else function
+
+    def _run_in_pieces(self, blocks: int, flags: tuple[Any, ...], *tensors: Tensor) -> None:
+        for piece in self._pieces(self._unexpanded(tensors), blocks):
+            self._function(*piece, *flags)
 
     def scratch(self, *tensors: Tensor) -> tuple[int, int]:
         """Return the bytes of workspace and of hidden copies that a call holds at its peak."""
