@@ -15,6 +15,7 @@ with naming_missing_extra():
     from petsctorch.claw.classic import ClawSolver1D, ClawSolver2D, ClawSolver3D
     from petsctorch.claw.controller import Controller, log_on_first_rank_only
     from petsctorch.claw.geometry import Domain, Patch
+    from petsctorch.claw.implicit_source import ImplicitSource
     from petsctorch.claw.sharpclaw import SharpClawSolver1D, SharpClawSolver2D, SharpClawSolver3D
     from petsctorch.claw.solution import Solution
     from petsctorch.claw.state import State
@@ -29,6 +30,7 @@ __all__ = [
     "Controller",
     "Dimension",
     "Domain",
+    "ImplicitSource",
     "Patch",
     "SharpClawSolver1D",
     "SharpClawSolver2D",

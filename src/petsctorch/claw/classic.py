@@ -3,17 +3,22 @@
 from typing import Any
 
 from clawpack import pyclaw
+from clawpack.pyclaw.classic import solver as serial
 
 from petsctorch.claw import ghosts
 from petsctorch.claw.solver import Solver
 from petsctorch.claw.state import State, interior
 
 
-class ClawSolver1D(Solver, pyclaw.ClawSolver1D):
+class ClawSolver(Solver, serial.ClawSolver):
+    """The base of the classic solvers."""
+
+
+class ClawSolver1D(ClawSolver, pyclaw.ClawSolver1D):
     """PyClaw's classic solver in 1D, in parallel."""
 
 
-class _SweepingSolver(Solver):
+class _SweepingSolver(ClawSolver):
     """What the classic solvers in 2D and 3D share."""
 
     def evolve_to_time(self, solution: Any, tend: float | None = None) -> dict[str, float]:

@@ -7,6 +7,9 @@ from clawpack import pyclaw
 
 from petsctorch.claw.fileio.team import Team
 from petsctorch.claw.fileio.through_pyclaw import whole_solution
+from petsctorch.claw.geometry import require_parallel
+from petsctorch.claw.solution import Solution
+from petsctorch.claw.solver import Solver
 from petsctorch.runtime.together import failing_together, mpi_comm
 
 
@@ -14,6 +17,13 @@ class Controller(pyclaw.Controller):
     """PyClaw's controller. `run` is collective, and `frames` hold this rank's cells."""
 
     frames: list[Any]
+
+    def check_validity(self) -> None:
+        """Also refuse serial parts, which would run, but on this rank's cells alone."""
+        for part, kind in ((self.solver, Solver), (self.solution, Solution)):
+            if part is not None:
+                require_parallel("Controller", part, kind)
+        super().check_validity()
 
     def is_proc_0(self) -> bool:
         """Say whether this is the first of the ranks that share the solution."""

@@ -108,3 +108,12 @@ def _shared(whole: serial.Patch, comm: Any) -> Patch:
 def owned_cells(partition: Grid) -> tuple[slice, ...]:
     """Return the index of this rank's part in a whole array of shape (values, nx, ny, nz)."""
     return (slice(None), *partition.slices[::-1])
+
+
+def require_parallel(user: str, part: object, kind: type) -> None:
+    """Raise TypeError if a script hands one of serial PyClaw's objects to a parallel one."""
+    if not isinstance(part, kind):
+        raise TypeError(
+            f"a parallel {user} needs a {kind.__name__} from petsctorch.claw, not a "
+            f"{type(part).__module__}.{type(part).__name__}"
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from clawpack import pyclaw
+from clawpack.pyclaw.sharpclaw import solver as serial
 
 from petsctorch.claw.solver import Solver
 from petsctorch.claw.state import State
@@ -13,7 +14,7 @@ from petsctorch.claw.state import State
 _BLOCK_VALUES = 1 << 14
 
 
-class _SharpClawSolver(Solver):
+class SharpClawSolver(Solver, serial.SharpClawSolver):
     """What the SharpClaw solvers share: PyClaw's arithmetic, with fewer arrays alive."""
 
     dq_dt: Any
@@ -23,11 +24,46 @@ class _SharpClawSolver(Solver):
         if self.time_integrator == "RK":
             self._registers.pop()  # PyClaw makes one more than the method has stages.
 
+    def _set_fortran_parameters(
+        self, state: State, clawparams: Any, workspace: Any, reconstruct: Any
+    ) -> None:
+        super()._set_fortran_parameters(state, clawparams, workspace, reconstruct)
+        # No reconstruction reaches the outermost ghosts. Their values are never used, but a
+        # Riemann solver that checks them, as euler_3D does, would stop on what the heap held.
+        first_cell = state.q[(slice(None), *(0,) * self.num_dim)]
+        workspace.ql[...] = workspace.qr[...] = first_cell[:, np.newaxis]
+
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
         """Advance by one Runge-Kutta or multistep step. Collective."""
         if self.accept_step:
             self.dq_dt = None  # Freed before its successor is made, not after.
         return super().step(solution, take_one_step, tstart, tend)
+
+    def dq_hyperbolic(self, state: State) -> np.ndarray:
+        """Return dt times the rate of change of the homogeneous system. Collective."""
+        seams = [int(not at_end) for at_end in state.grid.on_upper_boundary]
+        is_wave_limited = (self.kernel_language, self.lim_type, self.char_decomp) == (
+            "Fortran",
+            1,
+            1,
+        )
+        if not (is_wave_limited and any(seams)):
+            return super().dq_hyperbolic(state)
+        # This reconstruction stops one interface short of the upper end. So where that end is a
+        # seam between ranks, the Fortran gets one more cell, whose own result is dropped.
+        self._apply_bcs(state)
+        padding = [(0, 0), *((0, seam) for seam in seams)]
+        q, aux = (np.pad(array, padding, mode="edge") for array in (self.qbc, self.auxbc))
+        cells, ghost, dim = np.add(state.grid.num_cells, seams), self.num_ghost, self.num_dim
+        sizes = (1, cells[0], ghost, cells[0]) if dim == 1 else (ghost, max(cells), *cells)
+        riemann = getattr(self.rp, "rp1" if dim == 1 else f"rpn{dim}")._cpointer
+        total = (
+            getattr(self.tfluct, f"tfluct{dim}")._cpointer if self.tfluct_solver else self.tfluct
+        )
+        flux = getattr(self.fmod, f"flux{dim}")
+        change, courant_number = flux(q, aux, self.dt, state.t, *sizes, riemann, total)
+        self.cfl.update_global_max(courant_number)
+        return change[(slice(None), *(slice(ghost, ghost + n) for n in state.grid.num_cells))]
 
     def ssp104(self, state: State) -> None:
         """Take Ketcheson's ten-stage step, rounding as PyClaw does, with no large temporary."""
@@ -80,13 +116,13 @@ def _evaluate(
     return result
 
 
-class SharpClawSolver1D(_SharpClawSolver, pyclaw.SharpClawSolver1D):
+class SharpClawSolver1D(SharpClawSolver, pyclaw.SharpClawSolver1D):
     """PyClaw's SharpClaw solver in 1D, in parallel."""
 
 
-class SharpClawSolver2D(_SharpClawSolver, pyclaw.SharpClawSolver2D):
+class SharpClawSolver2D(SharpClawSolver, pyclaw.SharpClawSolver2D):
     """PyClaw's SharpClaw solver in 2D, in parallel."""
 
 
-class SharpClawSolver3D(_SharpClawSolver, pyclaw.SharpClawSolver3D):
+class SharpClawSolver3D(SharpClawSolver, pyclaw.SharpClawSolver3D):
     """PyClaw's SharpClaw solver in 3D, in parallel."""

@@ -27,6 +27,7 @@ class Solution(pyclaw.Solution):
     """
 
     states: list[State]
+    domain: Domain | None
 
     def __init__(self, *arguments: Any, count_from_zero: bool = False, **options: Any) -> None:
         if len(arguments) == 2 and not isinstance(arguments[1], Domain):

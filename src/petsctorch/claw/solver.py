@@ -8,6 +8,8 @@ from clawpack.pyclaw.solver import BC
 
 from petsctorch.claw import ghosts
 from petsctorch.claw.gauges import record_gauges
+from petsctorch.claw.geometry import require_parallel
+from petsctorch.claw.implicit_source import ImplicitSource
 from petsctorch.claw.state import State
 from petsctorch.memory import ledger
 
@@ -17,17 +19,38 @@ class Solver(serial.Solver):
 
     qbc: np.ndarray
     auxbc: np.ndarray
+    implicit_source: ImplicitSource | None = None
+    _dt_is_chosen = False
 
     def __init__(self, riemann_solver: Any = None, claw_package: str | None = None) -> None:
         # Left to itself, PyClaw guesses the package from the name of the class's module.
         super().__init__(riemann_solver, claw_package or __package__)
 
+    def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
+        """Take one step, between the two halves of `implicit_source` if there is one."""
+        source, state, time = self.implicit_source, solution.state, solution.t
+        if source is None:
+            return super().step(solution, take_one_step, tstart, tend)
+        if "LMM" in getattr(self, "time_integrator", ""):
+            raise ValueError(f"a split source needs a one-step method, not {self.time_integrator}")
+        self.get_dt(time, tstart, tend, take_one_step)
+        source.before(self, state, time)
+        # SharpClaw must take its first slope again, now that q has changed, and with this dt.
+        self.accept_step, self.dt_old, self._dt_is_chosen = True, self.dt, True
+        try:
+            result = super().step(solution, take_one_step, tstart, tend)
+        finally:
+            self._dt_is_chosen = False
+        if self.accept_reject_step(state):
+            source.after(self, state, time)
+        return result
+
+    def get_dt(self, *arguments: Any) -> None:
+        if not self._dt_is_chosen:
+            super().get_dt(*arguments)
+
     def _allocate_bc_arrays(self, state: State) -> None:
-        if not isinstance(state, State):
-            raise TypeError(
-                f"a parallel solver needs a State from petsctorch.claw, not a "
-                f"{type(state).__module__}.{type(state).__name__}"
-            )
+        require_parallel("solver", state, State)
         partition = state.patch.partition
         partition.halo(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
         self.cfl.comm = partition.comm

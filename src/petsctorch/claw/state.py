@@ -8,7 +8,7 @@ from clawpack import pyclaw
 from petsc4py import PETSc
 
 from petsctorch.claw import ghosts
-from petsctorch.claw.geometry import Domain, Patch
+from petsctorch.claw.geometry import Domain, Patch, require_parallel
 from petsctorch.claw.slabs import gather_whole
 from petsctorch.claw.values import Values
 from petsctorch.grid.pool import dmda
@@ -53,12 +53,8 @@ class State(pyclaw.State):
     gqVec, gauxVec, gpVec, gFVec = map(_vec, ("q", "aux", "p", "F"))
 
     def __init__(self, geom: Patch | Domain, num_eqn: int, num_aux: int = 0) -> None:
-        patch = geom.patch if isinstance(geom, Domain) else geom
-        if not isinstance(patch, Patch):
-            raise TypeError(
-                f"a parallel State needs a Domain or Patch from petsctorch.claw, not a "
-                f"{type(geom).__module__}.{type(geom).__name__}"
-            )
+        patch = geom.patch if isinstance(geom, pyclaw.Domain) else geom
+        require_parallel("State", patch, Patch)
         self._values = {name: Values(patch.partition) for name in ("q", "aux", "p", "F")}
         self._num_ghost = 0
         super().__init__(patch, num_eqn, num_aux)

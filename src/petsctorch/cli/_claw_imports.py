@@ -15,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGES = ("clawpack.pyclaw", "clawpack.petclaw")
+# The classes from which a script may derive a solver of its own.
+_HOME_OF_BASE = {"Solver": "solver", "ClawSolver": "classic", "SharpClawSolver": "sharpclaw"}
 _import_module = importlib.import_module
 
 
@@ -82,4 +84,6 @@ def _parallel(value: Any) -> Any:
             return claw.controller.PetClawController
         if value.__name__ in claw.__all__:
             return getattr(claw, value.__name__)
+        if value.__name__ in _HOME_OF_BASE:
+            return getattr(getattr(claw, _HOME_OF_BASE[value.__name__]), value.__name__)
     return value

@@ -58,7 +58,8 @@ def dumps(*values: object) -> bytes:
 
 def loads(stored: bytes) -> list[dict[str, Any]]:
     """Return the dictionaries in some pickles, with only plain data and a known `mapc2p`."""
-    stream, dictionaries = io.BytesIO(stored), []
+    stream = io.BytesIO(stored)
+    dictionaries: list[dict[str, Any]] = []
     try:
         while not dictionaries or stream.tell() < len(stored):
             dictionaries.append(_InertLoader(stream, encoding="latin1").load())
@@ -74,7 +75,7 @@ class _Record(dict[Any, Any]):
     name: ClassVar[str]
     arguments: tuple[Any, ...] = ()
     state: Any = None
-    __hash__: Any = object.__hash__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -123,8 +124,10 @@ def _plain(value: Any) -> Any:
 def _built(record: Any) -> Any:
     if isinstance(record, _Record):
         match record.module.partition(".")[0], record.name:
-            case "builtins", "complex":
+            case "builtins" | "__builtin__", "complex":
                 return complex(*record.arguments)
+            case "_codecs", "encode":  # How protocols 0 to 2 store bytes.
+                return record.arguments[0].encode("latin1")
             case "collections", "OrderedDict":
                 return _plain(dict(record))
             case "numpy", "scalar":
@@ -138,8 +141,9 @@ def _built(record: Any) -> Any:
     raise TypeError(f"{record.module}.{record.name} is not plain data")
 
 
-def _array(dtype_record: _Record, data: bytes | str) -> np.ndarray:
+def _array(dtype_record: _Record, data: Any) -> np.ndarray:
     dtype = np.dtype(dtype_record.state[1] + dtype_record.arguments[0])
     if dtype.kind not in "biufcSU":
         raise TypeError(f"an array of {dtype} is not plain data")
-    return np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype).copy()
+    raw = data.encode("latin1") if isinstance(data, str) else _plain(data)
+    return np.frombuffer(raw, dtype).copy()

@@ -1,0 +1,155 @@
+"""Geometry, gauges, copies, and the PETSc and torch views of a state."""
+
+import copy
+
+import numpy as np
+import pytest
+from clawpack import pyclaw as serial
+from hypothesis import given
+from hypothesis import strategies as st
+from mpi4py import MPI
+from petsc4py import PETSc
+from support.claw import RK4, outcome, problem, whole
+
+import petsctorch as pt
+import petsctorch.claw as parallel
+
+real_petsc = pytest.mark.skipif(PETSc.ScalarType is not np.float64, reason="PyClaw's q is float64")
+
+
+@given(lower=st.floats(-9, 9), length=st.floats(0.1, 9), cells=st.integers(3, 40))
+def test_coordinates_are_those_of_the_whole_grid_to_the_bit(lower, length, cells):
+    domain = parallel.Domain([lower], [lower + length], [cells])
+    own, full = domain.grid.x, serial.Dimension(lower, lower + length, cells)
+    ((start, stop),) = domain.patch.partition.ranges
+    assert own.delta == full.delta
+    np.testing.assert_array_equal(own.centers, full.centers[start:stop])
+    np.testing.assert_array_equal(own.nodes, full.nodes[start : stop + 1])
+    ghosted = full.centers_with_ghost(2)[start : stop + 4]
+    np.testing.assert_array_equal(own.centers_with_ghost(2), ghosted)
+    np.testing.assert_array_equal(
+        own.nodes_with_ghost(2), full.nodes_with_ghost(2)[start : stop + 5]
+    )
+
+
+def test_every_way_to_make_a_domain_or_solution(comm):
+    x, y = parallel.Dimension(0, 1, 12, name="x"), parallel.Dimension(0, 1, 5, name="y")
+    domains = [
+        parallel.Domain((0, 0), (1, 1), (12, 5)),
+        parallel.Domain((x, y)),
+        parallel.Domain(parallel.Patch([x, y])),
+        parallel.Solution(2, [x, y]).domain,
+    ]
+    for domain in domains:
+        assert comm.allreduce(np.prod(domain.grid.num_cells)) == 60
+    assert parallel.Domain([x, y], comm=MPI.COMM_SELF).grid.num_cells == [12, 5]
+    with pytest.raises(TypeError, match="dimensions or patches, not of 3"):
+        parallel.Domain(3)
+
+
+def test_an_array_over_the_whole_patch_is_cut_to_the_rank():
+    state = problem(parallel, 2).solution.state
+    full = np.arange(3.0 * 14 * 11).reshape(3, 14, 11)
+    state.q = full
+    assert list(state.q.shape[1:]) == state.grid.num_cells
+    np.testing.assert_array_equal(whole(state), full)
+
+
+def test_whole_arrays_larger_than_a_slab_arrive_on_rank_0_only(comm):
+    state = problem(parallel, 2, cells=(301, 299)).solution.state
+    expected = problem(serial, 2, cells=(301, 299)).solution.state
+    np.testing.assert_equal(state.get_q_global(), None if comm.rank else expected.q)
+    np.testing.assert_equal(state.get_aux_global(), None if comm.rank else expected.aux)
+
+
+def test_copies_share_aux_only_until_someone_could_notice(comm):
+    state = problem(parallel, 2).solution.state
+    state.index_capa, original = 1, state.aux.copy()
+    # On one rank alone, since a copy must not be collective.
+    first, second = (copy.deepcopy(state) for _ in "12") if comm.rank == 0 else (None, None)
+    if first is None:
+        return
+    assert first.for_reading("aux") is second.for_reading("aux")
+    assert first.index_capa == 1
+    first.aux[0] = -1
+    state.aux[1] = -2
+    third = copy.deepcopy(state)
+    np.testing.assert_array_equal(second.aux, original)
+    np.testing.assert_array_equal(first.aux[1], original[1])
+    np.testing.assert_array_equal(third.aux, state.aux)
+
+
+def test_a_run_asks_for_no_dmda(comm):
+    before = pt.dmda_pool(comm).statistics()
+    problem(parallel, 2, "SharpClawSolver", **RK4).run()
+    after = pt.dmda_pool(comm).statistics()
+    assert (after.hits, after.misses) == (before.hits, before.misses)
+
+
+@real_petsc
+@pytest.mark.parametrize("kind", ["ClawSolver", "SharpClawSolver"])
+def test_a_kept_vec_follows_the_run(kind):
+    expected = outcome(problem(serial, 2, kind))["frames"]
+    claw = problem(parallel, 2, kind)
+    state = claw.solution.state
+    vec = state.gqVec
+    assert vec.norm() == pytest.approx(np.linalg.norm(expected[0]))
+    np.testing.assert_equal(outcome(claw)["frames"], expected)
+    assert vec.norm() == pytest.approx(np.linalg.norm(expected[-1]))
+    vec.scale(2)
+    vec.destroy()
+    np.testing.assert_array_equal(whole(state), 2 * expected[-1])
+    state.q[...] = 0
+    assert state.gqVec.norm() == 0
+
+
+@real_petsc
+def test_the_dmda_is_pooled_and_gives_petclaws_ghosts():
+    claw = problem(parallel, 2, bc=parallel.BC.periodic)
+    claw.solver.setup(claw.solution)
+    state = claw.solution.state
+    assert state.q_da == copy.deepcopy(state).q_da
+    assert (state.aux_da.dof, state.gpVec) == (2, None)
+    local = state.q_da.createLocalVec()
+    state.q_da.globalToLocal(state.gqVec, local)
+    np.testing.assert_array_equal(local.array, claw.solver.qbc.ravel("F"))
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_gauges_on_every_edge_between_cells_are_recorded_once(shared_path, dim):
+    def run(pyclaw, folder):
+        claw = problem(pyclaw, dim)
+        state, claw.outdir = claw.solution.state, folder
+        state.keep_gauges = True
+        # Nodes along the diagonal include those between ranks, and one outside the patch.
+        state.grid.add_gauges(zip(*(d.nodes for d in state.patch.dimensions), strict=False))
+        claw.solver.compute_gauge_values = lambda q, aux: q[0] * aux
+        claw.run()
+        return claw
+
+    claw = run(parallel, shared_path)
+    state, reference = claw.solution.state, problem(serial, dim)
+    reference.run()
+    reference.solution.grid.add_gauges(zip(*reference.solution.grid.nodes, strict=False))
+    cells, names = reference.solution.grid.gauges, reference.solution.grid.gauge_file_names
+    state.patch.partition.comm.Barrier()
+    assert sorted(path.name for path in (shared_path / "_gauges").iterdir()) == sorted(names)
+    for cell, name, kept in zip(cells, names, state.gauge_data, strict=True):
+        np.testing.assert_array_equal(np.loadtxt(shared_path / "_gauges" / name), kept)
+        assert len(kept) == 1 + reference.solver.status["numsteps"]
+        at = (slice(None), *np.minimum(cell, np.subtract(reference.num_cells, 1)))
+        final = [reference.t, *(reference.q[at][0] * reference.aux[at])]
+        np.testing.assert_array_equal(kept[-1], final)
+
+
+def test_functionals_sum_over_all_ranks(shared_path, comm):
+    def energy(state):
+        state.F = state.q[:2] ** 2  # PetClaw has no setter for F.
+
+    claw, reference = problem(parallel, 2), problem(serial, 2)
+    claw.compute_F, claw.outdir = energy, shared_path
+    claw.run()
+    reference.run()
+    comm.Barrier()
+    expected = [[frame.t, *(frame.q[:2] ** 2).sum(axis=(1, 2))] for frame in reference.frames]
+    np.testing.assert_allclose(np.loadtxt(shared_path / "F.txt"), expected, rtol=1e-13)

@@ -1,0 +1,126 @@
+"""Whole programs: unedited scripts under `petsctorch claw`, and PyClaw's own examples."""
+
+import sys
+
+import pytest
+from support.launch import ROOT, launch, petsctorch, python
+
+ADVECTION = """
+from clawpack import riemann
+solver = pyclaw.ClawSolver1D(riemann.advection_1D)
+solver.all_bcs = pyclaw.BC.periodic
+claw = pyclaw.Controller()
+claw.solver, claw.solution = solver, pyclaw.Solution(1, pyclaw.Domain([0.0], [1.0], [20]))
+claw.solution.q[0], claw.problem_data["u"] = claw.grid.x.centers, 1.0
+claw.num_output_times = 1
+"""
+
+EVERY_IMPORT = """
+import sys, importlib
+import petsc4py
+petsc4py.init(sys.argv)
+import clawpack.pyclaw
+import clawpack.pyclaw as first
+import clawpack.petclaw as second
+from clawpack import petclaw as third, pyclaw as fourth
+from clawpack.pyclaw.geometry import Domain
+from clawpack.petclaw.state import State
+from clawpack.pyclaw.classic.solver import ClawSolver, ClawSolver2D
+from clawpack.petclaw.solution import *
+from petsc4py import PETSc
+import petsctorch.claw as ours
+
+fifth = importlib.import_module("clawpack.pyclaw")
+for pyclaw in (clawpack.pyclaw, first, second, third, fourth, fifth):
+    assert pyclaw.State is pyclaw.state.State is State is ours.State
+    assert pyclaw.Solution is Solution is ours.Solution and pyclaw.plot is ours.plot
+assert (Domain, ClawSolver2D) == (ours.Domain, ours.ClawSolver2D)
+assert ClawSolver is ours.classic.ClawSolver
+assert (first.Controller().output_format, second.Controller().output_format) == ("ascii", "petsc")
+assert sys.argv[1:] == ["--json", "-mine", "5"] and PETSc.Options().getInt("mine") == 5
+"""
+
+
+def test_every_import_of_pyclaw_or_petclaw_is_parallel_and_none_loads_torch(tmp_path):
+    closing = "claw.run()\nassert claw.grid.num_cells == [10] and 'torch' not in sys.modules"
+    (tmp_path / "script.py").write_text(EVERY_IMPORT + ADVECTION + closing)
+    done = petsctorch("claw", "script.py", "--json", "-mine", "5", ranks=2, cwd=tmp_path)
+    assert done.stdout.count("Solution 1 computed") == 1
+
+
+@pytest.mark.parametrize("package", ["pyclaw", "petclaw"])
+def test_visclaw_plots_the_frames(tmp_path, package):
+    closing = """
+def setplot(plotdata):
+    item = plotdata.new_plotfigure("q", 0).new_plotaxes().new_plotitem(plot_type="1d")
+    item.plot_var = lambda data: print("plotted", data.q.shape) or data.q[0]
+    plotdata.html_movie, plotdata.latex = False, False
+    return plotdata
+claw.run()
+pyclaw.plot.html_plot(setplot=setplot)
+"""
+    (tmp_path / "script.py").write_text(
+        f"from clawpack import {package} as pyclaw{ADVECTION}{closing}"
+    )
+    done = petsctorch("claw", "script.py", ranks=2, cwd=tmp_path, env={"MPLBACKEND": "agg"})
+    assert done.stdout.count("plotted (1, 20)") == 2
+    assert list(tmp_path.glob("_plots/*frame0001fig0.png"))
+
+
+@pytest.mark.parametrize(
+    ("runner", "package"),
+    [((), "petsctorch.claw"), (("-m", "petsctorch", "claw"), "clawpack.pyclaw")],
+)
+def test_an_error_in_one_ranks_boundary_condition_ends_the_job(tmp_path, runner, package):
+    closing = """
+def outflow(state, dim, t, qbc, auxbc, ghost):
+    if t > 0.2:
+        raise KeyError("only on the last rank")
+solver.bc_upper[0], solver.user_bc_upper = pyclaw.BC.custom, outflow
+claw.run()
+"""
+    (tmp_path / "script.py").write_text(f"import {package} as pyclaw{ADVECTION}{closing}")
+    command = (sys.executable, *runner, "script.py")
+    done = launch(*command, ranks=3, cwd=tmp_path, timeout=60, check=False)
+    assert done.returncode
+    assert "KeyError: 'only on the last rank'" in done.stderr
+
+
+def test_a_missing_script_is_one_line(tmp_path):
+    done = petsctorch("claw", "absent.py", cwd=tmp_path, check=False)
+    said = "petsctorch claw: error: cannot read the script absent.py: No such file or directory\n"
+    assert (done.returncode, done.stderr) == (1, said)
+
+
+def test_q_as_a_tensor_shares_its_memory(tmp_path):
+    closing = """
+claw.run()
+claw.solution.state.q_tensor.fill_(7)
+assert (claw.q == 7).all()
+"""
+    python(f"import petsctorch.claw as pyclaw{ADVECTION}{closing}", cwd=tmp_path)
+
+
+def test_shipped_examples_equal_serial_pyclaw():
+    examples = ["nonunif", "stegoton", "dt_initial=1e-5 tfluct", "annulus", "psystem", "Sedov"]
+    script = ROOT / "scripts" / "compare-claw-examples"
+    done = launch(sys.executable, script, *examples, "--work", 30_000)
+    assert done.stdout.endswith("13 equal, 0 different, 0 broken in serial PyClaw\n")
+
+
+def test_the_example_saves_frames_and_a_picture(tmp_path):
+    launch(sys.executable, ROOT / "examples" / "claw_shock_bubble.py", 12, ranks=2, cwd=tmp_path)
+    assert (tmp_path / "shock_bubble.png").exists()
+    assert (tmp_path / "_output" / "claw0004.hdf").exists()
+
+
+def test_memory_stays_below_serial_pyclaws():
+    code = """
+from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._claw_problem import OURS, SERIAL
+for package, ranks in ((OURS, 2), (SERIAL, 0)):
+    print(in_new_process("petsctorch.bench.claw_memory", "peak_in_units_of_q", ranks=ranks,
+                         package=package, case="classic", cells=64, frames=0))
+"""
+    ours, serial = map(float, python(code).stdout.split())
+    assert ours < serial
