@@ -16,7 +16,7 @@ from petsctorch.runtime.together import failing_together
 
 _LARGEST_INDEX = int(np.iinfo(PETSc.IntType).max)
 # The rows as read, and PETSc's copy of them.
-_BYTES_PER_ENTRY = 2 * (PETSc.ScalarType().itemsize + PETSc.IntType().itemsize)
+_BYTES_PER_ENTRY = 2 * (np.dtype(PETSc.ScalarType).itemsize + np.dtype(PETSc.IntType).itemsize)
 
 
 def load_matrix(path: FilePath, comm: MPI.Intracomm, *, block_size: int | None = None) -> PETSc.Mat:
@@ -104,7 +104,7 @@ def _check_matrix(stored: Stored, block_size: int, ranks: int) -> None:
 def _read_checked(stored: Stored, start: int, stop: int) -> scipy.sparse.csr_array:
     rows = stored.read_rows(start, stop)
     rows.sum_duplicates()
-    if np.iscomplexobj(rows.data) and not np.iscomplexobj(PETSc.ScalarType()):
+    if np.iscomplexobj(rows.data) and np.dtype(PETSc.ScalarType).kind != "c":
         if rows.data.imag.any():
             raise ValueError("its values are complex, but this PETSc is built for real numbers")
         rows.data = rows.data.real

@@ -5,6 +5,7 @@ The ranks meet only through files. MPI belongs to the script, and is of no use o
 
 import contextlib
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -100,17 +101,30 @@ class Job:
                     time.sleep(_POLL_SECONDS)
             return
         try:
-            publish(report_from_folder(self._folder))
+            report = report_from_folder(self._folder)
+            publish(report)
+            # A killed job may have run for days, and its owner may want another form of report.
+            keep = any(rank["status"].startswith("killed") for rank in report["ranks"])
         except Exception as error:  # The script's own failure matters more.
             print(f"petsctorch memory: no report: {error!r}", file=sys.stderr)
-        print(
-            f"petsctorch memory: the records stay in {self._folder}; "
-            "--from FOLDER builds the report again",
-            file=sys.stderr,
-            flush=True,
-        )
+            keep = True
+        if keep or self._keep:
+            print(
+                f"petsctorch memory: the records stay in {self._folder}; "
+                "--from FOLDER builds the report again",
+                file=sys.stderr,
+                flush=True,
+            )
+            with contextlib.suppress(OSError):
+                self._claim.write_text("done")
+        else:
+            self._remove_records()
+
+    def _remove_records(self) -> None:
+        # With the folder gone in one step, no later rank can be elected.
         with contextlib.suppress(OSError):
-            self._claim.write_text("done")
+            removed = self._folder.rename(self._folder.with_name(f".{self._folder.name}"))
+            shutil.rmtree(removed)
 
     def _publish_success(self, publish: Callable[[Report], int]) -> int:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -132,10 +146,8 @@ class Job:
                 "give --records a folder that all nodes share."
             )
         code = publish(report)
-        self._claim.unlink()
-        if not self._keep:
-            for rank in range(len(report["ranks"])):
-                journal_path(self._folder, rank).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                self._folder.rmdir()
+        if self._keep:
+            self._claim.write_text("done")
+        else:
+            self._remove_records()
         return code

@@ -25,7 +25,6 @@ _SHARE_OF_TIME_FOR_CENSUSES = 0.008
 # Enough for a few censuses, without which a short run would have no owners at its peak.
 _FREE_SECONDS = 0.05
 _LIBRARIES = (
-    "<",
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
 )
@@ -38,7 +37,8 @@ def users_line(frame: FrameType | None) -> tuple[str, int] | None:
     while frame:
         path = frame.f_code.co_filename
         is_script = frame.f_globals.get("__name__") == "__main__"
-        if is_script or not path.startswith(_LIBRARIES):
+        # Frames of Cython code and of `exec` have no file to show.
+        if os.path.isabs(path) and (is_script or not path.startswith(_LIBRARIES)):
             return path, frame.f_lineno or 0
         frame = frame.f_back
     return None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from petsctorch.memory.journal import VERSION, Record, read_journal
+from petsctorch.memory.monitor import SAMPLE_SECONDS
 
 Report = dict[str, Any]
 
@@ -221,6 +222,9 @@ def _timeline(sized: list[Record]) -> list[list[float]]:
     points: list[list[float]] = []
     peak = 0
     for record in sized:
+        # A level is not recorded again while it holds.
+        if points and (held := round(record["seconds"] - SAMPLE_SECONDS, 4)) > points[-1][0] + 0.1:
+            points.append([held, points[-1][1]])
         if (record.get("peak_rss") or 0) > max(peak, 1.01 * record["rss"]):
             points.append([record["seconds"], record["peak_rss"]])
         peak = max(peak, record.get("peak_rss") or 0)

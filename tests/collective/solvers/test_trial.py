@@ -12,9 +12,12 @@ from petsctorch.solvers import trial
 def solve(matrix, options):
     solution, rhs = matrix.createVecs()
     rhs.set(1.0)
-    with trial.setting(options), trial.setting(trial.default_options()):
-        with trial.solver_for(matrix) as ksp:
-            return trial.timed_solve(ksp, rhs, solution)
+    with (
+        trial.setting(options),
+        trial.setting(trial.default_options()),
+        trial.solver_for(matrix) as ksp,
+    ):
+        return trial.timed_solve(ksp, rhs, solution)
 
 
 def example(comm, folder, name, block_size):

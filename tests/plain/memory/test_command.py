@@ -1,0 +1,262 @@
+"""`petsctorch memory` on real scripts whose sizes are known."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support.launch import ROOT, kill_tree, launch, petsctorch
+
+MIB = 2**20
+
+PLAIN_PETSC = """
+import sys
+import petsc4py
+petsc4py.init(sys.argv)
+import numpy as np
+from memory_profiler import profile
+from petsc4py import PETSc
+import petsctorch as pt
+
+rank = PETSc.COMM_WORLD.rank
+print("ran", sys.argv[1:], PETSc.Options().getAll(), flush=True)
+
+@profile
+def work():
+    own = np.ones((rank + 1) * 2**20)  # 8 MiB more on each rank
+    for _ in range(3):
+        kept.append(np.ones(2**20))
+    return own
+
+def named():
+    np.ones(10 * 2**20).sum()
+
+PETSc.DMDA().create((9, 9)).destroy()
+with pt.memory_phase("grids"):
+    dmdas = [PETSc.DMDA().create((64, 64, 64), stencil_width=1, stencil_type="star") for _ in "abc"]
+    field = pt.Grid((128, 128, 128)).field()
+    field.array[...] = 1
+with pt.memory_phase("solve"):
+    A = dmdas[0].createMat()
+    A.shift(1.0)
+    x, b = A.createVecs()
+    b.set(1.0)
+    ksp = PETSc.KSP().create()
+    ksp.setOperators(A)
+    ksp.setFromOptions()
+    ksp.solve(b, x)
+PETSc.Vec().createMPI((2**20, None))
+kept, untouched, view = [], np.empty(2**25), b.array
+own = work()
+with pt.memory_phase("spike"):
+    named()
+assert "torch" not in sys.modules
+"""
+
+
+def report_of(folder, source, *arguments, flags=(), **options):
+    (folder / "sim.py").write_text(source)
+    command = ("memory", "--json", "report.json", *flags, "sim.py", *arguments)
+    run = petsctorch(*command, cwd=folder, timeout=60, **options)
+    return run, json.loads((folder / "report.json").read_text())
+
+
+def mib(census, owner):
+    return census["owners"][owner]["bytes"] / MIB
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    arguments = ("--json", "two words", "-ksp_type", "cg")
+    flags = ("--function", "named", "--function", "absent")
+    return (*report_of(folder, PLAIN_PETSC, *arguments, flags=flags, ranks=2), folder)
+
+
+def test_the_script_runs_once_with_its_own_arguments_and_leaves_no_records(plain):
+    run, report, folder = plain
+    echoes = [line for line in run.stdout.splitlines() if "ran ['" in line]
+    assert len(echoes) == 2 and "['--json', 'two words', '-ksp_type', 'cg']" in echoes[0]
+    assert "'ksp_type': 'cg'" in echoes[0] and "malloc" not in run.stdout + run.stderr
+    assert run.stdout.count("Worst rank: 1") == 1 and report["imbalance"] > 1
+    assert sorted(path.name for path in folder.iterdir()) == ["report.json", "sim.py"]
+
+
+def test_owners_match_the_known_sizes(plain):
+    rows = 64**3 / 2
+    for rank in plain[1]["ranks"]:
+        last = rank["last"]
+        assert mib(last, "dmdas") == pytest.approx(3 * 24 * rows / MIB, rel=0.1)
+        assert mib(last, "fields") == pytest.approx(8, rel=0.02)
+        assert mib(last, "garbage") == pytest.approx(8, rel=0.02)
+        # A view of a Vec and pages never touched add nothing; the first page may be a huge one.
+        assert mib(last, "numpy") == pytest.approx(24 + 8 * (rank["rank"] + 1), abs=2.1)
+        assert mib(last, "vecs") == pytest.approx((2 + 3) * 8 * rows / MIB, rel=0.05)
+        for owner in "mats", "factors":
+            assert 1 < mib(last, owner) / (7 * 12 * rows / MIB) < 1.5
+        assert sum(entry["bytes"] for entry in last["owners"].values()) == last["rss"]
+        assert last["explained"] > 0.9 and last["owners"]["vecs"]["basis"] == "measured"
+        objects = {one["variable"]: one for one in last["objects"]}
+        assert objects["ksp"]["description"] == "KSP cg with PC bjacobi"
+        assert objects["dmdas"]["count"] == 3 and "(dropped)" in objects
+
+
+def test_dmdas_are_counted_with_what_the_pool_would_save(plain):
+    rank = plain[1]["ranks"][0]
+    dmdas = rank["last"]["dmdas"]
+    assert (rank["dmdas_made"], dmdas["alive"], dmdas["distinct"]) == (4, 3, 1)
+    assert dmdas["pool_saving"] / MIB == pytest.approx(mib(rank["last"], "dmdas") * 2 / 3, rel=0.05)
+
+
+def test_a_spike_counts_in_the_peak_and_in_its_phase(plain):
+    for rank in plain[1]["ranks"]:
+        assert (rank["peak_rss"] - rank["rss"]) / MIB == pytest.approx(80, abs=6)
+        assert [phase["name"] for phase in rank["phases"]] == ["grids", "solve", "spike"]
+        assert rank["phases"][-1]["peak_rss"] == pytest.approx(rank["peak_rss"], rel=0.01)
+        assert max(rss for _, rss in rank["timeline"]) == pytest.approx(rank["peak_rss"], rel=0.02)
+
+
+def test_a_node_counts_shared_libraries_once(plain):
+    ranks, (node,) = plain[1]["ranks"], plain[1]["nodes"]
+    assert sum(rank["uss"] for rank in ranks) < node["pss"] < node["rss"] - 10 * MIB
+    assert node["pss"] < node["peak"] < sum(rank["peak_rss"] for rank in ranks)
+    assert ranks[0]["gpu_allocated"] is None and ranks[0]["basis"]["gpu_allocated"] == "missing"
+
+
+def test_line_profiles_are_merged_over_ranks(plain):
+    work, named = plain[1]["functions"]
+    own, _, loop = (line for line in work["lines"][2:5])
+    assert "own = np.ones" in own["source"] and own["change"]["max_rank"] == 1
+    assert own["change"]["max"] / MIB == pytest.approx(16, abs=3)
+    assert loop["runs"] == 3 and loop["change"]["max"] / MIB == pytest.approx(24, abs=3)
+    assert named["lines"][1]["rss"]["max"] == pytest.approx(plain[1]["peak_rss"], rel=0.01)
+    assert plain[1]["notes"] == ["no function named absent was called"]
+
+
+FAILING = """
+import os, signal, sys, time
+import numpy as np
+from petsc4py import PETSc
+import petsctorch as pt
+
+with pt.memory_phase("outer"), pt.memory_phase("assembly"):
+    if PETSc.COMM_WORLD.rank == 1:
+        large = np.ones(12 * 2**20); time.sleep(0.3); exec(sys.argv[1])
+    PETSc.COMM_WORLD.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "said"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL", "the records stay in"),
+        ("1 / 0", "failed", "ZeroDivisionError"),
+        ("sys.exit(5)", "failed", ""),
+    ],
+)
+def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, said):
+    run, report = report_of(tmp_path, FAILING, ending, ranks=2, check=False)
+    other, ended = report["ranks"]
+    assert run.returncode and said in run.stderr
+    assert len(list(tmp_path.glob("*petsctorch-memory-*"))) == status.startswith("killed")
+    assert (ended["status"], other["status"]) == (status, "unfinished")
+    assert ended["last_phase"] == "outer / assembly" and ended["last_line"]["line"] == 9
+    assert (ended["rss"] - other["rss"]) / MIB == pytest.approx(96, abs=8)
+    assert ended["growth"][0]["line"] == 9
+    assert run.stdout.count("last phase: outer / assembly; last seen at sim.py:9") == 1
+
+
+def test_the_report_can_be_built_after_everything_was_killed(tmp_path):
+    (tmp_path / "sim.py").write_text(
+        "import time, petsctorch as pt\n"
+        "with pt.memory_phase('filling'):\n"
+        "    data = b'x' * 2**26; time.sleep(0.3); print(flush=True); time.sleep(60)\n"
+    )
+    command = [sys.executable, "-m", "petsctorch", "memory", "--records", "kept", "sim.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as monitor:
+        try:
+            monitor.stdout.readline()
+            (script,) = psutil.Process(monitor.pid).children()
+            monitor.send_signal(signal.SIGKILL)
+            started = time.monotonic()
+            assert monitor.stdout.read() == b"" and time.monotonic() - started < 50, script
+        finally:
+            kill_tree(monitor.pid)
+    with open(tmp_path / "kept" / "rank-0.jsonl", "a") as journal:
+        journal.write('{"kind": "sample", "seco')
+    run = petsctorch("memory", "--json", "--from", "kept", cwd=tmp_path)
+    (rank,) = json.loads(run.stdout)["ranks"]
+    assert rank["last_phase"] == "filling" and rank["rss"] > 2**26
+
+
+def test_saved_reports_are_compared_and_held_to_a_limit(tmp_path):
+    (tmp_path / "sim.py").write_text(
+        "import os, sys\nprint('chatter'); os.chdir('/'); b'x' * (int(sys.argv[1]) << 20)"
+    )
+    small = petsctorch("memory", "--limit", "60MiB", "--json", "sim.py", 1, cwd=tmp_path)
+    assert json.loads(small.stdout)["version"] == 1 and "chatter" in small.stderr
+    (tmp_path / "small.json").write_text(small.stdout)
+    script = (sys.executable, ROOT / "scripts" / "memory_report.py")
+    flags = ("--limit", "60M", "--json", "large.json")
+    large = launch(*script, *flags, "sim.py", 81, cwd=tmp_path, check=False)
+    assert large.returncode == 3 and "over the limit of 60.0 MiB" in large.stderr
+
+    run = petsctorch("memory", "--compare", "small.json", "large.json", "--json", cwd=tmp_path)
+    change = {row["figure"]: row["change"] for row in json.loads(run.stdout)["figures"]}
+    assert change["peak RSS"] / MIB == pytest.approx(80, abs=4)
+
+
+def test_the_script_keeps_its_own_malloc_options_and_may_finalise(tmp_path):
+    source = """
+import petsc4py
+petsc4py.init(["sim", "-malloc_debug", "-malloc_dump", "1"])
+from petsc4py import PETSc
+assert PETSc.Options()["malloc_dump"] == "1"
+PETSc._finalize()
+"""
+    _, report = report_of(tmp_path, source)
+    assert report["ranks"][0]["status"] == "finished" and not report["notes"]
+
+
+def test_a_census_keeps_no_local_variable_alive(tmp_path):
+    source = """
+import weakref, numpy as np, petsctorch as pt
+def main():
+    with pt.memory_phase("ends with a census"):
+        local = np.ones(2**23)
+    reference = weakref.ref(local)
+    del local
+    assert reference() is None
+main()
+"""
+    _, report = report_of(tmp_path, source)
+    assert mib(report["ranks"][0]["fullest"], "numpy") == pytest.approx(64, rel=0.02)
+
+
+def test_owners_explain_a_simulation_with_torch(tmp_path):
+    command = ("petsctorch", "run", "gray-scott", "--cells", 256, "--end-time", 10)
+    petsctorch("memory", "--json", "report.json", *command, cwd=tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    fullest = report["ranks"][0]["fullest"]
+    assert fullest["explained"] > 0.9 and mib(fullest, "imports") > 150 and not report["notes"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("absent.py",), "cannot read the script absent.py"),
+        (("--html", "sim.py", "other.py"), "cannot be sim.py"),
+        (("--json", "no/report.json", "sim.py"), "there is no folder"),
+        (("--limit", "512", "sim.py"), "not a size with a unit"),
+        (("--from", "sim.py"), "sim.py is truncated, or is not JSON"),
+        (("--estimate", "64x64", "--ranks", 100_001), "up to 100,000 ranks"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_run(tmp_path, arguments, cause):
+    for name in "sim.py", "other.py":
+        (tmp_path / name).write_text("print('ran')")
+    run = petsctorch("memory", *arguments, cwd=tmp_path, check=False)
+    assert run.returncode and cause in run.stderr and not run.stdout
