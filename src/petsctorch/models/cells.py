@@ -62,7 +62,7 @@ class CellIntegrator:
         compile: bool = True,
     ) -> None:
         limit_torch_threads()
-        self._function = Pointwise(rhs)
+        self.function = Pointwise(rhs)
         self._rtol = positive_number("rtol", rtol, or_zero=True)
         self._atol = real_tensor(atol, "atol").cpu().numpy()
         if not (np.isfinite(self._atol) & (self._atol > 0)).all():
@@ -96,7 +96,7 @@ class CellIntegrator:
         if self._wants_trace and y.is_cpu:
             first_cell = (0,) * len(cells)
             own = {name: tensor[first_cell][None] for name, tensor in inputs.items()}
-            self._program = trace(self._function, y[first_cell][None], task.start_time, own)
+            self._program = trace(self.function, y[first_cell][None], task.start_time, own)
             self._wants_trace = False
 
         failures, first = [], 0
@@ -112,7 +112,7 @@ class CellIntegrator:
                 results = rodas_compiled.advance(self._program, state, as_columns(own, count), task)
             else:
                 with torch.no_grad():
-                    results = rodas_eager.advance(self._function, state, own, task)
+                    results = rodas_eager.advance(self.function, state, own, task)
             part.copy_(state.view(part.shape))
             outcomes, elapsed = results
             if len(failed := outcomes.nonzero()[:, 0]):

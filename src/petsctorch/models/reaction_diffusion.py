@@ -1,10 +1,9 @@
 """Reaction and diffusion on a Grid, stepped by PETSc's TS."""
 
-import contextlib
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
@@ -14,18 +13,19 @@ from petsc4py import PETSc
 
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.grid import Grid
-from petsctorch.models import solver_options
 from petsctorch.models.arguments import finite_number, positive_number
 from petsctorch.models.diffusion import Diffusion, evaluated
 from petsctorch.models.equations import Equations
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.pointwise import Pointwise, per_cell
 from petsctorch.models.reaction import Reaction
+from petsctorch.models.time_stepper import time_stepper
 from petsctorch.runtime.together import (
     abort_on_uncaught_exception,
     failing_together,
     require_same,
 )
+from petsctorch.solvers.database import as_options, reason_name
 
 StrPath = str | os.PathLike[str]
 
@@ -33,7 +33,6 @@ StrPath = str | os.PathLike[str]
 _NOT_FINITE_NORM = 72
 # A step this small, beside the time, is closing in on a point that it cannot pass.
 _SMALLEST_STEP = 1e-13
-_REASONS = {code: name for name, code in vars(PETSc.TS.ConvergedReason).items() if name.isupper()}
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class ReactionDiffusion:
             self.species = _species_names(species)
             self._function = None if reaction is None else Pointwise(reaction)
             self._parameters = per_cell(parameters, grid.shape)
-            self._options = solver_options.as_options(options)
+            self._options = as_options(options)
             self.time = finite_number("time", time)
             if scheme not in ("implicit", "imex"):
                 raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
@@ -192,7 +191,7 @@ class ReactionDiffusion:
         require_same(self.grid.comm, "solve", end_time=end_time, dt=dt, tolerances=tolerances)
 
         equations = Equations(self._mesh, len(self.species), self._diffusion, reaction, self._imex)
-        with self._time_stepper(equations) as (ts, u):
+        with time_stepper(equations, self.state, self._prefix, self._options) as (ts, u):
             ts.setTime(self.time)
             ts.setMaxTime(end_time)
             ts.setTimeStep(dt or 1e-4 * (end_time - self.time) or 1.0)
@@ -225,37 +224,6 @@ class ReactionDiffusion:
             where = f"in cell {self._mesh.cell_name(0)} at t = {self.time:g}"
             raise ValueError(f"{where}, {error}") from error
         return Reaction(self._function, y, self.time, flat, compile=self._compile)
-
-    @contextlib.contextmanager
-    def _time_stepper(self, equations: Equations) -> Iterator[tuple[PETSc.TS, PETSc.Vec]]:
-        prefix = self._prefix
-        with contextlib.ExitStack() as stack:
-            stack.callback(equations.destroy)
-            stack.enter_context(solver_options.with_defaults(prefix, self._options))
-            dmda = None
-            if solver_options.needs_dm(prefix):
-                dmda = stack.enter_context(self.grid.field(len(self.species), 1).lease_dmda())
-                # Linear interpolation needs an odd count of points between two boundaries.
-                axes = zip(self.grid.sizes, self.grid.periodic, strict=True)
-                if any(size % 2 == 0 and not periodic for size, periodic in axes):
-                    dmda.setInterpolationType(PETSc.DMDA.InterpolationType.Q0)
-            ts = PETSc.TS().create(self.grid.comm)
-            stack.callback(ts.destroy)
-            u = self.state.to_vec(equations.new_vec())
-            stack.callback(u.destroy)
-            ts.setOptionsPrefix(prefix or None)
-            ts.setErrorIfStepFails(False)
-            if dmda is not None:
-                ts.setDM(dmda)
-            if solver_options.is_explicit(prefix):
-                equations.attach_explicitly(ts)
-            else:
-                equations.attach_implicitly(
-                    ts,
-                    assembled=solver_options.needs_entries(prefix),
-                    matrix_free=solver_options.is_matrix_free(prefix),
-                )
-            yield ts, u
 
     def _march(self, ts: PETSc.TS, u: PETSc.Vec, equations: Equations, on_step: Any) -> None:
         comm, stop = self.grid.comm, PETSc.TS.ConvergedReason.CONVERGED_USER
@@ -290,9 +258,8 @@ class ReactionDiffusion:
                 raise
             failure = FloatingPointError("the error estimate is not finite")
         if ts.getConvergedReason() < 0:
-            failure = ArithmeticError(
-                f"time stepping ended with {_REASONS[ts.getConvergedReason()]}"
-            )
+            reason = reason_name(PETSc.TS.ConvergedReason, ts.getConvergedReason())
+            failure = ArithmeticError(f"time stepping ended with {reason}")
         if failure is not None:
             # A fault in the user's function is the cause; PETSc's reason is only its effect.
             for error in (equations.fault, failure):

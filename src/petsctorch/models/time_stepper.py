@@ -1,0 +1,53 @@
+"""Set up PETSc's TS for a model's equations, as the options ask."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from petsc4py import PETSc
+
+from petsctorch.grid.field import Field
+from petsctorch.models.equations import Equations
+from petsctorch.solvers.database import needs_entries, with_defaults
+from petsctorch.solvers.leased_dm import dm_if_needed
+
+_DEFAULTS = {
+    "ts_type": "arkimex",
+    "ts_arkimex_type": "4",
+    "ts_exact_final_time": "matchstep",
+    "ts_max_snes_failures": "unlimited",
+    "ksp_type": "bcgs",
+    "pc_type": "python",
+    "pc_python_type": "petsctorch.BlockJacobi",
+}
+_EXPLICIT_METHODS = {"euler", "rk", "ssp"}
+
+
+@contextlib.contextmanager
+def time_stepper(
+    equations: Equations, state: Field, prefix: str, options: dict[str, Any]
+) -> Iterator[tuple[PETSc.TS, PETSc.Vec]]:
+    """Yield a TS, yet to read its options, and a copy of `state`; then destroy all. Collective."""
+    database = PETSc.Options(prefix)
+    with contextlib.ExitStack() as stack:
+        stack.callback(equations.destroy)
+        stack.enter_context(with_defaults(prefix, options))
+        no_matrix = {"pc_type": "none"} if database.hasName("snes_mf") else {}
+        stack.enter_context(with_defaults(prefix, _DEFAULTS | no_matrix))
+        dmda = stack.enter_context(dm_if_needed(state.grid, state.dof, prefix))
+        ts = PETSc.TS().create(state.grid.comm)
+        stack.callback(ts.destroy)
+        u = state.to_vec(equations.new_vec())
+        stack.callback(u.destroy)
+        ts.setOptionsPrefix(prefix or None)
+        ts.setErrorIfStepFails(False)
+        if dmda is not None:
+            ts.setDM(dmda)
+        if database.getString("ts_type") in _EXPLICIT_METHODS:
+            equations.attach_explicitly(ts)
+        else:
+            matrix_free = any(map(database.hasName, ("snes_mf", "snes_mf_operator")))
+            equations.attach_implicitly(
+                ts, assembled=needs_entries(prefix), matrix_free=matrix_free
+            )
+        yield ts, u

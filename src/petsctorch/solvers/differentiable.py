@@ -1,0 +1,145 @@
+"""A KSP solve that torch can differentiate."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from petsc4py import PETSc
+from torch.autograd.function import once_differentiable
+
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.vec import as_vec
+from petsctorch.grid.grid import Grid
+from petsctorch.runtime.together import failing_together
+from petsctorch.solvers.database import as_options, needs_entries, reason_name, with_defaults
+from petsctorch.solvers.leased_dm import dm_if_needed
+from petsctorch.solvers.stencil_matrix import StencilMatrix
+
+_DEFAULTS = {
+    "ksp_type": "gmres",
+    "pc_type": "python",
+    "pc_python_type": "petsctorch.BlockILU",
+}
+
+
+class NotConvergedError(ArithmeticError):
+    """A solve ended without reaching its tolerance, so neither it nor a gradient can be trusted."""
+
+
+@dataclass(frozen=True)
+class _System:
+    """All of a solve but its tensors. It holds no PETSc object, since a graph dies rank by rank."""
+
+    grid: Grid
+    offsets: tuple[Any, ...]
+    dof: int
+    prefix: str
+    options: dict[str, Any]
+
+    def solve(
+        self, values: Sequence[Any], rhs: torch.Tensor, forward: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, dict[Any, torch.Tensor]]:
+        """Solve with A; or, given the `forward` solution, with Aᵀ, and differentiate by A too."""
+        grid, prefix = self.grid, self.prefix
+        solution = torch.zeros(rhs.shape, dtype=rhs.dtype, device=rhs.device)
+        with contextlib.ExitStack() as stack:
+
+            def owned(thing: Any) -> Any:
+                stack.callback(thing.destroy)
+                return thing
+
+            def vec(tensor: torch.Tensor) -> PETSc.Vec:
+                plain = tensor.detach().resolve_conj().contiguous()
+                return owned(as_vec(plain, block_size=self.dof, comm=grid.comm))
+
+            coefficients = dict(zip(self.offsets, values, strict=True))
+            matrix = owned(StencilMatrix(grid, coefficients, dof=self.dof))
+            stack.enter_context(with_defaults(prefix, _DEFAULTS | self.options))
+            dmda = stack.enter_context(dm_if_needed(grid, self.dof, prefix))
+            ksp = owned(PETSc.KSP().create(grid.comm))
+            ksp.setOptionsPrefix(prefix or None)
+            ksp.setOperators(owned(matrix.to_aij()) if needs_entries(prefix) else matrix)
+            if dmda is not None:
+                ksp.getPC().setDM(dmda)
+            ksp.setFromOptions()
+            x = vec(solution)
+            (ksp.solve if forward is None else ksp.solveTranspose)(vec(rhs), x)
+            with failing_together(grid.comm):
+                if not ksp.is_converged:
+                    reason = reason_name(PETSc.KSP.ConvergedReason, ksp.getConvergedReason())
+                    raise NotConvergedError(
+                        f"the {'forward' if forward is None else 'adjoint'} solve ended with "
+                        f"{reason} after {ksp.its} iterations, at a residual of {ksp.norm:.3g}"
+                    )
+            return solution, {} if forward is None else matrix.coefficient_gradients(
+                x, vec(forward)
+            )
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, system: _System, rhs: torch.Tensor, *values: torch.Tensor) -> Any:
+        solution, _ = system.solve(values, rhs)
+        ctx.system = system
+        ctx.save_for_backward(solution, *values)
+        return solution
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        solution, *values = ctx.saved_tensors
+        adjoint, by_offset = ctx.system.solve(values, gradient.conj(), solution)
+        by_value = [
+            -by_offset[offset if isinstance(offset, tuple) else (offset,)].conj().view(value.shape)
+            for offset, value in zip(ctx.system.offsets, values, strict=True)
+        ]
+        pairs = zip(by_value, values, strict=True)
+        return None, adjoint.conj(), *(g if value.is_complex() else g.real for g, value in pairs)
+
+
+def solve_stencil(
+    grid: Grid,
+    coefficients: Mapping[Any, Any],
+    rhs: torch.Tensor,
+    *,
+    rtol: float = 1e-10,
+    options: Mapping[str, Any] | str | None = None,
+    prefix: str = "",
+) -> torch.Tensor:
+    """Return x with A x = `rhs`, differentiable by `rhs` and by the coefficients. Collective.
+
+    The backward pass is collective too: one transposed solve, with nothing kept from the forward
+    iterations. It differentiates the sum of all ranks' losses by this rank's tensors, so add up
+    over ranks the gradient of a parameter that they share.
+
+    Args:
+        coefficients: A, as for `StencilMatrix`.
+        rhs: This rank's points, `grid.shape` or `grid.shape + (dof,)`; x has the same shape.
+        options: PETSc options for both solves. The options database overrides them.
+        prefix: The prefix of their options in the database.
+
+    Raises:
+        NotConvergedError: On all ranks, from either pass.
+    """
+    if not isinstance(grid, Grid):
+        raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
+    with failing_together(grid.comm):
+        if not isinstance(rhs, torch.Tensor) or rhs.dtype != SCALAR:
+            raise TypeError(
+                f"rhs must be a {SCALAR} tensor, not {getattr(rhs, 'dtype', type(rhs))}"
+            )
+        if rhs.shape[: grid.dim] != grid.shape or rhs.ndim > grid.dim + 1:
+            raise ValueError(
+                f"rhs has shape {tuple(rhs.shape)}, but this rank's points have shape {grid.shape}"
+            )
+        if not isinstance(coefficients, Mapping):
+            raise TypeError(f"coefficients must map offsets to values, not be {coefficients!r}")
+        values = [
+            value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=SCALAR)
+            for value in coefficients.values()
+        ]
+        chosen = {"ksp_rtol": rtol} | as_options(options)
+    dof = rhs.shape[-1] if rhs.ndim > grid.dim else 1
+    return _Solve.apply(_System(grid, tuple(coefficients), dof, prefix, chosen), rhs, *values)
