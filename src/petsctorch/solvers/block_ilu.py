@@ -12,7 +12,7 @@ from petsctorch.kernels._block_layout import Group
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._sparse_factors import SparseFactors
 from petsctorch.solvers.base import Breakdown, Preconditioner
-from petsctorch.solvers.diagonal_blocks import _like_vectors, describe_blocks
+from petsctorch.solvers.diagonal_blocks import describe_blocks, like_vectors
 from petsctorch.solvers.options import Option, one_of, positive_integer
 from petsctorch.solvers.stencil import stencil_of
 
@@ -48,7 +48,7 @@ class BlockILU(Preconditioner):
         return self._factors.nbytes if hasattr(self, "_factors") else 0
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
-        like, stencil = _like_vectors(mat), stencil_of(mat)
+        like, stencil = like_vectors(mat), stencil_of(mat)
         size = self._settings["block_size"] or mat.getBlockSize()
         rows = None
         if stencil is None:

@@ -5,34 +5,48 @@ from typing import Any
 import numpy as np
 
 from petsctorch.kernels._coefficients import DIAGONAL_KIND, FULL_KIND
-from petsctorch.kernels._cpu.compiler import Kernel, inlined, specialised
-from petsctorch.kernels._cpu.lanes import load, magnitude, pointer, prefetch, shifted, store, zeros
+from petsctorch.kernels._cpu.compiler import Kernel, specialised, subroutine
+from petsctorch.kernels._cpu.lanes import (
+    lane_numbers,
+    load,
+    magnitude,
+    pointer,
+    prefetch,
+    shifted,
+    store,
+    where,
+    zeros,
+)
 from petsctorch.kernels._cpu.sweep_solve import block_times, coupling_operations
 
 _PREFETCH_ENTRIES = 256
 
 
-@inlined
+@subroutine
+def _swap(values: Any, a: int, b: int, zero: Any) -> None:
+    first, second = load(values, a, zero), load(values, b, zero)
+    store(values, a, second)
+    store(values, b, first)
+
+
+@subroutine
 def _invert(block: Any, work: Any, n: int, width: int, zero: Any) -> None:
     """Invert in place, by Gauss-Jordan steps on whole columns; a singular block gives NaN."""
     for j in range(n):
         for top in range(0, n, width):
             store(work, j * n + top, load(block, j * n + top, zero))
-        for i in range(n):
-            block[j * n + i] = i == j
+            store(block, j * n + top, where(lane_numbers(zero) == j - top, 1, zero))
     for k in range(n):
-        pivot, largest = k, abs(work[k * n + k])
+        # A branch that is seldom taken costs less than waiting for the search.
         for j in range(k + 1, n):
-            if abs(work[j * n + k]) > largest:
-                pivot, largest = j, abs(work[j * n + k])
-        scale = 1 / work[pivot * n + k]
-        for top in range(0, n, width):
-            left, right = load(work, pivot * n + top, zero), load(block, pivot * n + top, zero)
-            if pivot != k:
-                store(work, pivot * n + top, load(work, k * n + top, zero))
-                store(block, pivot * n + top, load(block, k * n + top, zero))
-            store(work, k * n + top, left * scale)
-            store(block, k * n + top, right * scale)
+            if abs(work[j * n + k]) > abs(work[k * n + k]):
+                for top in range(0, n, width):
+                    _swap(work, j * n + top, k * n + top, zero)
+                    _swap(block, j * n + top, k * n + top, zero)
+        scale = 1 / work[k * n + k]
+        for top in range(k * n, k * n + n, width):
+            store(work, top, load(work, top, zero) * scale)
+            store(block, top, load(block, top, zero) * scale)
         for j in range(n):
             if j != k:
                 multiple = work[j * n + k]
@@ -42,7 +56,7 @@ def _invert(block: Any, work: Any, n: int, width: int, zero: Any) -> None:
                     store(block, at, load(block, at, zero) - load(block, source, zero) * multiple)
 
 
-@inlined
+@subroutine
 def _add_row_sums(block: Any, columns: int, sums: Any, n: int, width: int, zero: Any) -> None:
     for top in range(0, n, width):
         total = load(sums, top, zero)
@@ -51,7 +65,7 @@ def _add_row_sums(block: Any, columns: int, sums: Any, n: int, width: int, zero:
         store(sums, top, total)
 
 
-@inlined
+@subroutine
 def _take_largest(sums: Any, n: int, width: int, zero: Any) -> Any:
     """Return the largest of the sums, or one that is not finite, and clear them."""
     largest = total = sums[0]

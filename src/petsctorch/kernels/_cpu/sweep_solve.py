@@ -1,6 +1,6 @@
 """The kernels that sweep through a sparse block triangle.
 
-A block's columns are vectors of `width` lanes: its whole height, or 1 in the kernels for any size.
+A block's columns are SIMD vectors; in the kernels for any size they are taken entry by entry.
 """
 
 from typing import Any
@@ -39,12 +39,22 @@ def coupling_operations(kind: int) -> tuple[Kernel, Kernel]:
     return inlined(entries), (inlined(scalar_times), inlined(diagonal_times), block_times)[kind]
 
 
+@inlined
+def _finish(own: Any, inverse: Any, rest: Any, n: int, top: int, zero: Any, add: bool) -> None:
+    before = load(own, top, zero) if add else zero
+    store(own, top, before + block_times(inverse, rest, n, top, zero))
+
+
 @specialised
 def sweep(working: str, stored: str, index_type: str, unrolled: int, kind: int) -> Kernel:
     """Build the kernel for out = (D + L)⁻¹ x and, `backward`, for out = (D + U)⁻¹ D out."""
     real, entry, index = (np.dtype(name).type for name in (working, stored, index_type))
     entries_of, times = coupling_operations(kind)
-    width = unrolled or 1
+    # Across a branch LLVM takes a vector apart unless its width is a power of two, and the next
+    # row then stalls on the pieces. So a column is such a vector and a tail.
+    width = 1 << unrolled.bit_length() >> 1 or 1
+    tail = max(0, unrolled - width)
+    tail_width = tail or 1
     far, line = (nbytes // np.dtype(stored).itemsize for nbytes in (_PREFETCH_BYTES, _LINE_BYTES))
     streams = unrolled > 2  # Smaller rows go by too fast for a prefetch each to pay.
 
@@ -61,7 +71,8 @@ def sweep(working: str, stored: str, index_type: str, unrolled: int, kind: int) 
         out_at: int,
     ) -> None:
         n = unrolled if unrolled else size
-        entries, zero, rest = entries_of(n), zeros(real, width), on_stack(n, real)
+        entries, rest = entries_of(n), on_stack(n, real)
+        zero, tail_zero = zeros(real, width), zeros(real, tail_width)
         starts, columns = pointer(starts_at, index), pointer(columns_at, index)
         couplings = shifted(pointer(couplings_at, entry), -starts[first] * entries)
         x, out = pointer(x_at, real), pointer(out_at, real)
@@ -73,23 +84,28 @@ def sweep(working: str, stored: str, index_type: str, unrolled: int, kind: int) 
                 for at in range(0, n * n, line):
                     prefetch(inverse, at + direction * far)
                 prefetch(out if backward else x, row * n + direction * (far >> 2))
-            for top in range(0, n, width):
-                total = zero if backward else load(x, row * n + top, zero)
+            given, own = shifted(x, row * n), shifted(out, row * n)
+            for top in range(0, n - tail, width):
+                total = zero if backward else load(given, top, zero)
+                tail_total = tail_zero if backward or not tail else load(given, width, tail_zero)
                 # The row that was solved last comes last, so that the others need not wait for it.
                 k = starts[row + 1] - 1 if backward else starts[row]
                 for _ in range(starts[row + 1] - starts[row]):
-                    block = shifted(couplings, k * entries)
+                    block, known = shifted(couplings, k * entries), shifted(out, columns[k] * n)
                     if streams and kind == FULL_KIND:
                         for at in range(0, entries, line):
                             prefetch(block, at + direction * far)
-                    total -= times(block, shifted(out, columns[k] * n), n, top, zero)
+                    total -= times(block, known, n, top, zero)
+                    if tail:
+                        tail_total -= times(block, known, n, width, tail_zero)
                     k += direction
                 store(rest, top, total)
-            for top in range(0, n, width):
-                solved = block_times(inverse, rest, n, top, zero)
-                if backward:
-                    solved += load(out, row * n + top, zero)
-                store(out, row * n + top, solved)
+                if tail:
+                    store(rest, width, tail_total)
+            for top in range(0, n - tail, width):
+                _finish(own, inverse, rest, n, top, zero, backward)
+            if tail:
+                _finish(own, inverse, rest, n, width, tail_zero, backward)
 
     return kernel
 

@@ -54,7 +54,7 @@ def find_pattern(index_type: str, unrolled_group: int) -> Kernel:
 
 @specialised
 def copy_values(
-    working: str, source_type: str, index_type: str, unrolled: int, unrolled_inner: int, kind: int
+    working: str, source_type: str, index_type: str, unrolled: int, unrolled_inner: int
 ) -> Kernel:
     """Build the kernel, which returns False as soon as a coupling is not of `kind`."""
     real, source, index = (np.dtype(name).type for name in (working, source_type, index_type))
@@ -63,6 +63,7 @@ def copy_values(
         count: int,
         size: int,
         any_inner: int,
+        kind: int,
         source_starts_at: int,
         source_columns_at: int,
         values_at: int,

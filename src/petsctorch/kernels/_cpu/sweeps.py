@@ -49,10 +49,11 @@ def split(starts: Tensor, columns: Tensor, values: Tensor, out: SplitRows) -> bo
     unrolled, inner = _unrolled_size(size, count), values.shape[1]
     types = _names(values, columns, out.pattern.columns)
     slots = out.pattern.columns.new_empty(count)
-    return copy_values(*types, unrolled, inner if unrolled else 0, out.kind)(
+    return copy_values(*types, unrolled, inner if unrolled else 0)(
         count,
         size,
         inner,
+        out.kind,
         *map(address, (starts, columns, values, *out.pattern, out.couplings, out.diagonal, slots)),
     )
 
