@@ -27,20 +27,22 @@ def sunlight(t: torch.Tensor) -> torch.Tensor:
     return 0.1 + 0.9 * torch.sin(math.pi * t / 12).clamp(min=0)
 
 
-def reaction(y: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
-    no, no2, o3, voc, ro2 = y.unbind(-1)
-    sun = sunlight(t)
+def chemistry(sun: Any, *concentrations: Any) -> list[Any]:
+    no, no2, o3, voc, ro2 = concentrations
     cycle = PHOTOLYSIS * sun * no2 - TITRATION * no * o3
     oxidation = OXIDATION * sun * voc
     conversion, termination = CONVERSION * ro2 * no, TERMINATION * ro2 * no2
-    rates = [
+    return [
         cycle - conversion,
         conversion - cycle - termination,
         cycle,
         -oxidation,
         oxidation - conversion - termination - ro2,
     ]
-    return torch.stack(rates, dim=-1)
+
+
+def reaction(y: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
+    return torch.stack(chemistry(sunlight(t), *y.unbind(-1)), dim=-1)
 
 
 def vertical_mixing(x: torch.Tensor) -> torch.Tensor:
