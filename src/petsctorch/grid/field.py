@@ -148,6 +148,13 @@ class Field:
                 np.array2string(np.diff(o), threshold=8) for o in (offsets, self._vec_offsets)
             )
             raise ValueError(f"the Vec's ranks own {found} entries, but the Field's own {wanted}")
+        if isinstance(dmda := vec.getDM(), PETSc.DMDA):
+            ranges = tuple(tuple(counts.tolist()) for counts in dmda.getOwnershipRanges())
+            if ranges != self.grid.ownership_ranges:
+                raise ValueError(
+                    f"the Vec's DMDA has ownership ranges {ranges}, "
+                    f"but the Field's grid has {self.grid.ownership_ranges}"
+                )
 
     @functools.cached_property
     def _vec_offsets(self) -> np.ndarray:

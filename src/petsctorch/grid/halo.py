@@ -39,6 +39,10 @@ class Pending(NamedTuple):
     requests: list[MPI.Request]
 
 
+# Requests keep their array alive, which MPI may write to even if an exchange is never ended.
+_in_flight: dict[int, list[MPI.Request]] = {}
+
+
 class Halo:
     """The plan of a ghost exchange, for any array of `shape` plus one trailing axis.
 
@@ -139,6 +143,7 @@ class Halo:
                 )
             for message, (sent, _) in zip(self.messages, datatypes, strict=True):
                 requests.append(comm.Isend((memory, 1, sent), message.rank, message.send_tag))
+            _in_flight[id(requests)] = requests
         return Pending(array, requests)
 
     def end(self, pending: Pending) -> None:
@@ -146,6 +151,7 @@ class Halo:
         array, requests = pending
         if requests:
             MPI.Request.Waitall(requests)
+            _in_flight.pop(id(requests), None)
         if self.wraps:
             for shape, run, strides, source, target in self._copies_for(array):
                 copied = np.ndarray(shape, run, array, source, strides)

@@ -2,8 +2,9 @@
 
 import atexit
 import copy
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,15 @@ class _Entry:
     def in_use(self) -> bool:
         return self.leased if self.exclusive else self.dmda.getRefCount() > 1
 
+    def abandon(self) -> None:
+        """Let go, on this rank alone: PETSc destroys a dropped object once all ranks have."""
+        ledger.forget(self, "dmdas")
+        self.dmda = PETSc.DMDA()
+
+
+def _total_bytes(entries: list[_Entry]) -> int:
+    return sum(entry.spec.estimated_bytes() for entry in entries)
+
 
 class DMDAPool:
     """The DMDAs cached on one communicator; `dmda_pool` returns it.
@@ -64,13 +74,14 @@ class DMDAPool:
 
     def statistics(self) -> PoolStatistics:
         """Return the counts since the pool began, and its size now. Not collective."""
+        entries = [entry for entry in self._entries if entry.dmda]
         return PoolStatistics(
             hits=self._hits,
             misses=self._misses,
             evictions=self._evictions,
-            dmdas=len(self._entries),
-            leased=sum(entry.leased for entry in self._entries),
-            nbytes=self._nbytes(),
+            dmdas=len(entries),
+            leased=sum(entry.leased for entry in entries),
+            nbytes=_total_bytes(entries),
             budget=self._budget,
         )
 
@@ -113,7 +124,12 @@ class DMDAPool:
 
     def _take(self, spec: DMDASpec, exclusive: bool) -> _Entry:
         for entry in reversed(self._entries):
-            if entry.spec == spec and entry.exclusive == exclusive and not entry.leased:
+            if (
+                entry.spec == spec
+                and entry.exclusive == exclusive
+                and not entry.leased
+                and entry.dmda
+            ):
                 self._hits += 1
                 self._entries.remove(entry)
                 break
@@ -140,44 +156,42 @@ class DMDAPool:
             yield copy.copy(entry.dmda)
         except BaseException:
             # The other ranks may not have raised, so nothing collective may run now.
-            self._forget([entry])
+            entry.abandon()
             raise
         entry.leased = False
-        if entry in self._entries:
+        if entry.dmda:  # Unless the pool was cleared meanwhile.
             # Solvers that were dropped must go first: their clean-up touches the DM.
             PETSc.garbage_cleanup(self._petsc_comm)
             if not self._comm.allreduce(reset(entry.dmda, spec), MPI.LAND):
                 self._drop([entry])
             self._make_room(0)
 
-    def _nbytes(self) -> int:
-        return sum(entry.spec.estimated_bytes() for entry in self._entries)
-
     def _make_room(self, needed: int) -> None:
-        excess = self._nbytes() + needed - self._budget
-        if excess <= 0 or not self._entries:
+        """Drop what any rank has abandoned, then evict until `needed` more bytes fit."""
+        if abandoned := self._on_any_rank(lambda entry: not entry.dmda):
+            self._drop(abandoned)
+        excess = _total_bytes(self._entries) + needed - self._budget
+        if excess <= 0:
             return
         PETSc.garbage_cleanup(self._petsc_comm)  # A dropped Vec holds its DMDA until then.
-        in_use = np.array([entry.in_use() for entry in self._entries])
-        self._comm.Allreduce(MPI.IN_PLACE, in_use, MPI.LOR)
-        evicted = []
-        for entry, busy in zip(self._entries, in_use, strict=True):
-            if excess > 0 and not busy:
+        busy, evicted = self._on_any_rank(_Entry.in_use), []
+        for entry in self._entries:
+            if excess > 0 and entry not in busy:
                 evicted.append(entry)
                 excess -= entry.spec.estimated_bytes()
         if evicted:
             self._evictions += len(evicted)
             self._drop(evicted)
 
-    def _forget(self, entries: list[_Entry]) -> None:
-        """Let go, on this rank alone: PETSc destroys a dropped object once all ranks have."""
-        self._entries = [entry for entry in self._entries if entry not in entries]
-        for entry in entries:
-            ledger.forget(entry, "dmdas")
-            entry.dmda = PETSc.DMDA()
+    def _on_any_rank(self, holds: Callable[[_Entry], bool]) -> list[_Entry]:
+        found = np.array([holds(entry) for entry in self._entries], bool)
+        self._comm.Allreduce(MPI.IN_PLACE, found, MPI.LOR)
+        return list(itertools.compress(self._entries, found))
 
     def _drop(self, entries: list[_Entry]) -> None:
-        self._forget(entries)
+        self._entries = [entry for entry in self._entries if entry not in entries]
+        for entry in entries:
+            entry.abandon()
         # The first pass frees dropped Vecs and solvers, which may leave more garbage.
         for _ in range(2):
             PETSc.garbage_cleanup(self._petsc_comm)
@@ -192,7 +206,8 @@ _pool_of = PerCommunicator(DMDAPool, DMDAPool._close)
 def _let_go_before_petsc_ends() -> None:
     # petsc4py's own exit handler runs after this one and destroys what was dropped.
     for pool in list(_live_pools):
-        pool._forget(list(pool._entries))
+        for entry in pool._entries:
+            entry.abandon()
 
 
 def dmda_pool(comm: Any = None) -> DMDAPool:

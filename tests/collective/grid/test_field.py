@@ -107,6 +107,9 @@ def test_a_vec_of_another_layout_is_refused_on_all_ranks(comm):
     for call in (field.to_vec, field.from_vec):
         with pytest.raises(ValueError, match="the Vec's ranks own"):
             call(vec)
+    transposed = pt.dmda(sizes=(1, 3 * comm.size), proc_sizes=(1, comm.size)).createGlobalVec()
+    with pytest.raises(ValueError, match="the Vec's DMDA has ownership ranges"):
+        field.from_vec(transposed)
     with pytest.raises(ValueError, match="nested"):
         field.from_vec(PETSc.Vec().createNest([field.to_vec()]))
 

@@ -223,6 +223,16 @@ def test_a_dmda_that_cannot_be_cleaned_is_not_reused(pool):
     da.restoreGlobalVec(work)
 
 
+def test_a_lease_collected_on_one_rank_keeps_the_ranks_in_step(pool, comm):
+    lease = pt.lease_dmda(**LINE)
+    lease.__enter__()
+    pool.set_budget(pool.statistics().nbytes)
+    if comm.rank == 0:
+        del lease
+    pt.dmda(**LINE)
+    assert (pool.statistics().dmdas, pool.statistics().leased) == (1, 0)
+
+
 def test_the_budget_evicts_the_oldest_that_no_rank_holds(pool, comm):
     def request(n):
         misses = pool.statistics().misses
