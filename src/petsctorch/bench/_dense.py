@@ -18,7 +18,7 @@ class Contest(NamedTuple):
     theirs: Callable[..., Any]
     tensors: tuple[Tensor, ...]
 
-    def rivals(self) -> dict[str, Callable[[], Any]]:
+    def rivals(self) -> dict[str, Callable[..., Any]]:
         return {
             "ours": partial(self.ours, *self.tensors),
             "torch": partial(self.theirs, *self.tensors),

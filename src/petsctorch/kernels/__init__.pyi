@@ -1,4 +1,5 @@
 from ._block_diagonal import BlockDiagonal as BlockDiagonal
+from ._block_tridiagonal import BlockTridiagonal as BlockTridiagonal
 from ._errors import SingularBlockError as SingularBlockError
 from ._estimate import MemoryEstimate as MemoryEstimate
 from ._estimate import estimate_memory as estimate_memory

@@ -26,7 +26,9 @@ def differentiable(case, dtype, function=None):
 def test_gradcheck(case, dtype):
     call, floats = differentiable(case, dtype)
     torch.manual_seed(0)
-    assert torch.autograd.gradcheck(call, floats, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        call, floats, fast_mode=True, check_forward_ad=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(call, floats, fast_mode=True)
 
 

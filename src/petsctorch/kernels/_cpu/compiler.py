@@ -16,6 +16,10 @@ _FAST_MATH = {"contract", "reassoc", "nsz"}
 
 # For helpers that kernels call: compiled into the caller, so its constants reach them.
 inlined = numba.njit(inline="always", error_model="numpy")
+# The same, but left to LLVM: a long kernel with many calls compiles several times faster.
+subroutine = numba.njit(  # type: ignore[call-overload]
+    forceinline=True, error_model="numpy", fastmath=_FAST_MATH, no_cpython_wrapper=True
+)
 
 
 def specialised(build: Callable[..., Kernel]) -> Callable[..., Kernel]:

@@ -1,6 +1,6 @@
 """Tell whether a call may skip torch's dispatcher, which costs more than a small batch does.
 
-These are the only private parts of torch that the functions use.
+The private parts of torch that the functions use are all here.
 """
 
 from collections.abc import Hashable, Sequence
@@ -18,10 +18,10 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 # Tensors with these keys are not simply the numbers at their address.
-_SPECIAL_KEYS = sum(
-    torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()  # type: ignore[arg-type]
-    for name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Batched", "Functionalize")
-)
+_SPECIAL_KEYS = 0
+for _name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Batched", "Functionalize"):
+    _key: Any = torch._C._parse_dispatch_key(_name)
+    _SPECIAL_KEYS |= torch._C.DispatchKeySet(_key).raw_repr()
 
 
 def is_intercepted(tensors: Sequence[Any]) -> bool:

@@ -1,5 +1,7 @@
 """Products of blocks."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,13 @@ def outer_sum(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     summed = [d for d in range(dims) if own[d] == 1]
     first = dims + 1 - len(summed)
     places = list(range(first, dims + 1))
-    left, right = (t.movedim(summed, places).flatten(first) for t in (left, right))
+    left, right = left.movedim(summed, places), right.movedim(summed, places)
+    # `flatten` would break autograd's batched gradients, which have no rule for it.
+    terms = math.prod(left.shape[first:])
+    left, right = (
+        left.reshape(*left.shape[:first], terms),
+        right.reshape(*right.shape[:first], terms),
+    )
     return bmm(left, right.mT).reshape(like.shape)
 
 
@@ -38,7 +46,8 @@ class _Bmm(Routine):
         require_broadcast(self.name, a, b)
 
     def size(self, a: Tensor, b: Tensor) -> int:
-        return max(*a.shape[-2:], b.shape[-1])
+        # BLAS catches up sooner on a matrix than on a vector.
+        return max(*a.shape[-2:], 4 * b.shape[-1] // 3)
 
     def results(self, a: Tensor, b: Tensor) -> tuple[Result, ...]:
         return applied_result(a, b, by_columns=False)
