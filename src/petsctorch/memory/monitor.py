@@ -14,9 +14,9 @@ import time
 from petsctorch.memory import probes
 from petsctorch.memory.journal import Journal
 
-SAMPLE_SECONDS = 0.025
+SAMPLE_SECONDS = 0.1
 _NOTABLE_CHANGE = 0.005
-_SHARE_OF_TIME_FOR_PSS = 0.002
+_SHARE_OF_TIME_FOR_PSS = 0.001
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG = 1
 
@@ -44,6 +44,13 @@ def _rss_and_peak(rank: int) -> tuple[int | None, int | None]:
         return None, None
 
 
+def _wait_unless_child_ends(seconds: float) -> None:
+    if sys.platform == "linux":
+        signal.sigtimedwait([signal.SIGCHLD], seconds)
+    else:
+        time.sleep(seconds)
+
+
 def monitor(rank: int, journal: Journal) -> int:
     """Sample the process until it ends; return its exit code, or minus its fatal signal."""
 
@@ -54,6 +61,8 @@ def monitor(rank: int, journal: Journal) -> int:
     # A terminal sends Ctrl-C to both processes.
     previous = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
     previous |= {number: signal.signal(number, forward) for number in _FORWARDED}
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    started = time.process_time()
     written = written_peak = shared_at = 0
     written_at = pss_seconds = 0.0
     while not (ended := os.wait4(rank, os.WNOHANG))[0]:
@@ -72,11 +81,12 @@ def monitor(rank: int, journal: Journal) -> int:
                 journal.write("shares", rss=rss, pss=pss, uss=uss)
                 shared_at = rss
                 pss_seconds += time.thread_time() - start
-        time.sleep(SAMPLE_SECONDS)
+        _wait_unless_child_ends(min(SAMPLE_SECONDS, now / 20 + 0.02))
 
     _, status, usage = ended
     code = os.waitstatus_to_exitcode(status)
-    journal.write("exit", code=code, peak_rss=probes.peak_in(usage), cost=time.process_time())
+    cost = time.process_time() - started
+    journal.write("exit", code=code, peak_rss=probes.peak_in(usage), cost=cost)
     for number, handler in previous.items():
         # A launcher that is ending the job leaves a moment to write the report.
         signal.signal(number, signal.SIG_IGN if code and number == signal.SIGTERM else handler)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from petsctorch.memory.imports import ImportAccount
@@ -67,6 +67,12 @@ class PetscWatch:
             from petsctorch.memory.petsc_heap import next_allocation
 
             self.first_allocation = next_allocation()
+
+    def is_making_dmda(self, frame: FrameType | None) -> bool:
+        """Say whether `frame` runs while a DMDA has its type but no data: a query would crash."""
+        while frame and frame.f_code is not PetscWatch._count_dmda.__code__:
+            frame = frame.f_back
+        return frame is not None
 
     def _count_dmda(self, dm: int) -> int:
         self.dmdas_made += 1

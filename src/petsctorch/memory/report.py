@@ -141,6 +141,11 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
     if ended is not None and kinds["census"]:
         sized = [record for record in sized if record["seconds"] < kinds["census"][-1]["seconds"]]
         sized.append(kinds["census"][-1])
+    elif sized and kinds["exit"]:
+        # A rank that set a new peak after its last sample died on the way up.
+        known = max(record.get("peak_rss") or record["rss"] for record in sized)
+        if (last := kinds["exit"][0])["peak_rss"] > 1.01 * known:
+            sized.append(last | {"rss": last["peak_rss"]})
     figures = _figures(records, kinds, sized)
     status, code = _status(kinds)
 

@@ -236,6 +236,46 @@ main()
     assert mib(report["ranks"][0]["fullest"], "numpy") == pytest.approx(64, rel=0.02)
 
 
+EVERY_MOMENT = """
+import sys
+from petsc4py import PETSc
+from petsctorch.memory import recorder
+
+recorder._GROWTH_FOR_CENSUS, recorder._SHARE_OF_TIME_FOR_CENSUSES = 0, 1e9
+
+class Shell:
+    def create(self, mat): pass
+    def destroy(self, mat): pass
+
+def function(snes, x, f):
+    x.copy(f)
+
+def jacobian(snes, x, J, P):
+    P.shift(1.0)
+
+sys.setprofile(lambda frame, event, _: event == "call" and recorder.active.census_if_fuller(frame))
+da = PETSc.DMDA().create((9, 9), dof=2, stencil_width=1)
+da.setUniformCoordinates()
+unfinished = [kind().create() for kind in (PETSc.Vec, PETSc.Mat, PETSc.DM, PETSc.KSP)]
+PETSc.Mat().createPython((4, 4), Shell()).destroy()
+snes = PETSc.SNES().create()
+snes.setDM(da)
+snes.setFunction(function)
+snes.setJacobian(jacobian)
+snes.getKSP().getPC().setType("fieldsplit")
+x = da.createGlobalVec()
+x.set(1.0)
+snes.solve(None, x)
+snes.destroy()
+sys.setprofile(None)
+"""
+
+
+def test_a_census_is_safe_within_any_callback(tmp_path):
+    _, report = report_of(tmp_path, EVERY_MOMENT, ranks=2)
+    assert not report["notes"] and report["ranks"][0]["dmdas_made"] >= 2
+
+
 def test_owners_explain_a_simulation_with_torch(tmp_path):
     command = ("petsctorch", "run", "gray-scott", "--cells", 256, "--end-time", 10)
     petsctorch("memory", "--json", "report.json", *command, cwd=tmp_path)
