@@ -21,6 +21,7 @@ from .solvers.block_ilu import BlockILU as BlockILU
 from .solvers.block_jacobi import BlockJacobi as BlockJacobi
 from .solvers.differentiable import NotConvergedError as NotConvergedError
 from .solvers.differentiable import solve_stencil as solve_stencil
+from .solvers.line import Line as Line
 from .solvers.low_rank import LowRank as LowRank
 from .solvers.operator_matrix import as_mat as as_mat
 from .solvers.stencil_matrix import StencilMatrix as StencilMatrix

@@ -69,7 +69,7 @@ class BlockILU(Preconditioner):
                 arrays = rows.starts, rows.columns, rows.values
                 self._factors.update_from_rows(*(array.to(like.device) for array in arrays))
             elif stencil is not None:
-                pieces = stencil._pieces
+                pieces = stencil.pieces
                 owned = [term for term in pieces.terms if term.source == 0]
                 self._factors.update_from_terms(owned, pieces.shapes[0])
         except SingularBlockError as error:

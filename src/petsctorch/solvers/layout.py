@@ -78,16 +78,13 @@ class Layout:
         return [first + step * at for at, points in enumerate(self.splits[axis]) if points]
 
     def numbers(self, coordinates: Sequence[Any]) -> np.ndarray:
-        """Return the block rows, shaped (nz, ny, nx), of the product of per-axis coordinates.
-
-        Coordinates beyond an edge wrap round.
-        """
+        """Return the block rows of points whose coordinates broadcast, and wrap round edges."""
         before: Any = 0  # the points of lower ranks
         inside: Any = 0
         box_points: Any = 1
         across = itertools.accumulate((1, *self.sizes), lambda a, b: a * b)
         for axis, (split, points_below) in enumerate(zip(self.splits, across, strict=False)):
-            at = (np.asarray(coordinates[axis], np.int64) % sum(split)).reshape(-1, *(1,) * axis)
+            at = coordinates[axis] % sum(split)
             stops = np.cumsum(split)
             owner = np.searchsorted(stops, at, side="right")
             extent = np.asarray(split)[owner]
@@ -97,8 +94,22 @@ class Layout:
             box_points = box_points * extent
         return before + inside
 
+    def coordinates(self, owned_points: np.ndarray | None = None) -> list[np.ndarray]:
+        """Return the global coordinates of some owned points, or as an open mesh those of all."""
+        if owned_points is None:
+            return open_mesh([range(*owned) for owned in self.ranges])
+        local = np.unravel_index(owned_points, self.shape)[::-1]
+        return [start + at for (start, _), at in zip(self.ranges, local, strict=True)]
+
     def describe_point(self, owned_point: int) -> str:
         """Return the global coordinates of an owned point, as text."""
-        local = np.unravel_index(owned_point, self.shape)[::-1]
-        at = ", ".join(str(start + i) for (start, _), i in zip(self.ranges, local, strict=True))
-        return f"({', '.join('xyz'[: len(local)])}) = ({at})"
+        at = [str(along[0]) for along in self.coordinates(np.array([owned_point]))]
+        return f"({', '.join('xyz'[: len(at)])}) = ({', '.join(at)})"
+
+
+def open_mesh(spans: Sequence[range]) -> list[np.ndarray]:
+    """Return (x, y, z) coordinates that broadcast to a box shaped (nz, ny, nx)."""
+    return [
+        np.arange(span.start, span.stop).reshape(-1, *(1,) * axis)
+        for axis, span in enumerate(spans)
+    ]

@@ -32,10 +32,10 @@ class Stencil:
         self.layout, self.dof, self.coefficients = layout, dof, coefficients
         self.shape = layout.shape
         self._centre = coefficients[(0,) * len(self.shape)]
-        self._pieces = Pieces(layout, coefficients)
-        self._shapes = [(*shape, dof) for shape in self._pieces.shapes]
+        self.pieces = Pieces(layout, coefficients)
+        self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
         self._kernels = pick("stencil", self._centre, dof)
-        self._plan = self._kernels.prepare(self._pieces.terms, self._shapes)
+        self._plan = self._kernels.prepare(self.pieces.terms, self._shapes)
         self._scatter: Any = None
         self._halo: Any = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
@@ -51,7 +51,7 @@ class Stencil:
         mat.setUp()
         self.layout.attach_to(mat)
         if mat.comm.size > 1:
-            points = self._pieces.halo_points().astype(PETSc.IntType)
+            points = self.pieces.halo_points().astype(PETSc.IntType)
             wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
             self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
             pattern = mat.createVecRight()
@@ -93,10 +93,10 @@ class Stencil:
 
     def to_aij(self, mat: PETSc.Mat, out: PETSc.Mat | None, owned_only: bool = False) -> PETSc.Mat:
         if out is None:
-            out = stencil_aij.preallocated(self._pieces, mat, owned_only=owned_only)
+            out = stencil_aij.preallocated(self.pieces, mat, owned_only=owned_only)
             out.setAttr(_PATTERN_ATTRIBUTE, self._pattern)
             (self.layout.owned_part() if owned_only else self.layout).attach_to(out)
-        stencil_aij.fill(out, self._pieces.terms, self.dof)
+        stencil_aij.fill(out, self.pieces.terms, self.dof)
         return out
 
     def can_refresh(self, aij: PETSc.Mat) -> bool:
@@ -106,7 +106,7 @@ class Stencil:
         sources = self._sources(right)
         rows = export(left, "r").view(self._shapes[0])
         gradients = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
-        for offset, term in zip(self._pieces.offsets, self._pieces.terms, strict=True):
+        for offset, term in zip(self.pieces.offsets, self.pieces.terms, strict=True):
             box = term.box(term.target)
             u, v = rows[box], sources[term.source][term.box(term.origin)]
             kind = term.coefficient.ndim - 3
@@ -189,7 +189,7 @@ class Stencil:
     @functools.cached_property
     def _transposed_plans(self) -> list[Any]:
         """A plan for each source, since the transpose writes where the product reads."""
-        terms = self._pieces.terms
+        terms = self.pieces.terms
         return [
             self._kernels.prepare([t.transposed() for t in terms if t.source == at], self._shapes)
             for at in range(len(self._shapes))
@@ -199,7 +199,7 @@ class Stencil:
         owned = [export(vec, mode).view(self._shapes[0])]
         if len(self._shapes) == 1:
             return owned
-        return owned + self._pieces.regions(export(self._halo, mode), self.dof)
+        return owned + self.pieces.regions(export(self._halo, mode), self.dof)
 
     def _sources(self, x: PETSc.Vec) -> list[torch.Tensor]:
         if self._scatter is not None:

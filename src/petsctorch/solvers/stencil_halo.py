@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from petsctorch.kernels._coefficients import Term, over_grid
-from petsctorch.solvers.layout import Layout
+from petsctorch.solvers.layout import Layout, open_mesh
 
 Offset = tuple[int, ...]
 
@@ -45,7 +45,7 @@ class Pieces:
 
     def source_points(self, source: int) -> np.ndarray:
         """Return the block row of each of a source's points, shaped (z, y, x)."""
-        return self._layout.numbers(self._sources[source]).reshape(self.shapes[source])
+        return self._layout.numbers(open_mesh(self._sources[source])).reshape(self.shapes[source])
 
     def halo_points(self) -> np.ndarray:
         """Return the block rows of all regions, one after another."""

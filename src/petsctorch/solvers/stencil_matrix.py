@@ -77,7 +77,9 @@ class StencilMatrix(PETSc.Mat):
 
     def convert(self, mat_type: Any = None, out: PETSc.Mat | None = None) -> PETSc.Mat:
         """Return a copy of another type, by way of AIJ; this matrix stays as it is. Collective."""
-        return self.to_aij().convert(mat_type, out)
+        converted = self.to_aij().convert(mat_type, out)
+        self._stencil.layout.attach_to(converted)
+        return converted
 
     def coefficient_gradients(
         self, left: PETSc.Vec, right: PETSc.Vec

@@ -1,0 +1,112 @@
+"""Read the blocks of grid lines from a stencil matrix, or from AIJ or BAIJ."""
+
+import numpy as np
+import torch
+from petsc4py import PETSc
+from torch import Tensor
+
+from petsctorch.bridge.mat import other_columns, owned_columns
+from petsctorch.kernels._coefficients import FULL_KIND, over_grid, promoted
+from petsctorch.kernels._cpu.sparse_lines import gather_line_blocks
+from petsctorch.kernels._cpu.threads import run_split
+from petsctorch.solvers.layout import Layout
+from petsctorch.solvers.stencil import stencil_of
+
+_SAMPLES = 1024
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+# Strengths this close count as equal, so that the sample, which follows the ranks, has no say.
+_TIE = 0.9
+
+
+def is_ring(layout: Layout, axis: int) -> bool:
+    """Say whether lines close on themselves; with one or two points they need no extra link."""
+    return layout.periodic[axis] and layout.sizes[axis] > 2
+
+
+class LineBlocks:
+    """A reader for one set-up, of a matrix with `size` rows at each point of `layout`."""
+
+    def __init__(self, mat: PETSc.Mat, layout: Layout, size: int) -> None:
+        self._mat, self._layout, self._size = mat, layout, size
+        self._stencil = stencil_of(mat)
+        self._full = False
+
+    def along(self, axis: int) -> list[Tensor]:
+        """Return the lower, diagonal and upper coefficients; they may share the matrix's memory."""
+        layout, stencil = self._layout, self._stencil
+        if stencil is None:
+            blocks = self._gather(np.arange(layout.points), self._targets(axis, None))
+            return [values.view(*layout.shape, *values.shape[1:]) for values in blocks]
+        offsets = (np.eye(len(layout.sizes), dtype=int)[axis] * shift for shift in (-1, 0, 1))
+        return [stencil.coupling(stencil.offsets_like(tuple(offset))) for offset in offsets]
+
+    def strongest_axis(self) -> int:
+        """Return the axis whose links have the largest mean magnitude in a sample. Collective."""
+        layout = self._layout
+        totals = np.zeros((2, len(layout.sizes)))
+        if layout.points > _SAMPLES:  # An irrational stride lines up with no axis.
+            points = (np.arange(_SAMPLES) * _GOLDEN_RATIO % 1 * layout.points).astype(np.int64)
+        else:
+            points = np.arange(layout.points)
+        for axis in range(len(layout.sizes) if len(points) else 0):
+            targets = self._targets(axis, points)
+            lower, _, upper = self._sample(axis, points, targets)
+            for values, linked in ((lower, targets[0] >= 0), (upper, targets[2] >= 0)):
+                magnitudes = np.nan_to_num(np.abs(values.numpy()[linked]), posinf=0)
+                totals[:, axis] += magnitudes.sum(), linked.sum()
+        weight = layout.points / max(len(points), 1)
+        magnitude, links = self._mat.comm.tompi4py().allreduce(totals * weight)
+        strengths = magnitude / np.maximum(links, 1)
+        return int(np.argmax(strengths >= _TIE * strengths.max()))
+
+    def _sample(self, axis: int, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        if self._stencil is None:
+            return self._gather(points, targets)
+        shape = self._layout.shape
+        places = tuple(map(torch.from_numpy, np.unravel_index(points, shape)))
+        sampled = (over_grid(values, shape)[places] for values in self.along(axis))
+        return [promoted(values, 1, FULL_KIND, self._size) for values in sampled]
+
+    def _targets(self, axis: int, points: np.ndarray | None) -> np.ndarray:
+        """Return (3, points): the block columns before, at and after each point; -1 for none."""
+        layout = self._layout
+        coordinates = layout.coordinates(points)
+        here = coordinates[axis]
+        targets = np.empty((3, *np.broadcast_shapes(*(c.shape for c in coordinates))), np.int64)
+        for target, shift in zip(targets, (-1, 0, 1), strict=True):
+            coordinates[axis] = at = here + shift
+            target[...] = layout.numbers(coordinates)
+            if not is_ring(layout, axis):
+                np.copyto(target, -1, where=(at < 0) | (at >= layout.sizes[axis]))
+        return targets.reshape(3, -1)
+
+    def _gather(self, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        n = self._size
+        widths = (n, n, n) if self._full else (1, n, 1)
+        lower, diagonal, upper = (np.zeros((len(points), n, w), PETSc.ScalarType) for w in widths)
+        needs_full = np.zeros(1, bool)
+        owned = owned_columns(self._mat)
+        if n % owned.block_size:
+            raise ValueError(f"BAIJ's block size {owned.block_size} does not divide a point's {n}")
+        for rows, column_map in filter(
+            None, [(owned, owned.columns.new_empty(0)), other_columns(self._mat)]
+        ):
+            run_split(
+                gather_line_blocks(),
+                len(points) if len(rows.columns) else 0,
+                2 * diagonal.nbytes,
+                points,
+                targets,
+                *(array.numpy() for array in (rows.starts, rows.columns, rows.values, column_map)),
+                self._mat.getOwnershipRange()[0],
+                lower,
+                diagonal,
+                upper,
+                needs_full,
+            )
+        if needs_full[0]:
+            self._full = True
+            return self._gather(points, targets)
+        if not self._full:
+            lower, upper = lower[..., 0], upper[..., 0]
+        return [torch.from_numpy(values) for values in (lower, diagonal, upper)]
