@@ -53,7 +53,7 @@ def fixed_point_scale(peak: Tensor) -> Tensor:
 
 def write_narrow(target: Tensor, values: Tensor, scale: Tensor | None) -> None:
     """Round `values`, which are overwritten, into `target`. Fixed point needs its `scale`."""
-    target.copy_(values if scale is None else values.div_(scale.to(values.dtype)).round_())
+    target.copy_(values if scale is None else values.mul_(1 / scale.to(values.dtype)).round_())
 
 
 def describe_storage(stored: torch.dtype) -> str:

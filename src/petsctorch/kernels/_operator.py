@@ -78,6 +78,10 @@ class Operator:
 
     def _track(self, *values: Tensor) -> None:
         """Note new values, and keep them if gradients must reach them."""
+        if forward_ad._current_level >= 0 and any(
+            forward_ad.unpack_dual(value).tangent is not None for value in values
+        ):
+            raise NotImplementedError("an operator's values have only reverse-mode derivatives")
         self._updates += 1
         wanted = torch.is_grad_enabled() and any(value.requires_grad for value in values)
         self._tracked = values if wanted else ()

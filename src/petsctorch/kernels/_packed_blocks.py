@@ -1,5 +1,7 @@
 """The packed blocks, inverses or factors of a block-diagonal matrix, filled a chunk at a time."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +19,7 @@ from petsctorch.kernels._narrow import (
 from petsctorch.kernels._tiles import Tiles, below_diagonal, deinterleave, interleave, lanes_for
 
 FACTORS = ("inverse", "lu", "cholesky")
+_STRETCH_ROWS = 1 << 18
 
 # `read(group, first, last)` returns those members of the group as (last - first, n, n). The
 # result is used before the next call, so a reader may reuse its buffer.
@@ -42,6 +45,7 @@ class PackedBlocks:
             for group in groups
             if group.blocks and group.size
         ]
+        self._schedule: list[tuple[Callable[..., None], Tiles]] = []
 
     @property
     def nbytes(self) -> int:
@@ -57,8 +61,11 @@ class PackedBlocks:
 
     def fill(self, read: Reader) -> list[int]:
         """Take new values, in the same storage unless formats change. Return the failed blocks."""
+        self._schedule = []
         with torch.no_grad():
-            return sorted(number for group in self._groups for number in group.fill(read))
+            failed = sorted(number for group in self._groups for number in group.fill(read))
+        self._schedule = self._scheduled()
+        return failed
 
     def read(self, group: Group, first: int, last: int) -> Tensor:
         """Be the Reader of blocks that are held unfactored."""
@@ -70,9 +77,24 @@ class PackedBlocks:
 
     def apply(self, x: Tensor, out: Tensor, transpose: bool) -> None:
         """Multiply by the blocks, or solve with the factors. Shapes are not checked."""
-        for group in self._groups:
-            for pool in group.pools.values():
-                group.apply(pool, x, out, transpose)
+        for apply, tiles in self._schedule:
+            apply(tiles, x, out, transpose)
+
+    def _scheduled(self) -> list[tuple[Callable[..., None], Tiles]]:
+        """Order the work. Blocks of different sizes share cache lines of the vectors, so on a CPU
+        each group takes its turn on one stretch of rows before any goes on to the next."""
+        pools = [(group.apply, pool) for group in self._groups for pool in group.pools.values()]
+        rows = sum(pool.count * pool.size for _, pool in pools)
+        stretches = rows // (_STRETCH_ROWS * torch.get_num_threads())
+        if len(self._groups) < 2 or stretches < 2 or not pools[0][1].values.is_cpu:
+            return pools
+        schedule = []
+        for stretch, (apply, pool) in itertools.product(range(stretches), pools):
+            first, last = (len(pool.values) * end // stretches for end in (stretch, stretch + 1))
+            if first < last:
+                count = min(last * pool.lanes, pool.count) - first * pool.lanes
+                schedule.append((apply, pool.section(first, count)))
+        return schedule
 
 
 class _PackedGroup:
@@ -142,7 +164,9 @@ class _PackedGroup:
                 self._allocate(wanted)
                 self._fill_narrow(read)
         mask = torch.cat(failed)
-        return self._group.numbers_of(mask.nonzero().flatten()).tolist() if mask.any() else []
+        if not mask.view(torch.uint8).max():  # Many times faster than any().
+            return []
+        return self._group.numbers_of(mask.nonzero().flatten()).tolist()
 
     def _fill_narrow(self, read: Reader) -> tuple[list[Tensor], Tensor]:
         """Round factors into the pools. Return the failures, and the format each tile needs."""
@@ -168,8 +192,7 @@ class _PackedGroup:
                 if self._form == "lu":
                     magnitudes.masked_fill_(below_diagonal(size, self._device), 0)
                 peak = magnitudes.amax(1)
-            worst = narrowest_safe(self._precision, self._dtype, peak, condition).amax(1)
-            wanted.append(worst.clamp_(min=self._narrowest).cpu())
+            wanted.append(self._formats_for(peak, condition))
             for index, pool in self.pools.items():
                 members: slice | Tensor = slice(None)
                 if self._formats is not None:
@@ -183,6 +206,13 @@ class _PackedGroup:
                     target.pivots.copy_(factors.pivots[members])
                 write_narrow(target.values, values, target.steps())
         return failed, torch.cat(wanted)
+
+    def _formats_for(self, peak: Tensor, condition: Tensor) -> Tensor:
+        """Return the narrowest format that suits all the blocks of each tile."""
+        choose = functools.partial(narrowest_safe, self._precision, self._dtype)
+        if choose(torch.stack(peak.aminmax()), condition.max()).any():
+            return choose(peak, condition).amax(1).clamp_(min=self._narrowest).cpu()
+        return torch.full((len(peak),), self._narrowest, dtype=torch.uint8, device="cpu")
 
     def _magnitudes(self, tiles: Tiles) -> tuple[Tensor, Tensor]:
         return self._measure(tiles.values.unflatten(1, (tiles.size, tiles.size)))

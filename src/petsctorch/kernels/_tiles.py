@@ -74,7 +74,7 @@ class Tiles:
         return sum(tensor.nbytes for tensor in held if tensor is not None)
 
     def section(self, first: int, count: int) -> "Tiles":
-        """Return a view of `count` blocks from tile `first` on, to write into."""
+        """Return a view of `count` blocks from tile `first` on."""
         tiles = slice(first, first - (-count // self.lanes))
         return replace(
             self,
@@ -82,7 +82,7 @@ class Tiles:
             values=self.values[tiles],
             scales=None if self.scales is None else self.scales[tiles],
             pivots=None if self.pivots is None else self.pivots[tiles],
-            starts=None,
+            starts=None if self.starts is None else self.starts[tiles],
         )
 
     def steps(self) -> Tensor | None:

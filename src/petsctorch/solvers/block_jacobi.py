@@ -1,6 +1,5 @@
 """The block Jacobi preconditioner, for many small blocks."""
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -65,6 +64,5 @@ class BlockJacobi(Preconditioner):
         self._factors.apply(x.T, out.T, transpose)
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
-        sizes = Counter({group.size: group.blocks for group in self._groups})
-        lines = describe_blocks(comm, sizes, self._factors.blocks_by_storage())
+        lines = describe_blocks(comm, self._groups, self._factors.blocks_by_storage())
         return [*lines, f"applied as {_APPLIED_AS[self._settings['factor']]}"]

@@ -57,7 +57,7 @@ class DiagonalBlocks:
     def __init__(
         self, mat: PETSc.Mat, name: str, settings: dict[str, Any], known: list[Group] | None
     ) -> None:
-        self.like = _like_vectors(mat)
+        self.like = like_vectors(mat)
         self._mat, self._size = mat, settings["block_size"]
         self._buffer = torch.empty(0, dtype=SCALAR)
         self._source: torch.Tensor | SparseRows | PackedBlocks
@@ -80,7 +80,7 @@ class DiagonalBlocks:
         else:
             self.groups = [self._equal_blocks(name)]
         needed = sum(group.blocks * group.size**2 for group in self.groups) * SCALAR.itemsize
-        if needed > psutil.virtual_memory().total and known is None:
+        if known is None and needed > psutil.virtual_memory().total:
             raise ValueError(
                 f"{name}'s blocks of up to {self.groups[-1].size} rows would take "
                 f"{needed / 2**30:.0f} GiB on rank {mat.comm.rank}, more than its node has"
@@ -136,10 +136,10 @@ def same_groups(these: Sequence[Group], those: Sequence[Group]) -> bool:
 
 
 def describe_blocks(
-    comm: MPI.Intracomm, sizes: Counter[int], storage: Counter[torch.dtype]
+    comm: MPI.Intracomm, groups: Sequence[Group], storage: Counter[torch.dtype]
 ) -> list[str]:
     """Return lines on the blocks of all ranks, and the formats they are kept in. Collective."""
-    sizes = comm.allreduce(+sizes)
+    sizes = comm.allreduce(Counter({group.size: group.blocks for group in groups if group.blocks}))
     if not sizes:
         return ["no blocks"]
     span = f"size {min(sizes)}" if len(sizes) == 1 else f"sizes {min(sizes)} to {max(sizes)}"
@@ -148,7 +148,8 @@ def describe_blocks(
     return [f"{sizes.total()} blocks of {span}", f"blocks stored: {shares}"]
 
 
-def _like_vectors(mat: PETSc.Mat) -> torch.Tensor:
+def like_vectors(mat: PETSc.Mat) -> torch.Tensor:
+    """Return an empty tensor with the dtype and device of the Mat's vectors. Collective."""
     if mat.getVecType() in ("standard", "seq", "mpi"):
         return torch.empty(0, dtype=SCALAR, device="cpu")
     vec = mat.createVecLeft()

@@ -8,6 +8,7 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.kernels._block_layout import Group
 from petsctorch.kernels._compression import diagonal_plus_low_rank
 from petsctorch.kernels._low_rank import LowRankBlockDiagonal
 from petsctorch.kernels._packed_low_rank import FAULT, PackedLowRank, Piece
@@ -111,7 +112,7 @@ class LowRank(Preconditioner):
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         sizes, ranks, storage = map(self._factors.blocks_by, ("size", "rank", "storage"))
-        lines = describe_blocks(comm, sizes, storage)
+        lines = describe_blocks(comm, [Group(*item) for item in sizes.items()], storage)
         if ranks := comm.allreduce(ranks):
             mean = sum(rank * count for rank, count in ranks.items()) / ranks.total()
             source = "supplied" if self._supplied else "compressed from the matrix"

@@ -44,6 +44,19 @@ def test_pivots_where_the_diagonal_is_not_even_stored(factor):
     assert_solves_with(set_up(distributed(dense, 3), factor=factor), dense, [3] * 7)
 
 
+@pytest.mark.parametrize("kind", ["aij", "baij"])
+def test_many_blocks_take_the_unrolled_kernels(comm, kind):
+    da = PETSc.DMDA().create((1100 * comm.size + 1,), dof=2, stencil_width=1)
+    da.setMatType(kind)
+    mat, random = da.createMatrix(), np.random.default_rng(comm.rank)
+    for cell in range(*da.getRanges()[0]):
+        mat.setValuesBlocked(cell, cell, random.random(4) + np.array([0, 3, 3, 0]))
+    mat.assemble()
+    x = np.sin(np.arange(mat.size[0]))
+    expected = applied(set_up(mat, "pbjacobi"), x)
+    np.testing.assert_allclose(applied(set_up(mat), x), expected, atol=1e-14)
+
+
 def test_cholesky_takes_half_the_storage_and_needs_positive_definite_blocks():
     dense = block_sparse(48, 6)
     dense += dense.T

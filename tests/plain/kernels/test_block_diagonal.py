@@ -96,6 +96,19 @@ def test_mixed_sizes_act_as_the_dense_matrix(factor, sizes):
     assert_acts_as(operator, torch.block_diag(*blocks), x)
 
 
+def test_a_long_mixed_stack_is_applied_a_stretch_of_rows_at_a_time():
+    sizes = 9 + (torch.rand(120_000) < 0.4)
+    # Each block is the identity plus 1 / n in every entry.
+    owner = torch.repeat_interleave(sizes)
+    block_of = {n: (torch.eye(n, dtype=torch.float64) + 1 / n).flatten() for n in (9, 10)}
+    entries = torch.cat([block_of[n] for n in sizes.tolist()])
+    x = torch.randn(len(owner), dtype=torch.float64)
+    means = x.new_zeros(len(sizes)).index_add_(0, owner, x) / sizes
+    expected = x + means[owner]
+    operator = BlockDiagonal(entries, sizes=sizes, factor=None)
+    torch.testing.assert_close(operator.multiply(x, out=x), expected)
+
+
 def test_mixed_sizes_are_not_padded_to_the_largest():
     blocks = [*good_blocks(4000, 4), good_blocks(1, 200)[0]]
     operator = BlockDiagonal(blocks, factor="inverse", keep_blocks=False)
@@ -258,6 +271,12 @@ def test_function_transforms_and_compile():
         b
     ).backward()
     torch.testing.assert_close(b.grad, inverse.sum(0))
+
+
+def test_a_forward_derivative_of_the_blocks_is_refused_not_dropped():
+    blocks, forward_ad = good_blocks(2, 2), torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="reverse-mode"):
+        BlockDiagonal(forward_ad.make_dual(blocks, blocks))
 
 
 def test_an_update_before_the_backward_pass_is_refused():

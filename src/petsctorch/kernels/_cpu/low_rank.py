@@ -51,7 +51,7 @@ def apply(tiles: LowRankTiles, x: Tensor, out: Tensor, solve: bool, transpose: b
 @specialised
 def _apply_low_rank(working: str, stored: str, start_type: str, lanes: int) -> Kernel:
     real, entry, start = (np.dtype(name).type for name in (working, stored, start_type))
-    dot, add_multiple = row_operations(stored, lanes)
+    dot, add_multiple = row_operations(lanes)
 
     def kernel(
         first: int,
@@ -87,9 +87,9 @@ def _apply_low_rank(working: str, stored: str, start_type: str, lanes: int) -> K
                 x = shifted(pointer(x_at, real), column * x_column_stride)
                 out = shifted(pointer(out_at, real), column * out_column_stride)
                 for i in range(n):
-                    # Where the blocks are neighbours, these are the next tile's rows.
+                    # Where the blocks are neighbours, these are the rows that are needed next.
                     prefetch(x, (starts[0] + (n + i) * lanes) * x_stride)
-                    prefetch(out, (starts[0] + (n + i) * lanes) * out_stride)
+                    prefetch(out, (starts[0] + i * lanes) * out_stride)
                     value = gather(shifted(x, i * x_stride), rows * x_stride)
                     d = load(diagonal, i * lanes, zero) if diagonal_at else zero
                     store(v, i * lanes, value / d if solve else value)
@@ -100,7 +100,6 @@ def _apply_low_rank(working: str, stored: str, start_type: str, lanes: int) -> K
                     weight = zero
                     for j in range(rank):
                         place = (j * rank + k if transpose else k * rank + j) * lanes
-                        prefetch(core, rank * rank * lanes + place)
                         weight += load(core, place, zero) * load(projected, j * lanes, zero)
                     add_multiple(shifted(left, k * n * lanes), y, 0, n, weight)
                 for i in range(n):

@@ -11,7 +11,7 @@ from petsctorch.kernels._cpu.lanes import pointer, prefetch, shifted
 from petsctorch.kernels._cpu.threads import run_split
 from petsctorch.kernels._cpu.tiles import TYPE_NAMES, address, unrolled_size
 
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 32
 
 
 def read(starts: Tensor, columns: Tensor, values: Tensor, rows: Tensor | int, out: Tensor) -> None:
@@ -95,9 +95,10 @@ def _read_blocks(layout: str, scalar_type: str, index_type: str, unrolled: int) 
                 guess, end = place - starts[row], starts[row + 1]
                 # The hardware does not foresee a walk that skips most of each row.
                 ahead = starts[min(row + _ROWS_AHEAD, stored_rows)] + guess
-                prefetch(columns, ahead)
-                for j in range(0, (n * n if aligned else n) + line - 1, line):
+                length = n * n if aligned else n
+                for j in range(0, length - line // 2, line):
                     prefetch(values, ahead * b * b + j)
+                prefetch(values, ahead * b * b + length - 1)
                 if aligned:
                     present = place < end and columns[place] == row
                     for k in range(n):

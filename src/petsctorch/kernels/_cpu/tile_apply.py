@@ -1,4 +1,7 @@
-"""The kernel that applies packed tiles to vectors, one block in each SIMD lane."""
+"""The kernel that applies packed tiles to vectors, one block in each SIMD lane.
+
+It reads the tiles strictly in order. Software prefetching then only disturbs the hardware's own.
+"""
 
 from typing import Any
 
@@ -11,7 +14,6 @@ from petsctorch.kernels._cpu.lanes import (
     load,
     on_stack,
     pointer,
-    prefetch,
     scatter,
     shifted,
     store,
@@ -20,43 +22,17 @@ from petsctorch.kernels._cpu.lanes import (
 )
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
 
-_PREFETCH_BYTES = 1024
 
-
-@inlined
-def two_streams(step: int, first: int, last: int) -> int:
-    """Visit both halves of a range in turn: one core draws more from memory in two streams."""
-    return first + (step >> 1) + (step & 1) * ((last - first + 1) >> 1)
-
-
-@inlined
-def first_rows(
-    starts: Any, indexed: bool, tile: int, count: int, size: int, lanes: int, like: Any
-) -> Any:
-    """Return the first row of each block of a tile. Padding repeats the last block."""
-    lane = lane_numbers(like)
-    if indexed:
-        return load(starts, tile * lanes, lane)
-    last = count - 1 - tile * lanes
-    return where(lane > last, last, lane) * size + tile * lanes * size
-
-
-def row_operations(stored: str, lanes: int) -> tuple[Kernel, Kernel]:
+def row_operations(lanes: int) -> tuple[Kernel, Kernel]:
     """Return inlined `dot` and `add_multiple` over entries `first` to `last` of a stored row."""
-    # A prefetch would stop LLVM from vectorising along the row of a single block.
-    ahead = _PREFETCH_BYTES // np.dtype(stored).itemsize if lanes > 1 else 0
 
     def dot(row: Any, vector: Any, first: int, last: int, total: Any) -> Any:
         for j in range(first, last):
-            if ahead:
-                prefetch(row, j * lanes + ahead)
             total += load(row, j * lanes, total) * load(vector, j * lanes, total)
         return total
 
     def add_multiple(row: Any, vector: Any, first: int, last: int, factor: Any) -> None:
         for j in range(first, last):
-            if ahead:
-                prefetch(row, j * lanes + ahead)
             term = load(row, j * lanes, factor) * factor
             store(vector, j * lanes, load(vector, j * lanes, factor) + term)
 
@@ -65,12 +41,11 @@ def row_operations(stored: str, lanes: int) -> tuple[Kernel, Kernel]:
 
 def _tile_operation(form: str, transpose: bool, stored: str, lanes: int) -> Kernel:
     """Return `operation(n, tile, v, y, zero)`, which maps `v` to `y` and may overwrite `v`."""
-    dot, add_multiple = row_operations(stored, lanes)
+    dot, add_multiple = row_operations(lanes)
     lower_step = 1 / FIXED_POINT_ONE if stored == "int16" else 1.0
 
     def product(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
-        for i in range(n):
-            store(y, i * lanes, dot(shifted(tile, i * n * lanes), v, 0, n, zero))
+        """Left to the kernel, which writes out each row before LLVM can reorder the reads."""
 
     def product_transposed(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
         for i in range(n):
@@ -125,14 +100,18 @@ def apply_tiles(
     unrolled_size: int,
     plain_vectors: bool,
 ) -> Kernel:
-    """Build the kernel. `plain_vectors` promises one contiguous vector and no `starts`."""
+    """Build the kernel.
+
+    `plain_vectors` promises one contiguous vector, no `starts` and no partial tile, so that the
+    gathers become shuffles.
+    """
     real, entry, start, pivot = (
         np.dtype(name).type for name in (working, stored, start_type, pivot_type)
     )
     operation = _tile_operation(form, transpose, stored, lanes)
     scaled, solves, triangular = stored == "int16", form != "product", form == "cholesky"
+    dot, by_rows = row_operations(lanes)[0], form == "product" and not transpose
     permutes_x, permutes_out = form == "lu" and not transpose, form == "lu" and transpose
-    ahead = _PREFETCH_BYTES // 2 // np.dtype(working).itemsize
 
     def kernel(
         first: int,
@@ -157,25 +136,25 @@ def apply_tiles(
             columns, x_stride, out_stride, starts_at = 1, 1, 1, 0
         entries = n * (n + 1) >> 1 if triangular else n * n
         zero = zeros(real, lanes)
-        for step in range(last - first):
-            tile = two_streams(step, first, last)
+        lane = lane_numbers(zero)
+        for tile in range(first, last):
             values = shifted(pointer(values_at, entry), tile * entries * lanes)
             pivots = shifted(pointer(pivots_at, pivot), tile * n * lanes)
-            rows = first_rows(
-                pointer(starts_at, start), starts_at != 0, tile, count, n, lanes, zero
-            )
+            rows, final = lane, count - 1 - tile * lanes
+            if not plain_vectors:  # Padding repeats the last block.
+                rows = where(lane > final, final, lane)
+            rows, base = rows * n, tile * lanes * n
+            if starts_at:
+                rows, base = load(pointer(starts_at, start), tile * lanes, lane), 0
             scale = zero + 1
             if scaled:
                 scale = load(pointer(scales_at, np.float32), tile * lanes, zero)
                 if solves:
                     scale = (zero + 1) / scale
             for column in range(columns):
-                x = shifted(pointer(x_at, real), column * x_column_stride)
-                out = shifted(pointer(out_at, real), column * out_column_stride)
+                x = shifted(pointer(x_at, real), base * x_stride + column * x_column_stride)
+                out = shifted(pointer(out_at, real), base * out_stride + column * out_column_stride)
                 for i in range(n):
-                    if plain_vectors:
-                        prefetch(x, (tile * n + i) * lanes + ahead)
-                        prefetch(out, (tile * n + i) * lanes + ahead)
                     if permutes_x:
                         value = gather(x, (rows + load(pivots, i * lanes, rows)) * x_stride)
                     else:
@@ -183,7 +162,10 @@ def apply_tiles(
                     store(v, i * lanes, value * scale if scaled and triangular else value)
                 operation(n, values, v, y, zero)
                 for i in range(n):
-                    value = load(y, i * lanes, zero) * scale
+                    if by_rows:
+                        value = dot(shifted(values, i * n * lanes), v, 0, n, zero) * scale
+                    else:
+                        value = load(y, i * lanes, zero) * scale
                     if permutes_out:
                         scatter(out, (rows + load(pivots, i * lanes, rows)) * out_stride, value)
                     else:

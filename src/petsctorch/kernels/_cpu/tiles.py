@@ -71,8 +71,7 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
     if lanes == 1 and columns > 4 and values.dtype == x.dtype:
         plain.apply(tiles, x, out, transpose)  # Matrix-matrix BLAS.
         return
-    unrolled = unrolled_size(tiles.size, tiles.count)
-    kernel = apply_tiles(
+    variant = (
         tiles.form,
         transpose and tiles.form != "cholesky",
         TYPE_NAMES[x.dtype],
@@ -80,20 +79,13 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
         "int32" if starts is None else TYPE_NAMES[starts.dtype],
         "uint8" if pivots is None else TYPE_NAMES[pivots.dtype],
         lanes,
-        unrolled,
-        unrolled > 0 and starts is None and columns == x_stride == out_stride == 1,
     )
-    run_split(
-        kernel,
-        count,
-        values.nbytes * columns,
-        tiles.size,
-        tiles.count,
-        values.data_ptr(),
-        address(tiles.scales),
-        address(pivots),
-        address(starts),
-        x.data_ptr(),
-        out.data_ptr(),
-        *layout,
-    )
+    addresses = map(address, (values, tiles.scales, pivots, starts, x, out))
+    arguments = (tiles.size, tiles.count, *addresses, *layout)
+    unrolled = unrolled_size(tiles.size, tiles.count)
+    plain_vectors = unrolled > 0 and starts is None and columns == x_stride == out_stride == 1
+    if plain_vectors and tiles.count % lanes:
+        count -= 1
+        apply_tiles(*variant, 0, False)(count, count + 1, *arguments)
+    kernel = apply_tiles(*variant, unrolled, plain_vectors)
+    run_split(kernel, count, values.nbytes * columns, *arguments)
