@@ -5,9 +5,10 @@ functions: `_torch/lu.py` always, `_cpu/lu.py` and `_triton/lu.py` where the tab
 """
 
 import functools
-import importlib.util
+import importlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -28,17 +29,17 @@ class Row(NamedTuple):
 
 
 TABLE: dict[str, Row] = {
-    "cholesky": Row(numba=32),
-    "inverse": Row(numba=32),
-    "lines": Row(numba=48),
-    "lu": Row(numba=32),
-    "product": Row(numba=16),
-    "stencil": Row(numba=ANY_SIZE),
+    "cholesky": Row(numba=32, triton=32),
+    "inverse": Row(numba=32, triton=32),
+    "lines": Row(numba=48, triton=32),
+    "lu": Row(numba=32, triton=32),
+    "product": Row(numba=16, triton=16),
+    "stencil": Row(numba=ANY_SIZE, triton=32),
     "sparse_blocks": Row(numba=ANY_SIZE),
-    "sweeps": Row(numba=ANY_SIZE),
-    "low_rank": Row(numba=ANY_SIZE),
-    "tiles": Row(numba=ANY_SIZE),
-    "triangular": Row(numba=32),
+    "sweeps": Row(numba=ANY_SIZE, triton=32),
+    "low_rank": Row(numba=ANY_SIZE, triton=ANY_SIZE),
+    "tiles": Row(numba=ANY_SIZE, triton=32),
+    "triangular": Row(numba=32, triton=32),
 }
 
 
@@ -83,7 +84,24 @@ def _known(backend: str | None) -> str | None:
 
 @functools.cache
 def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    try:
+        importlib.import_module("petsctorch.kernels._triton.launch")
+    except Exception as error:  # A broken installation can raise anything.
+        warn_without_triton(f"{error}; Triton comes with the extra petsctorch[gpu]")
+        return False
+    return True
+
+
+def warn_without_triton(reason: str) -> None:
+    """Say that plain torch stands in for a Triton kernel, once in a process."""
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(
+            f"petsctorch runs plain torch, which is slower, where Triton fails: {reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 @functools.cache
@@ -91,4 +109,5 @@ def _module(backend: str, family: str) -> Any:
     return importlib.import_module(f"petsctorch.kernels.{_FOLDERS[backend]}.{family}")
 
 
+_warned = False
 _forced = _known(os.environ.get("PETSCTORCH_KERNELS") or None)
