@@ -18,7 +18,14 @@ from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._narrow import ADAPTIVE_TOLERANCE, narrowest_safe, storage_dtypes
 from petsctorch.kernels._row_order import RowOrder
-from petsctorch.kernels._split_rows import Pattern, Segment, SplitRows, split_stencil, unfilled
+from petsctorch.kernels._split_rows import (
+    Pattern,
+    Segment,
+    SplitRows,
+    add_to_diagonal,
+    split_stencil,
+    unfilled,
+)
 from petsctorch.kernels._tiles import allocate
 
 # Rows choose their storage in groups. Each change of dtype costs a sweep another call.
@@ -29,15 +36,24 @@ _LEAST_GROUP_ROWS = 16
 class SparseFactors:
     """The factors of matrices that share one pattern of blocks of `size`.
 
+    `modified` is the share of the dropped entries that ILU(0) adds to their row's diagonal block.
     An update raises SingularBlockError for the first block row that is singular or not finite.
     """
 
     def __init__(
-        self, size: int, like: Tensor, *, incomplete: bool, colours: bool, precision: str
+        self,
+        size: int,
+        like: Tensor,
+        *,
+        incomplete: bool,
+        colours: bool,
+        precision: str,
+        modified: float = 0,
     ) -> None:
         self.size = size
         self.kind = SCALAR_KIND
         self._incomplete, self._colours, self._precision = incomplete, colours, precision
+        self._modified = modified
         self._kernels = pick("sweeps", like, size)
         self._pattern: Pattern | None = None
         self._order: RowOrder | None = None
@@ -46,8 +62,13 @@ class SparseFactors:
         self._plan: Any = None
         self._work = like.new_empty(0)
 
-    def update_from_rows(self, starts: Tensor, columns: Tensor, values: Tensor) -> None:
-        """Factor compressed rows of (count, s, s) blocks stored by columns; s divides `size`."""
+    def update_from_rows(
+        self, starts: Tensor, columns: Tensor, values: Tensor, outside: Sequence[Tensor] = ()
+    ) -> None:
+        """Factor compressed rows of (count, s, s) blocks stored by columns; s divides `size`.
+
+        `outside` is three such arrays for other ranks' columns, which only `modified` uses.
+        """
 
         def read(kind: int, spare: SplitRows | None) -> SplitRows:
             if self._pattern is None:
@@ -58,22 +79,30 @@ class SparseFactors:
             while True:
                 rows = unfilled(self._pattern, self.size, kind, values, spare)
                 if self._kernels.split(starts, columns, values, rows):
-                    return rows
+                    break
                 kind += 1
+            if outside and self._modified:
+                add_to_diagonal(rows.diagonal, *outside, self._modified)
+            return rows
 
         self._update(read)
 
     def update_from_terms(self, terms: Sequence[Term], shape: tuple[int, ...]) -> None:
-        """Factor the stencil of terms that read and write one (z, y, x) array of blocks."""
+        """Factor the stencil of terms on a (z, y, x) array of blocks, which is their source 0."""
+        terms = [
+            Term(self._modified * t.coefficient, t.target, 0, t.target) if t.source else t
+            for t in terms
+            if self._modified or not t.source
+        ]
         self._update(lambda kind, spare: split_stencil(terms, shape, self.size, kind, spare))
 
     def _update(self, read: Callable[[int, SplitRows | None], SplitRows]) -> None:
         spare, self._wide, self._plan, self._segments = self._wide, None, None, []
         rows = self._ordered(read(self.kind, spare))
-        sizes = self._kernels.factor(rows, self._edges, self._incomplete)
+        sizes = self._kernels.factor(rows, self._edges, self._incomplete, self._modified)
         if sizes is None:  # The elimination reaches the couplings, and fills them.
             rows = self._ordered(read(FULL_KIND, None))
-            sizes = self._kernels.factor(rows, self._edges, self._incomplete)
+            sizes = self._kernels.factor(rows, self._edges, self._incomplete, self._modified)
         self.kind = rows.kind
         peak, condition = sizes
         if len(condition) and not condition.max().isfinite():
@@ -99,7 +128,9 @@ class SparseFactors:
         plan = self._kernels.prepare(rows.pattern, wide, self._edges, rows.diagonal.dtype)
         if segments := self._narrowed(rows, peak, condition):
             narrow = self._kernels.prepare(rows.pattern, segments, self._edges, rows.diagonal.dtype)
-            if self._precision != "adaptive" or self._agree(narrow, plan, rows.diagonal):
+            if rounding_is_harmless(
+                self._precision, self._kernels.solve, narrow, plan, rows.diagonal
+            ):
                 self._segments, self._plan = segments, narrow
                 return
         self._segments, self._plan = wide, plan
@@ -109,11 +140,9 @@ class SparseFactors:
         """Return copies of the factors, narrow where that is safe; none if it is safe nowhere."""
         dtype, count = rows.diagonal.dtype, len(peak)
         narrow = storage_dtypes("single", dtype)[0]
-        if self._precision == "full" or narrow == dtype or not count:
+        if self._precision == "full" or not count:
             return []
-        # A sweep passes errors on from row to row, so 16 bits are never offered.
-        choices = storage_dtypes(self._precision, dtype)
-        unsafe = narrowest_safe(self._precision, dtype, peak, condition) == len(choices) - 1
+        unsafe = must_stay_wide(self._precision, dtype, peak, condition)
         step = max(_LEAST_GROUP_ROWS, -(-count // _MOST_GROUPS))
         stays_wide = torch.nn.functional.pad(unsafe, (0, -count % step)).view(-1, step).any(1)
         if stays_wide.all():
@@ -129,13 +158,6 @@ class SparseFactors:
             segments.append(Segment(first, last, inverses, (lower, upper)))
             first = last
         return segments
-
-    def _agree(self, narrow: Any, wide: Any, like: Tensor) -> bool:
-        """Try both plans on a smooth vector, on which errors add up along the sweep."""
-        x, rounded, exact = allocate((3, len(like) * self.size), like.dtype, like.device)
-        self._kernels.solve(narrow, x.fill_(1), rounded, False)
-        self._kernels.solve(wide, x, exact, False)
-        return bool(rounded.sub_(exact).norm() <= ADAPTIVE_TOLERANCE * exact.norm())
 
     def solve(self, x: Tensor, out: Tensor, transpose: bool) -> None:
         """Write M⁻¹ x, or M⁻ᵀ x, into `out`. Both are flat and contiguous, and may be one."""
@@ -163,6 +185,25 @@ class SparseFactors:
         parts: list[Any] = [self._pattern, self._order, self._work]
         parts += [part for s in self._segments for part in (s.inverses, *s.triangles)]
         return sum(part.nbytes for part in parts if part is not None)
+
+
+def must_stay_wide(precision: str, dtype: torch.dtype, peak: Tensor, condition: Tensor) -> Tensor:
+    """Say where single precision is unsafe. Errors pass from row to row, so 16 bits always are."""
+    widest = len(storage_dtypes(precision, dtype)) - 1
+    is_single = storage_dtypes("single", dtype)[0] == dtype
+    return (narrowest_safe(precision, dtype, peak, condition) == widest) | is_single
+
+
+def rounding_is_harmless(
+    precision: str, solve: Callable[..., None], narrow: Any, wide: Any, blocks: Tensor
+) -> bool:
+    """Under "adaptive", try two plans on a smooth vector, on which errors add up along a sweep."""
+    if precision != "adaptive":
+        return True
+    x, rounded, exact = allocate((3, len(blocks) * blocks.shape[1]), blocks.dtype, blocks.device)
+    solve(narrow, x.fill_(1), rounded, False)
+    solve(wide, x, exact, False)
+    return bool(rounded.sub_(exact).norm() <= ADAPTIVE_TOLERANCE * exact.norm())
 
 
 def _segment(rows: SplitRows, first: int, last: int) -> Segment:

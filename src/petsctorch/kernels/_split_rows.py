@@ -82,6 +82,18 @@ def unfilled(
     return SplitRows(pattern, couplings, diagonal)
 
 
+def add_to_diagonal(
+    diagonal: Tensor, starts: Tensor, columns: Tensor, values: Tensor, weight: float
+) -> None:
+    """Add `weight` of each block of some compressed rows to its row's diagonal block."""
+    inner = values.shape[1]
+    group = diagonal.shape[1] // inner
+    rows = torch.repeat_interleave(starts.diff().long())
+    parts = diagonal.view(-1, group, inner, group, inner).transpose(2, 3)
+    places = rows // group, columns.long() % group, rows % group
+    parts.index_put_(places, weight * values, accumulate=True)
+
+
 def split_stencil(
     terms: Sequence[Term],
     shape: tuple[int, ...],

@@ -1,5 +1,7 @@
 """Block ILU(0) and symmetric block Gauss-Seidel, on each rank's own rows and columns."""
 
+import contextlib
+import functools
 from collections import Counter
 from typing import Any
 
@@ -7,25 +9,46 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.bridge.mat import owned_columns, with_sparse_rows
+from petsctorch.bridge.mat import other_columns, owned_columns, with_sparse_rows
 from petsctorch.kernels._block_layout import Group
+from petsctorch.kernels._cpu.star_sweeps import NOTHING, OTHER_RANK, WRAP
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._sparse_factors import SparseFactors
+from petsctorch.kernels._star_factors import StarFactors
 from petsctorch.solvers.base import Breakdown, Preconditioner
 from petsctorch.solvers.diagonal_blocks import describe_blocks, like_vectors
+from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.options import Option, one_of, positive_integer
-from petsctorch.solvers.stencil import stencil_of
+from petsctorch.solvers.stencil import Stencil, stencil_of
 
 _LARGEST_BLOCK = 512
 _METHODS = {"ilu": "block ILU(0)", "gauss_seidel": "symmetric block Gauss-Seidel"}
 _COUPLINGS = ("multiples of the identity", "diagonals", "full blocks")
 
 
+def _share(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise ValueError("a number from 0 to 1")
+
+
+def _beyond(layout: Layout) -> list[tuple[int, int]]:
+    """Return what lies past the two ends of this rank's points along z, y and x."""
+    ends = []
+    for size, periodic, (start, stop) in zip(
+        layout.sizes, layout.periodic, layout.ranges, strict=True
+    ):
+        edge = NOTHING if not periodic else WRAP if stop - start == size else OTHER_RANK
+        ends.append((OTHER_RANK if start else edge, OTHER_RANK if stop < size else edge))
+    return ends[::-1]
+
+
 class BlockILU(Preconditioner):
     """Sweep through the block triangles of the matrix, as PETSc's ILU(0) does on BAIJ.
 
     Select it with `-pc_type python -pc_python_type petsctorch.BlockILU`. Couplings between ranks
-    are left out, as under bjacobi. Settings: method, ordering, block_size and precision.
+    are left out, as under bjacobi. Settings: method, modified, ordering, block_size and precision.
     """
 
     _options = (
@@ -36,42 +59,34 @@ class BlockILU(Preconditioner):
             one_of("natural", "colours"),
             "natural, or colours: a few large batches for a GPU, and more iterations",
         ),
+        Option(
+            "modified", 0.0, _share, "the share of dropped entries that ilu adds to the diagonal"
+        ),
         Option("block_size", None, positive_integer, "rows of a block; by default the Mat's"),
     )
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._factors: SparseFactors
+        self._factors: Any = None  # SparseFactors or StarFactors
 
     @property
     def nbytes(self) -> int:
-        return self._factors.nbytes if hasattr(self, "_factors") else 0
+        return self._factors.nbytes if self._factors else 0
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
         like, stencil = like_vectors(mat), stencil_of(mat)
         size = self._settings["block_size"] or mat.getBlockSize()
-        rows = None
-        if stencil is None:
-            rows = owned_columns(with_sparse_rows(mat, self._name))
-        elif size != stencil.dof:
-            rows = owned_columns(mat.getDiagonalBlock())
-        self._require_fit(mat, size, 1 if rows is None else rows.block_size)
-        if not (same_pattern and self._factors.size == size):
-            self._factors = SparseFactors(
-                size,
-                like,
-                incomplete=self._settings["method"] == "ilu",
-                colours=self._settings["ordering"] == "colours",
-                precision=self._settings["precision"],
-            )
+        if stencil is not None and size == stencil.dof:
+            self._require_fit(mat, size, 1)
+            update = functools.partial(self._factor_stencil, stencil, like)
+        else:
+            sparse = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, self._name)
+            self._require_fit(mat, size, owned_columns(sparse).block_size)
+            update = functools.partial(self._factor_rows, sparse, size, like)
+        if self._factors is not None and not (same_pattern and self._factors.size == size):
+            self._factors = None
         try:
-            if rows is not None:
-                arrays = rows.starts, rows.columns, rows.values
-                self._factors.update_from_rows(*(array.to(like.device) for array in arrays))
-            elif stencil is not None:
-                pieces = stencil.pieces
-                owned = [term for term in pieces.terms if term.source == 0]
-                self._factors.update_from_terms(owned, pieces.shapes[0])
+            update()
         except SingularBlockError as error:
             first = mat.getOwnershipRange()[0] + error.indices[0] * size
             stage = ", after elimination," if self._settings["method"] == "ilu" else ""
@@ -79,6 +94,44 @@ class BlockILU(Preconditioner):
                 f"block {first // size} (rows {first} to {first + size - 1}) on rank "
                 f"{mat.comm.rank}{stage} is singular, or its rows are not finite"
             ) from None
+
+    @property
+    def _method(self) -> dict[str, Any]:
+        incomplete = self._settings["method"] == "ilu"
+        modified = self._settings["modified"] if incomplete else 0
+        return {
+            "incomplete": incomplete,
+            "modified": modified,
+            "precision": self._settings["precision"],
+        }
+
+    def _sparse_factors(self, size: int, like: torch.Tensor) -> SparseFactors:
+        if not isinstance(self._factors, SparseFactors):
+            colours = self._settings["ordering"] == "colours"
+            self._factors = SparseFactors(size, like, colours=colours, **self._method)
+        return self._factors
+
+    def _factor_rows(self, mat: PETSc.Mat, size: int, like: torch.Tensor) -> None:
+        own, outside = owned_columns(mat), []
+        if self._method["modified"] and (others := other_columns(mat)):
+            rows, global_columns = others
+            arrays = rows.starts, global_columns[rows.columns], rows.values
+            outside = [array.to(like.device) for array in arrays]
+        starts, columns, values = (a.to(like.device) for a in (own.starts, own.columns, own.values))
+        self._sparse_factors(size, like).update_from_rows(starts, columns, values, outside)
+
+    def _factor_stencil(self, stencil: Stencil, like: torch.Tensor) -> None:
+        star = self._factors
+        if not isinstance(star, StarFactors):
+            star = StarFactors(stencil.dof, stencil.shape, _beyond(stencil.layout), **self._method)
+        if self._settings["ordering"] == "natural" and star.can_take(stencil.coefficients):
+            self._factors = star
+            star.update(stencil.coefficients)
+        else:
+            pieces = stencil.pieces
+            self._sparse_factors(stencil.dof, like).update_from_terms(
+                pieces.terms, pieces.shapes[0]
+            )
 
     def _require_fit(self, mat: PETSc.Mat, size: int, stored_size: int) -> None:
         rows = mat.getLocalSize()[0]
@@ -109,6 +162,8 @@ class BlockILU(Preconditioner):
             order += f", by {steps} levels"
         lines = [f"{_METHODS[self._settings['method']]} on each rank, {order}"]
         lines += describe_blocks(comm, [Group(factors.size, storage.total())], storage)
+        if modified := self._method["modified"]:
+            lines.append(f"modified: {modified:g} of the dropped entries go to the diagonal")
         if factors.size > 1:
             lines.append(f"couplings stored as {_COUPLINGS[kind]}")
         return lines

@@ -10,6 +10,7 @@ from petsc4py import PETSc
 from support.matrices import block_sparse, distributed, gathered, scattered
 
 import petsctorch as pt
+from petsctorch.kernels import _star_factors
 from petsctorch.kernels._dispatch import forced
 
 BACKENDS = ["numba", "torch"]
@@ -180,6 +181,62 @@ def test_a_stencil_matrix_is_read_as_its_aij_twin(backend, sizes, periodic, corn
     mat = pt.StencilMatrix(grid, coefficients, dof=2)
     assert_same(block_ilu(mat, backend), block_ilu(mat.to_aij()))
     assert_same(block_ilu(mat, backend, block_size=1), petsc_ilu(mat.to_aij()))
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@given(
+    sizes=st.lists(st.integers(3, 8), min_size=1, max_size=3),
+    periodic=st.lists(st.booleans(), min_size=3, max_size=3),
+    settings=st.sampled_from([{}, {"modified": 0.7}, {"method": "gauss_seidel"}]),
+    seed=st.integers(0, 99),
+)
+def test_the_star_kernels_agree_with_the_general_ones(
+    monkeypatch, size, sizes, periodic, settings, seed
+):
+    monkeypatch.setattr(_star_factors, "compile_time_size", lambda size, points: size)
+    grid = pt.Grid(sizes, periodic=periodic[: len(sizes)])
+    alike, random = np.random.default_rng(seed), np.random.default_rng([seed, grid.comm.rank])
+    coefficients = {
+        offset: random.random(
+            [n if alike.random() < 0.6 else 1 for n in grid.shape] + [size] * alike.integers(2)
+        )
+        for offset in itertools.product((-1, 0, 1), repeat=grid.dim)
+        if sum(map(abs, offset)) == 1 and alike.random() < 0.9
+    }
+    dominant = np.eye(size)[:: 1 if seed % 2 else -1]  # Reversed, it needs pivoting.
+    coefficients[(0,) * grid.dim] = random.random((*grid.shape, size, size)) + 9 * dominant
+    mat = pt.StencilMatrix(grid, coefficients, dof=size)
+    pc = block_ilu(mat, **settings)
+    assert_same(pc, block_ilu(mat.to_aij(), **settings))
+    mat.shift(0.5)
+    mat.assemble()
+    assert_same(pc, block_ilu(mat.to_aij(), **settings))
+
+
+def test_a_large_star_stencil_takes_no_indices(capfd, comm):
+    grid = pt.Grid((64, 64 * comm.size), periodic=True, proc_sizes=(1, comm.size))
+    centre = np.broadcast_to([[5.0, 1], [0, 6]], (64, 64, 2, 2))
+    mat = pt.StencilMatrix(grid, {(0, 0): centre, (1, 0): -1, (-1, 0): -1, (0, -1): -1}, dof=2)
+    narrow = block_ilu(mat, precision="adaptive")
+    assert narrow.getPythonContext().nbytes < 0.55 * centre.nbytes
+    assert_same(narrow, block_ilu(mat.to_aij()), 1e-6)
+    mat.coefficients[0, 0][1, 2, 0, 1] = np.nan if comm.rank == 0 else 1
+    mat.assemble()
+    assert block_ilu(mat).getFailedReason() == PETSc.PC.FailedReason.FACTOR_NUMERIC_ZEROPIVOT
+    assert comm.rank or "block 66 (rows 132 to 133) on rank 0" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_modified_ilu_keeps_the_row_sums_across_ranks(backend):
+    dense = block_sparse(12, 2) + 5 * np.eye(24)
+    coefficients = {(0, 0): 9.0, (1, 0): -1.0, (-1, 1): -2.0, (0, -1): -3.0}
+    stencil = pt.StencilMatrix(pt.Grid((6, 6), periodic=(True, False)), coefficients, dof=2)
+    for mat in (distributed(dense, 2), distributed(dense, 2, "baij"), stencil):
+        x, b = mat.createVecs()
+        x.array[:] = uniform = np.tile([1.0, -3.0], x.local_size // 2)
+        mat.mult(x, b)
+        block_ilu(mat, backend, modified=1).apply(b, x)
+        np.testing.assert_allclose(x.array_r, uniform, rtol=1e-12)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -30,7 +30,7 @@ def _swap(values: Any, a: int, b: int, zero: Any) -> None:
 
 
 @subroutine
-def _invert(block: Any, work: Any, n: int, width: int, zero: Any) -> None:
+def invert_with_pivoting(block: Any, work: Any, n: int, width: int, zero: Any) -> None:
     """Invert in place, by Gauss-Jordan steps on whole columns; a singular block gives NaN."""
     for j in range(n):
         for top in range(0, n, width):
@@ -88,6 +88,7 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
         count: int,
         size: int,
         incomplete: bool,
+        modified: float,
         starts_at: int,
         columns_at: int,
         couplings_at: int,
@@ -122,14 +123,17 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                     for top in range(0, n, width):
                         store(work, j * n + top, times(lower, column, n, top, zero))
                 for m in range(above[pivot], above[pivot + 1]):
-                    upper, target = shifted(couplings, m * entries), own
+                    upper, target, weight = shifted(couplings, m * entries), own, 1.0
                     if columns[m] != row:
                         slot = slots[columns[m]]
-                        if not (below[row] <= slot < below[row + 1] or slot >= above[row]):
+                        if below[row] <= slot < below[row + 1] or slot >= above[row]:
+                            if kind != FULL_KIND and n > 1:
+                                return False
+                            target = shifted(couplings, slot * entries)
+                        elif modified:
+                            weight = modified
+                        else:
                             continue
-                        if kind != FULL_KIND and n > 1:
-                            return False
-                        target = shifted(couplings, slot * entries)
                     for j in range(n):
                         for top in range(0, n, width):
                             at = j * n + top
@@ -139,7 +143,7 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                                 product = (
                                     load(work, at, zero) * upper[j if kind == DIAGONAL_KIND else 0]
                                 )
-                            store(target, at, load(target, at, zero) - product)
+                            store(target, at, load(target, at, zero) - product * weight)
 
             _add_row_sums(own, n, sums, n, width, zero)
             scalars = real(0)
@@ -151,7 +155,7 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                     else:
                         _add_row_sums(block, entries // n, sums, n, width, zero)
             norm = _take_largest(sums, n, width, zero) + scalars
-            _invert(own, work, n, width, zero)
+            invert_with_pivoting(own, work, n, width, zero)
             _add_row_sums(own, n, sums, n, width, zero)
             peak = _take_largest(sums, n, width, zero)
             pointer(peak_at, real)[row], pointer(condition_at, real)[row] = peak, peak * norm

@@ -15,6 +15,15 @@ _PREFETCH_BYTES = 2048
 _LINE_BYTES = 64
 
 
+def column_widths(unrolled: int) -> tuple[int, int]:
+    """Split a column into a vector whose width is a power of two, and a tail.
+
+    Across a branch LLVM takes any other vector apart, and the next row then stalls on the pieces.
+    """
+    width = 1 << unrolled.bit_length() >> 1 or 1
+    return width, max(0, unrolled - width)
+
+
 @inlined
 def block_times(block: Any, x: Any, n: int, top: int, zero: Any) -> Any:
     """Return the rows of `block` @ `x` from `top` on."""
@@ -50,10 +59,7 @@ def sweep(working: str, stored: str, index_type: str, unrolled: int, kind: int) 
     """Build the kernel for out = (D + L)⁻¹ x and, `backward`, for out = (D + U)⁻¹ D out."""
     real, entry, index = (np.dtype(name).type for name in (working, stored, index_type))
     entries_of, times = coupling_operations(kind)
-    # Across a branch LLVM takes a vector apart unless its width is a power of two, and the next
-    # row then stalls on the pieces. So a column is such a vector and a tail.
-    width = 1 << unrolled.bit_length() >> 1 or 1
-    tail = max(0, unrolled - width)
+    width, tail = column_widths(unrolled)
     tail_width = tail or 1
     far, line = (nbytes // np.dtype(stored).itemsize for nbytes in (_PREFETCH_BYTES, _LINE_BYTES))
     streams = unrolled > 2  # Smaller rows go by too fast for a prefetch each to pay.

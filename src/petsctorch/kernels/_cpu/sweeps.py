@@ -58,14 +58,17 @@ def split(starts: Tensor, columns: Tensor, values: Tensor, out: SplitRows) -> bo
     )
 
 
-def factor(rows: SplitRows, edges: Any, incomplete: bool) -> tuple[Tensor, Tensor] | None:
+def factor(
+    rows: SplitRows, edges: Any, incomplete: bool, modified: float
+) -> tuple[Tensor, Tensor] | None:
     count, size, _ = rows.diagonal.shape
     peak, condition = rows.diagonal.new_zeros(2, count)
     slots = rows.pattern.columns.new_full((count,), -1)
     work = rows.diagonal.new_empty(size + 1, size)
     kernel = factor_rows(*_names(rows.diagonal, slots), _unrolled_size(size, count), rows.kind)
     tensors = *rows.pattern, rows.couplings, rows.diagonal, slots, work, peak, condition
-    return (peak, condition) if kernel(count, size, incomplete, *map(address, tensors)) else None
+    holds = kernel(count, size, incomplete, float(modified), *map(address, tensors))
+    return (peak, condition) if holds else None
 
 
 def prepare(

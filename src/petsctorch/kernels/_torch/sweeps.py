@@ -60,8 +60,11 @@ def _slots_of(pattern: Pattern, rows: Tensor, columns: Tensor) -> Tensor:
     return slots.where(known[slots] == wanted, -1)
 
 
-def _eliminations(pattern: Pattern) -> Tensor:
-    """Return (4, count): each update's pivot k, and slots (i, k), (k, j) and (i, j), by pivot."""
+def _eliminations(pattern: Pattern, modified: float) -> Tensor:
+    """Return (4, count): each update's pivot k, and slots (i, k), (k, j) and (i, j), by pivot.
+
+    The last is -1 for fill that is dropped, which is listed only if `modified`.
+    """
     starts, columns = pattern.starts.long(), pattern.columns.long()
     pivots, below = columns[: int(starts[1, 0])].sort(stable=True)
     counts = starts[1].diff()[pivots]
@@ -70,10 +73,12 @@ def _eliminations(pattern: Pattern) -> Tensor:
     pivots, below = pivots[which], below[which]
     above = starts[1, pivots] + within
     targets = _slots_of(pattern, pattern.rows()[below], columns[above])
-    return torch.stack([pivots, below, above, targets])[:, targets >= 0]
+    return torch.stack([pivots, below, above, targets])[:, targets >= (-1 if modified else 0)]
 
 
-def factor(rows: SplitRows, edges: list[int], incomplete: bool) -> tuple[Tensor, Tensor] | None:
+def factor(
+    rows: SplitRows, edges: list[int], incomplete: bool, modified: float
+) -> tuple[Tensor, Tensor] | None:
     """Eliminate if `incomplete`, and invert the diagonal blocks, in place.
 
     Returns each inverse's norm, and that times the norm of its block row, which is not finite for
@@ -81,7 +86,12 @@ def factor(rows: SplitRows, edges: list[int], incomplete: bool) -> tuple[Tensor,
     """
     pattern, couplings, diagonal = rows
     count, size, _ = diagonal.shape
-    updates = _eliminations(pattern) if incomplete else pattern.columns.new_empty(4, 0).long()
+    updates = (
+        _eliminations(pattern, modified) if incomplete else pattern.columns.new_empty(4, 0).long()
+    )
+    dropped = updates[3] < 0
+    updates[3, dropped] = len(couplings) + pattern.rows()[updates[1, dropped]]
+    weights = diagonal.new_ones(len(dropped), 1, 1).masked_fill_(dropped[:, None, None], modified)
     fills = bool((updates[3] < len(couplings)).any())
     if fills and size > 1 and rows.kind != FULL_KIND:
         return None
@@ -94,7 +104,7 @@ def factor(rows: SplitRows, edges: list[int], incomplete: bool) -> tuple[Tensor,
         blocks.copy_(inverses.masked_fill_(info[:, None, None] != 0, torch.nan))
         pivots, below, above, targets = updates[:, slice(*done)]
         lower, upper = (promoted(couplings[at], 1, FULL_KIND, size) for at in (below, above))
-        products = upper @ diagonal[pivots] @ lower
+        products = upper @ diagonal[pivots] @ lower * weights[slice(*done)]
         if fills:
             filled = targets < len(couplings)
             couplings.view(-1, size, size).index_add_(
