@@ -179,7 +179,7 @@ def test_iterations_do_not_grow_with_ranks(periodic):
 
 @pytest.mark.parametrize("precision", ["single", "adaptive"])
 def test_narrow_factors_are_smaller_and_close(precision):
-    grid = pt.Grid((8, 30), proc_sizes=(1, RANKS))
+    grid = pt.Grid((8, 120), proc_sizes=(1, RANKS))
     mat = diffusion(grid, [0.1, 0.5], dof=3)
     full, narrow = line_pc(mat), line_pc(mat, precision=precision)
     x, y, z = (mat.createVecRight() for _ in range(3))

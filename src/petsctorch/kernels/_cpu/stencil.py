@@ -12,11 +12,11 @@ import torch
 
 from petsctorch.kernels._coefficients import FULL_KIND, Term, compile_time_size
 from petsctorch.kernels._cpu import lanes
-from petsctorch.kernels._cpu.compiler import Kernel, specialised
+from petsctorch.kernels._cpu.compiler import Kernel, specialised, subroutine
 from petsctorch.kernels._cpu.threads import run_split
 
 _RUN_ENTRIES = 1024
-_PREFETCH_ENTRIES = 256
+_WIDTH = 4
 
 # The columns of a plan's table. Addresses and offsets are those of the result's point (0, 0, 0).
 _Z0, _Y0, _X0, _Z1, _Y1, _X1 = range(6)
@@ -58,6 +58,18 @@ def multiply(plan: Plan, sources: Sequence[torch.Tensor], out: torch.Tensor) -> 
     run_split(kernel, runs, work, plan.table, addresses, out.data_ptr(), ny, nx, size, run)
 
 
+@subroutine
+def _add_blocks(
+    size: int, low: int, high: int, a: Any, step: int, down: int, across: int, x: Any, result: Any
+) -> None:
+    for point in range(low, high):
+        for i in range(size):
+            total = result[point * size + i]
+            for j in range(size):
+                total += a[point * step + i * down + j * across] * x[point * size + j]
+            result[point * size + i] = total
+
+
 @specialised
 def _multiply(fixed_size: int, type_code: str) -> Kernel:
     real = np.dtype(type_code).type
@@ -74,6 +86,7 @@ def _multiply(fixed_size: int, type_code: str) -> Kernel:
         run: int,
     ) -> None:
         size = fixed_size if fixed_size else n
+        zero, weights = lanes.zeros(real, _WIDTH), lanes.on_stack(_WIDTH * size, real)
         runs_in_row = (nx + run - 1) // run
         for index in range(first, last):
             row = index // runs_in_row
@@ -96,20 +109,26 @@ def _multiply(fixed_size: int, type_code: str) -> Kernel:
                     lanes.pointer(sources[term[_SOURCE]], real),
                     term[_OFFSET] + z * term[_SOURCE_Z] + y * term[_SOURCE_Y],
                 )
-                if term[_IS_FULL]:
-                    for point in range(low, high):
-                        for entry in range(0, size * size, 8):
-                            lanes.prefetch(a, point * step + entry + _PREFETCH_ENTRIES)
+                if term[_IS_FULL] and column_step == 1:
+                    _add_blocks(size, low, high, a, step, size, 1, x, result)
+                elif term[_IS_FULL]:
+                    _add_blocks(size, low, high, a, step, 1, size, x, result)
+                elif step == 0 and high - low >= _WIDTH:
+                    # The weights repeat after _WIDTH points, which fill `size` whole vectors.
+                    for point in range(_WIDTH):
                         for i in range(size):
-                            total = result[point * size + i]
-                            for j in range(size):
-                                at = point * step + i * row_step + j * column_step
-                                total += a[at] * x[point * size + j]
-                            result[point * size + i] = total
-                elif step == 0 and (row_step == 0 or size == 1):
-                    weight = a[0]
-                    for entry in range(low * size, high * size):
-                        result[entry] += weight * x[entry]
+                            weights[point * size + i] = a[i * row_step]
+                    whole = high - (high - low) % _WIDTH
+                    for at in range(low * size, whole * size, _WIDTH * size):
+                        for entry in range(0, _WIDTH * size, _WIDTH):
+                            product = lanes.load(weights, entry, zero) * lanes.load(
+                                x, at + entry, zero
+                            )
+                            lanes.store(
+                                result, at + entry, lanes.load(result, at + entry, zero) + product
+                            )
+                    for entry in range(whole * size, high * size):
+                        result[entry] += weights[entry - whole * size] * x[entry]
                 elif step == size and (row_step == 1 or size == 1):
                     for entry in range(low * size, high * size):
                         result[entry] += a[entry] * x[entry]

@@ -84,8 +84,9 @@ def factor_lines(
         below = _read(lower + point * lower_step, i, j, live, N, LOWER_KIND)
         above = _read(upper + point * upper_step, i, j, live, N, UPPER_KIND)
         place = coupling_place + k * (N**KIND * LANES)
-        tl.store(packed_lower + place, below, stored & (k == 0) if CONSTANT else stored)
-        tl.store(packed_upper + place, above, stored & (k == 0) if CONSTANT else stored)
+        if k < (1 if CONSTANT else length):
+            tl.store(packed_lower + place, below, stored)
+            tl.store(packed_upper + place, above, stored)
         coupling = tl.zeros_like(worst)
         if k > 0:
             carried = product(inverse, before, i, j, N)

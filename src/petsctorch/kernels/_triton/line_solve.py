@@ -30,8 +30,10 @@ def solve_lines(
     length: tl.tensor,
     step: tl.tensor,
     columns: tl.tensor,
-    b_steps: tl.tuple,
-    out_steps: tl.tuple,
+    b_row: tl.tensor,
+    b_column: tl.tensor,
+    out_row: tl.tensor,
+    out_column: tl.tensor,
     TRANSPOSE: tl.constexpr,
     FINDS_ENDS: tl.constexpr,
     KIND: tl.constexpr,
@@ -47,9 +49,9 @@ def solve_lines(
     line, present = first_of_its_line(lines, slot, slots)
     live = (i < N) & present
     rows = tl.load(starts + slot, present, other=0) * N + i
-    b += rows * b_steps[0] + column * b_steps[1]
-    out += rows * out_steps[0] + column * out_steps[1]
-    b_step, out_step = step.to(tl.int64) * N * b_steps[0], step.to(tl.int64) * N * out_steps[0]
+    b += rows * b_row + column * b_column
+    out += rows * out_row + column * out_column
+    b_step, out_step = step.to(tl.int64) * N * b_row, step.to(tl.int64) * N * out_row
     inverses += tiled(slot, length * N * N, LANES)
     if scales is not None:
         scales += tiled(slot, length, LANES)
@@ -65,11 +67,12 @@ def solve_lines(
     y = tl.zeros((W, B), b.dtype.element_ty)
     k = tl.zeros((), tl.int64)
     while k < length:
+        at = tl.full((1, 1), k, tl.int64)  # The interpreter cannot mask by a scalar.
         given = tl.load(b + k * b_step, live, other=0)
         if ends is not None and not FINDS_ENDS:
-            given -= tl.load(first_end, live & (k == 0), other=0)
-            given -= tl.load(last_end, live & (k == length - 1), other=0)
-        given -= times(behind + k * COUPLING_STEP, y, i, live & (k > 0), N, LANES, KIND, TRANSPOSE)
+            given -= tl.load(first_end, live & (at == 0), other=0)
+            given -= tl.load(last_end, live & (at == length - 1), other=0)
+        given -= times(behind + k * COUPLING_STEP, y, i, live & (at > 0), N, LANES, KIND, TRANSPOSE)
         if scales is not None:
             given *= tl.load(scales + k * LANES, present, other=0)
         y = times(inverses + k * (N * N * LANES), given, i, live, N, LANES, 2, TRANSPOSE)

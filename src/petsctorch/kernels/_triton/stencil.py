@@ -58,7 +58,7 @@ def multiply(plan: Plan, sources: Sequence[Tensor], out: Tensor) -> None:
         *(out, tuple(sources), plan.table, len(plan.table), ny, nx, runs),
         N=size,
         RUN=run,
-        num_warps=max(1, run // 128),
+        num_warps=max(1, run // (128 if size <= 2 else 64)),
     )
 
 
