@@ -1,6 +1,7 @@
 """The result of a benchmark."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -9,4 +10,4 @@ class Table:
 
     title: str
     method: str
-    rows: list[dict[str, str | int | float | None]]
+    rows: list[dict[str, Any]]

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.runtime.together import failing_together, mpi_comm
+
+_SERIAL = MPI.COMM_WORLD.size == 1
 
 
 def _ignoring_cached_norms(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,12 +63,10 @@ def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PE
     Collective over `comm`, by default PETSc's. The Vec keeps the memory alive. PETSc's solvers
     cache norms, so between solves write inside `as_tensor(vec)`, or call `vec.stateIncrease()`.
     """
-    ranks = mpi_comm(comm)
-    if ranks.size == 1:
+    if _SERIAL or (ranks := mpi_comm(comm)).size == 1:
         _check(tensor, block_size)
     else:
         with failing_together(ranks):
             _check(tensor, block_size)
     # NumPy's view also stops torch from moving the storage in a later resize_().
-    array = tensor.numpy().reshape(-1)
-    return TensorVec().createWithArray(array, (array.size, None), block_size, comm)
+    return TensorVec().createWithArray(tensor.numpy(), None, block_size, comm)

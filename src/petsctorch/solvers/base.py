@@ -122,9 +122,9 @@ class Preconditioner(ABC):
             if comm.rank == 0:
                 self._complain(pc, self._failure)
         self._is_set_up = True
-        self.preSolve(pc)
+        self.postSolve(pc)
 
-    def preSolve(self, pc: PETSc.PC, *_: object) -> None:
+    def postSolve(self, pc: PETSc.PC, *_: object) -> None:
         # PETSc never clears a reason, so one from a failed apply would outlive its solve.
         pc.setFailedReason(_Reason.FACTOR_NUMERIC_ZEROPIVOT if self._failure else _Reason.NOERROR)
 
