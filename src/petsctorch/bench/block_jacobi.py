@@ -22,7 +22,7 @@ from petsctorch.solvers.block_jacobi import BlockJacobi
 
 
 def _apply_seconds(mat: PETSc.Mat, pcs: dict[str, PETSc.PC]) -> dict[str, float]:
-    x, y = mat.createVecs()
+    x, y = mat.createVecRight(), mat.createVecLeft()
     x.setRandom()
     return time_in_turn({name: partial(pc.apply, x, y) for name, pc in pcs.items()}, rounds=11)
 
@@ -51,7 +51,7 @@ def _set_up_again(pc: PETSc.PC, mat: PETSc.Mat) -> None:
 def set_up_row(size: int, kind: str, unknowns: int) -> dict[str, Any]:
     side = round((unknowns / size) ** (1 / 3))
     mat = as_petsc(with_diffusion(stiff_blocks(side**3, size), side), kind)
-    makers = {
+    makers: dict[str, Any] = {
         "petsc": lambda: "pbjacobi",
         "full": BlockJacobi,
         "adaptive": partial(BlockJacobi, precision="adaptive"),
@@ -78,7 +78,7 @@ def variable_row(smallest: int, largest: int, nbytes: int) -> dict[str, Any]:
     members = scipy.sparse.csr_array((np.ones(len(owner)), owner, np.arange(len(owner) + 1)))
     entries = (members @ members.T + scipy.sparse.eye_array(len(owner))).tobsr((1, 1))
     mat = as_petsc(entries, "aij")
-    mat.setVariableBlockSizes(sizes.astype(PETSc.IntType))
+    mat.setVariableBlockSizes(sizes.tolist())
     pcs = {"petsc": new_pc(mat, "vpbjacobi"), "full": new_pc(mat, BlockJacobi())}
     apply = _apply_seconds(mat, pcs)
     again = {name: partial(_set_up_again, pc, mat) for name, pc in pcs.items()}

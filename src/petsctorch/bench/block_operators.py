@@ -85,7 +85,8 @@ def run(quick: bool) -> list[Table]:
     ]
     rows += _rows(_low_rank_cases(nbytes), rates)
     method = (
-        f"{nbytes / 2**20:g} MiB of float64 blocks or factors, one vector, into preallocated output, "
-        f"on (1) and (2) threads. A copy runs at {rates[1] / 1e9:.1f} and {rates[2] / 1e9:.1f} GB/s."
+        f"{nbytes / 2**20:g} MiB of float64 blocks or factors, one vector, into preallocated "
+        f"output, on (1) and (2) threads. A copy runs at {rates[1] / 1e9:.1f} and "
+        f"{rates[2] / 1e9:.1f} GB/s."
     )
     return [Table("Block-diagonal and low-rank operators", method, rows)]

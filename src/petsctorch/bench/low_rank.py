@@ -39,14 +39,14 @@ def run(quick: bool) -> list[Table]:
         context = make(**settings)
         return new_pc(mat, context), context.nbytes
 
-    rivals = {
+    rivals: dict[str, Any] = {
         "pbjacobi": lambda: (new_pc(mat, "pbjacobi"), 8 * side**3 * size**2),
         "BlockJacobi": partial(from_matrix, BlockJacobi),
         f"LowRank, rank {rank}": partial(from_matrix, LowRank, rank=rank),
         "LowRank, tolerance 0.01": partial(from_matrix, LowRank),
         "LowRank, supplied factors": from_factors,
     }
-    x, y = mat.createVecs()
+    x, y = mat.createVecRight(), mat.createVecLeft()
     x.setRandom()
     from_factors()[0].apply(x, y)  # Compiles.
     rows: list[dict[str, Any]] = []

@@ -31,7 +31,9 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
     shape = operator._vector_shape
     block_sizes = set(comm.allgather(max(1, shape[-1]) if len(shape) > 1 else 1))
     mat = PETSc.Mat().create(comm)
-    mat.setSizes(((operator.shape[0], None),) * 2, min(block_sizes) if len(block_sizes) == 1 else 1)
+    mat.setSizes(
+        ((operator.shape[0], PETSc.DECIDE),) * 2, min(block_sizes) if len(block_sizes) == 1 else 1
+    )
     mat.setType(PETSc.Mat.Type.PYTHON)
     mat.setPythonContext(_Context(operator))
     if operator.device.type == "cuda":

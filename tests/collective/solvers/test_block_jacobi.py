@@ -48,7 +48,7 @@ def test_pivots_where_the_diagonal_is_not_even_stored(factor):
 def test_many_blocks_take_the_unrolled_kernels(comm, kind):
     da = PETSc.DMDA().create((1100 * comm.size + 1,), dof=2, stencil_width=1)
     da.setMatType(kind)
-    mat, random = da.createMatrix(), np.random.default_rng(comm.rank)
+    mat, random = da.createMat(), np.random.default_rng(comm.rank)
     for cell in range(*da.getRanges()[0]):
         mat.setValuesBlocked(cell, cell, random.random(4) + np.array([0, 3, 3, 0]))
     mat.assemble()

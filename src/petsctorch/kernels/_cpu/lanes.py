@@ -13,10 +13,13 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
+
+# Numba's annotations forget that callers omit an intrinsic's first parameter.
+intrinsic: Any = extending.intrinsic
 
 _INT32 = ir.IntType(32)
 

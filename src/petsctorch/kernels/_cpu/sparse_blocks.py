@@ -55,9 +55,9 @@ def _lower_bound(columns: Any, first: int, last: int, column: int) -> int:
 @inlined
 def _find(starts: Any, columns: Any, row: int, column: int, guess: int) -> int:
     """Return the first place in `row` from `column` on. Most rows are laid out like the last."""
-    first, last = np.int64(starts[row]), np.int64(starts[row + 1])
+    first, last = starts[row], starts[row + 1]
     if first + guess < last and columns[first + guess] == column:
-        return first + guess  # type: ignore[return-value]
+        return first + guess
     return _lower_bound(columns, first, last, column)
 
 
