@@ -7,6 +7,7 @@ offset of its coefficients from `base`, their steps along z, y and x, and what l
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from petsctorch.kernels._cpu.compiler import Kernel, inlined, specialised, subroutine
@@ -35,6 +36,12 @@ def _reach(table: Any, direction: int, place: int, extent: int) -> int:
     if 0 <= place + step < extent:
         return step
     return -step * (extent - 1) if table[direction, BEYOND] == WRAP else 0
+
+
+@numba.njit(forceinline=True, fastmath={"contract"}, no_cpython_wrapper=True)
+def _less_product(total: Any, a: Any, b: Any) -> Any:
+    """Free to reassociate, LLVM would start the sum with `b`, the value that arrives last."""
+    return total - a * b
 
 
 @specialised
@@ -93,12 +100,16 @@ def star_sweep(working: str, stored: str, n: int, backward: bool) -> Kernel:
                     z_known, at, zero
                 )
                 head -= load(y_line, x * y_step, zero) * load(y_known, at, zero)
-                store(rest, 0, head - load(x_line, x * x_step, zero) * last)
+                store(rest, 0, _less_product(head, load(x_line, x * x_step, zero), last))
                 if tail:
                     end = load(given, at + width, tail_zero)
                     end -= load(z_line, x * z_step + width, end) * load(z_known, at + width, end)
                     end -= load(y_line, x * y_step + width, end) * load(y_known, at + width, end)
-                    store(rest, width, end - load(x_line, x * x_step + width, end) * tail_last)
+                    store(
+                        rest,
+                        width,
+                        _less_product(end, load(x_line, x * x_step + width, end), tail_last),
+                    )
                 inverse = shifted(inverses, at * n)
                 last = block_times(inverse, rest, n, 0, zero)
                 if backward:
@@ -133,6 +144,23 @@ def _eliminate(
         store(own, j * n, load(own, j * n, zero) - load(inverse, j * n, zero) * (left * right))
 
 
+@subroutine
+def _gauss_jordan_step(a: Any, k: int, n: int) -> float:
+    """Pivot on entry (k, k) in place, and return the sum of the multipliers' magnitudes."""
+    growth, scale = 0.0, 1 / a[k * n + k]
+    a[k * n + k] = 1
+    for i in range(n):
+        a[k * n + i] *= scale
+    for j in range(n):
+        if j != k:
+            multiple = a[j * n + k]
+            growth += abs(multiple * scale) if j > k else 0
+            a[j * n + k] = 0
+            for i in range(n):
+                a[j * n + i] -= multiple * a[k * n + i]
+    return growth
+
+
 def _inversion(n: int) -> Kernel:
     """Return `invert(a)`, in place with no pivoting, which says whether that was safe."""
 
@@ -142,21 +170,17 @@ def _inversion(n: int) -> Kernel:
         a[0], a[1], a[2], a[3] = a[3] * scale, -a[1] * scale, -a[2] * scale, a[0] * scale
         return 1e-30 < abs(determinant) < 1e30
 
+    def steps_before(k: int) -> Kernel:
+        """Spell the steps out: only then does LLVM keep the block in registers."""
+        if k == 1:
+            return inlined(lambda a: _gauss_jordan_step(a, 0, n))
+        earlier = steps_before(k - 1)
+        return inlined(lambda a: earlier(a) + _gauss_jordan_step(a, k - 1, n))
+
+    all_steps = steps_before(n)
+
     def by_gauss_jordan(a: Any) -> bool:
-        growth = 0.0
-        for k in range(n):
-            scale = 1 / a[k * n + k]
-            a[k * n + k] = 1
-            for i in range(n):
-                a[k * n + i] *= scale
-            for j in range(n):
-                if j != k:
-                    multiple = a[j * n + k]
-                    growth += abs(multiple * scale) if j > k else 0
-                    a[j * n + k] = 0
-                    for i in range(n):
-                        a[j * n + i] -= multiple * a[k * n + i]
-        return growth < _MOST_GROWTH
+        return all_steps(a) < _MOST_GROWTH
 
     return inlined(by_cofactors if n == 2 else by_gauss_jordan)
 
