@@ -9,7 +9,7 @@ from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
 
 # The cells along an axis, and the steps that go untimed, then timed.
-_RUNS = {"classic": (96, 1, 2), "SharpClaw SSP104": (64, 0, 1)}
+_RUNS = {"classic": (96, 1, 2), "SharpClaw SSP104": (96, 0, 1)}
 _ROUNDS = 5
 
 

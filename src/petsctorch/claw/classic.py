@@ -58,7 +58,7 @@ class _SweepingSolver(ClawSolver):
             if axis:
                 # A sweep leaves ghosts behind the cells they mirror: those at its ends, and in 3D
                 # the outer layer beside it. The next sweep would make that an error at each seam.
-                ghosts.exchange(state.patch.partition, self.qbc, self.num_ghost)
+                ghosts.exchange(state.patch.partition, self.qbc, self.num_ghost, (axis - 1, axis))
             courant_numbers.append(self._sweep(state.grid, axis))
         self.cfl.update_global_max(max(courant_numbers))
         self._read_back(state)

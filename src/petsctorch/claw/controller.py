@@ -8,6 +8,7 @@ from clawpack import pyclaw
 from petsctorch.claw.fileio.team import Team
 from petsctorch.claw.fileio.through_pyclaw import whole_solution
 from petsctorch.claw.geometry import require_parallel
+from petsctorch.claw.plot import on_this_rank_alone
 from petsctorch.claw.solution import Solution
 from petsctorch.claw.solver import Solver
 from petsctorch.runtime.together import failing_together, mpi_comm
@@ -40,7 +41,8 @@ class Controller(pyclaw.Controller):
         try:
             with failing_together(team.comm if own else mpi_comm()):
                 if self.is_proc_0():
-                    super().plot()
+                    with on_this_rank_alone():
+                        super().plot()
         finally:
             self.frames = own
 

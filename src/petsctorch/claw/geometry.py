@@ -11,6 +11,7 @@ from petsc4py import PETSc
 
 from petsctorch.claw.gauges import GaugedGrid
 from petsctorch.grid.grid import Grid
+from petsctorch.runtime.together import mpi_comm
 
 
 class OwnedDimension(Dimension):
@@ -60,7 +61,7 @@ class Patch(serial.Patch):
         super().__init__(dimensions)
         options = PETSc.Options()
         ranks = [options.getInt(f"da_processors_{axis}", PETSc.DECIDE) for axis in "xyz"]
-        is_shared = comm is None or comm.size > 1
+        is_shared = mpi_comm(comm).size > 1
         self._take_part(
             Grid(
                 self.num_cells_global,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from clawpack import pyclaw
-from mpi4py import MPI
+from petsc4py import PETSc
 
 from petsctorch.claw.solution import Solution
 from petsctorch.runtime.together import failing_together, mpi_comm
@@ -26,7 +26,7 @@ def plot(
     with failing_together(comm):
         if comm.rank == 0:
             file_format = file_format or _format_in(outdir)
-            with _reading_petsc_frames():
+            with on_this_rank_alone(), _reading_petsc_frames():
                 pyclaw.plot.plot(setplot, outdir, plotdir, htmlplot, iplot, file_format, **options)
 
 
@@ -51,6 +51,17 @@ def _format_in(outdir: str) -> str:
 
 
 @contextmanager
+def on_this_rank_alone() -> Iterator[None]:
+    """Let a plotting function read frames or make domains without waiting for other ranks."""
+    default = PETSc.Sys.getDefaultComm()
+    PETSc.Sys.setDefaultComm(PETSc.COMM_SELF)
+    try:
+        yield
+    finally:
+        PETSc.Sys.setDefaultComm(default)
+
+
+@contextmanager
 def _reading_petsc_frames() -> Iterator[None]:
     """Lend VisClaw a reader for PetClaw's format, since PetClaw's own no longer starts."""
     serial_read = pyclaw.Solution.read
@@ -59,7 +70,7 @@ def _reading_petsc_frames() -> Iterator[None]:
         if options.get("file_format") != "petsc":
             serial_read(solution, frame, **options)
             return
-        whole = Solution(frame, comm=MPI.COMM_SELF, **options)
+        whole = Solution(frame, **options)
         solution.states, solution.domain = whole.states, whole.domain
 
     pyclaw.Solution.read = read

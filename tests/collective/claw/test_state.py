@@ -153,3 +153,14 @@ def test_functionals_sum_over_all_ranks(shared_path, comm):
     comm.Barrier()
     expected = [[frame.t, *(frame.q[:2] ** 2).sum(axis=(1, 2))] for frame in reference.frames]
     np.testing.assert_allclose(np.loadtxt(shared_path / "F.txt"), expected, rtol=1e-13)
+
+
+def test_kept_frames_are_browsed_whole_on_rank_0(comm, monkeypatch):
+    shown = []
+    # The browser itself waits for keys.
+    monkeypatch.setattr(serial.Controller, "plot", lambda claw: shown.extend(claw.frames))
+    claw = problem(parallel, 2)
+    expected = outcome(claw)["frames"]
+    claw.plot()
+    np.testing.assert_equal([frame.q for frame in shown], [] if comm.rank else expected)
+    assert isinstance(claw.frames[0], parallel.Solution)

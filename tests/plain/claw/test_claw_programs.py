@@ -52,6 +52,7 @@ def test_every_import_of_pyclaw_or_petclaw_is_parallel_and_none_loads_torch(tmp_
 def test_visclaw_plots_the_frames(tmp_path, package):
     closing = """
 def setplot(plotdata):
+    assert pyclaw.Solution(0).q.shape == (1, 20)  # On rank 0 alone.
     item = plotdata.new_plotfigure("q", 0).new_plotaxes().new_plotitem(plot_type="1d")
     item.plot_var = lambda data: print("plotted", data.q.shape) or data.q[0]
     plotdata.html_movie, plotdata.latex = False, False
