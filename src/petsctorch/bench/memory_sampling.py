@@ -45,7 +45,7 @@ def _seconds(command: list[str], folder: Path) -> tuple[float, float]:
 
 
 def run(quick: bool) -> list[Table]:
-    script, rounds = (["job.py", "16", "2"], 1) if quick else (["job.py", "64", "120"], 7)
+    script, rounds = (["job.py", "16", "2"], 1) if quick else (["job.py", "64", "100"], 8)
     python = ["mpiexec", "-n", "2", sys.executable]
     watched = [*python, "-m", "petsctorch", "memory", "--json", "report.json", *script]
     plain, sampled, shares = [], [], []
@@ -59,14 +59,14 @@ def run(quick: bool) -> list[Table]:
             shares.append(max(rank["sampling_seconds"] / rank["seconds"] for rank in ranks))
     rows: list[dict[str, str | int | float | None]] = []
     for column, part in enumerate(("the script's work", "the whole command")):
-        without, with_ = (statistics.median(t[column] for t in times) for times in (plain, sampled))
+        without, with_ = (min(t[column] for t in times) for times in (plain, sampled))
         added = 100 * (with_ / without - 1)
         rows.append({"part": part, "plain_s": without, "reported_s": with_, "added_percent": added})
     rows.append(
         {"part": "the samplers' CPU time", "added_percent": 100 * statistics.median(shares)}
     )
     method = (
-        f"2 ranks; median of {rounds} runs in turn. "
+        f"2 ranks; the best of {rounds} runs in turn. "
         "The whole command includes starting up and printing the report."
     )
     return [Table("Cost of petsctorch memory", method, rows)]

@@ -73,10 +73,10 @@ def _census(
     if account:
         owners.update(account.rss_of)
         later = {kind: max(0, level - account.taken[kind]) for kind, level in now.items()}
-        owners["python"] = later["python_blocks"] * _BYTES_PER_PYTHON_BLOCK
+        owners["python"] += later["python_blocks"] * _BYTES_PER_PYTHON_BLOCK
     else:
         later = now
-        missing |= {"imports", "compiler", "python"}
+        missing |= {"imports", "compiler"}
     owners.update(files=later["files"], shared=later["shared"])
     if not now["files"]:
         missing |= {"files", "shared"}

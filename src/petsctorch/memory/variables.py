@@ -21,17 +21,19 @@ _MOST_VISITS = 50_000
 _MOST_ITEMS = 10_000
 _DEEPEST = 10
 _LEAVES = (
-    *(int, float, complex, str, bytes, type(None), type),
+    *(int, float, complex, str, type(None), type),
     *(types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType),
 )
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_BUILT_IN = (bytes, bytearray, dict, list, tuple, set)
+_LARGE = 1 << 16
 # Their objects lead to a great many others, and to no data of the user's.
 _NOT_ENTERED = ("numba", "llvmlite", "logging", "rich", "matplotlib", "_pytest", "torch._")
 
 
 @dataclass(frozen=True)
 class Array:
-    """Memory owned by NumPy or torch, and the variable from which it was first reached."""
+    """Memory owned by NumPy, torch or Python, and the variable from which it was first reached."""
 
     variable: str
     library: str
@@ -97,7 +99,10 @@ class Search:
                 else:
                     queue.appendleft((name, value.base, depth))
                 continue
-            if issubclass(kind, self._tensor):
+            if kind in _BUILT_IN and sys.getsizeof(value) > _LARGE:
+                description = f"{kind.__name__} of {len(value):,}"
+                yield Array(name, "python", description, 0, sys.getsizeof(value))
+            elif issubclass(kind, self._tensor):
                 yield from _storage(name, value)
             elif issubclass(kind, self._petsc):
                 self.petsc_objects.append((name, value))
@@ -137,6 +142,8 @@ class Claims:
 
     def claim(self, array: Array) -> int:
         """Return the array's resident bytes, or 0 if it overlaps a range counted before."""
+        if not array.address:
+            return array.nbytes
         start, stop = array.address, array.address + array.nbytes
         position = bisect.bisect(self._ranges, (stop, 0))
         if position and self._ranges[position - 1][1] > start:

@@ -4,9 +4,7 @@ import json
 import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 from support.launch import ROOT, kill_tree, launch, petsctorch
 
@@ -173,16 +171,14 @@ def test_the_report_can_be_built_after_everything_was_killed(tmp_path):
     (tmp_path / "sim.py").write_text(
         "import time, petsctorch as pt\n"
         "with pt.memory_phase('filling'):\n"
-        "    data = b'x' * 2**26; time.sleep(0.3); print(flush=True); time.sleep(60)\n"
+        "    data = b'x' * 2**26; time.sleep(0.5); print(flush=True); time.sleep(60); print(1)\n"
     )
     command = [sys.executable, "-m", "petsctorch", "memory", "--records", "kept", "sim.py"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as monitor:
         try:
             monitor.stdout.readline()
-            (script,) = psutil.Process(monitor.pid).children()
             monitor.send_signal(signal.SIGKILL)
-            started = time.monotonic()
-            assert monitor.stdout.read() == b"" and time.monotonic() - started < 50, script
+            assert monitor.stdout.read() == b"", "the script outlived its monitor"
         finally:
             kill_tree(monitor.pid)
     with open(tmp_path / "kept" / "rank-0.jsonl", "a") as journal:
@@ -190,6 +186,7 @@ def test_the_report_can_be_built_after_everything_was_killed(tmp_path):
     run = petsctorch("memory", "--json", "--from", "kept", cwd=tmp_path)
     (rank,) = json.loads(run.stdout)["ranks"]
     assert rank["last_phase"] == "filling" and rank["rss"] > 2**26
+    assert rank["fullest"]["objects"][0]["variable"] == "data"
 
 
 def test_saved_reports_are_compared_and_held_to_a_limit(tmp_path):

@@ -45,7 +45,7 @@ class Page(HTMLParser):
 def test_a_thousand_ranks_fit_on_a_screen():
     census = take_census(None)
     journals = [journal(rank, census, f"node{rank // 10}") for rank in range(1000)]
-    journals[123][-1] = {"kind": "exit", "seconds": 4.0, "code": -9, "cost": 0.0}
+    journals[123][-1] = {"kind": "exit", "seconds": 4.0, "code": -9, "cost": 0.0, "peak_rss": 1}
     journals[500] = []
     report = build_report(journals, ["sim.py"])
     lines = outputs.as_text(report).splitlines()
