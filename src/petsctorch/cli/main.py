@@ -15,6 +15,7 @@ _COMMANDS = {
     "solve": "solve a linear system from a file",
     "claw": "run a PyClaw script in parallel, unedited",
     "memory": "report a script's memory per rank",
+    "doctor": "describe the installation and name its faults",
     "bench": "measure petsctorch beside the best alternative",
 }
 

@@ -13,11 +13,15 @@ def _cores_of(process: int) -> int:
         return os.cpu_count() or 1
 
 
+def cores_of_job() -> int:
+    """Return how many cores the job may use on this node."""
+    # A bound rank sees only its own cores; the launcher above it sees the whole job's.
+    return max(_cores_of(0), _cores_of(os.getppid()))
+
+
 def cores_per_rank() -> int:
     """Return this rank's fair share of the cores that the job may use on this node."""
-    own = _cores_of(0)
-    # A bound rank sees only its own cores; the launcher above it sees the whole job's.
-    return max(1, min(own, max(own, _cores_of(os.getppid())) // ranks_on_node()))
+    return max(1, min(_cores_of(0), cores_of_job() // ranks_on_node()))
 
 
 @functools.cache
