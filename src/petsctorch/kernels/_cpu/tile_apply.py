@@ -1,6 +1,7 @@
 """The kernel that applies packed tiles to vectors, one block in each SIMD lane.
 
-It reads the tiles strictly in order. Software prefetching then only disturbs the hardware's own.
+A product reads the tiles strictly in order, and software prefetching would only disturb the
+hardware's own. Triangular sweeps jump about a tile, so they fetch the next one in order meanwhile.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from petsctorch.kernels._cpu.lanes import (
     load,
     on_stack,
     pointer,
+    prefetch,
     scatter,
     shifted,
     store,
@@ -42,7 +44,17 @@ def row_operations(lanes: int) -> tuple[Kernel, Kernel]:
 def _tile_operation(form: str, transpose: bool, stored: str, lanes: int) -> Kernel:
     """Return `operation(n, tile, v, y, zero)`, which maps `v` to `y` and may overwrite `v`."""
     dot, add_multiple = row_operations(lanes)
+    packed = form == "cholesky"
     lower_step = 1 / FIXED_POINT_ONE if stored == "int16" else 1.0
+
+    line = 64 // np.dtype(stored).itemsize
+
+    @inlined
+    def fetch_ahead(n: int, tile: Any, step: int) -> None:
+        """Prefetch the share of the next tile that falls to one of two sweeps' 2 n steps."""
+        share = ((n + 1) * lanes if packed else 2 * n * lanes) >> 2
+        for place in range(0, share, line):
+            prefetch(tile, (2 * n + step) * share + place)
 
     def product(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
         """Left to the kernel, which writes out each row before LLVM can reorder the reads."""
@@ -55,29 +67,35 @@ def _tile_operation(form: str, transpose: bool, stored: str, lanes: int) -> Kern
 
     def lu(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
         for i in range(n):
+            fetch_ahead(n, tile, i)
             known = dot(shifted(tile, i * n * lanes), y, 0, i, zero) * lower_step
             store(y, i * lanes, load(v, i * lanes, zero) - known)
         for i in range(n - 1, -1, -1):
+            fetch_ahead(n, tile, 2 * n - 1 - i)
             row = shifted(tile, i * n * lanes)
             rest = load(y, i * lanes, zero) - dot(row, y, i + 1, n, zero)
             store(y, i * lanes, rest / load(row, i * lanes, zero))
 
     def lu_transposed(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
         for i in range(n):
+            fetch_ahead(n, tile, i)
             row = shifted(tile, i * n * lanes)
             solved = load(v, i * lanes, zero) / load(row, i * lanes, zero)
             store(y, i * lanes, solved)
             add_multiple(row, v, i + 1, n, zero - solved)
-        for i in range(n - 1, 0, -1):
+        for i in range(n - 1, -1, -1):
+            fetch_ahead(n, tile, 2 * n - 1 - i)
             factor = load(y, i * lanes, zero) * -lower_step
             add_multiple(shifted(tile, i * n * lanes), y, 0, i, factor)
 
     def cholesky(n: int, tile: Any, v: Any, y: Any, zero: Any) -> None:
         for i in range(n):
+            fetch_ahead(n, tile, i)
             row = shifted(tile, (i * (i + 1) >> 1) * lanes)
             rest = load(v, i * lanes, zero) - dot(row, y, 0, i, zero)
             store(y, i * lanes, rest / load(row, i * lanes, zero))
         for i in range(n - 1, -1, -1):
+            fetch_ahead(n, tile, 2 * n - 1 - i)
             row = shifted(tile, (i * (i + 1) >> 1) * lanes)
             solved = load(y, i * lanes, zero) / load(row, i * lanes, zero)
             store(y, i * lanes, solved)
