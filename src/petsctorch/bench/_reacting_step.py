@@ -17,7 +17,7 @@ TOLERANCE = 1e-8
 _MOST_ITERATIONS = 400
 _PREFIX = "race_"
 # On a grid of half the side, what is this much slower than the best has no chance.
-_HOPELESS = 3
+_HOPELESS = 2
 
 
 def diffusion_terms(weights: tuple[float, ...]) -> dict[tuple[int, ...], Any]:

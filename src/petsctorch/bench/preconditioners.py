@@ -25,7 +25,7 @@ def run(quick: bool) -> list[Table]:
             "Time to solution",
             f"{system} Set-up and solve to a true relative residual of 1e-8, one thread a rank. "
             "The stock solver is the fastest of pbjacobi, ILU, SOR, GAMG and hypre under GMRES "
-            "and BiCGStab; those 3 times slower than the best on half the side are dropped there.",
+            "and BiCGStab; those twice as slow as the best on half the side are dropped there.",
             times,
         ),
         Table("Memory", f"{system} Live heap of the matrix and its preconditioner.", memory),
@@ -45,7 +45,11 @@ def time_to_solution(side: int, c: float, quick: bool = False) -> list[Row]:
     from petsctorch.bench import _reacting_step as step
 
     if c > 1:
-        teams = {f"Line, {form}": [step.ours("Line", form)] for form in ("stencil", "AIJ")}
+        precisions = ["full"] if quick else ["full", "single"]
+        teams = {
+            form: [step.ours("Line", form, precision) for precision in precisions]
+            for form in ("stencil", "AIJ")
+        }
     elif quick:
         teams = {"best, stencil": [step.ours("Line", "stencil")]}
     else:

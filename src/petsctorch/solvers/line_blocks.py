@@ -30,6 +30,8 @@ class LineBlocks:
         self._mat, self._layout, self._size = mat, layout, size
         self._stencil = stencil_of(mat)
         self._full = False
+        if not self._stencil and size % (stored := owned_columns(mat).block_size):
+            raise ValueError(f"BAIJ's block size {stored} does not divide a point's {size} rows")
 
     def along(self, axis: int) -> list[Tensor]:
         """Return the lower, diagonal and upper coefficients; they may share the matrix's memory."""
@@ -86,14 +88,12 @@ class LineBlocks:
         lower, diagonal, upper = (np.zeros((len(points), n, w), PETSc.ScalarType) for w in widths)
         needs_full = np.zeros(1, bool)
         owned = owned_columns(self._mat)
-        if n % owned.block_size:
-            raise ValueError(f"BAIJ's block size {owned.block_size} does not divide a point's {n}")
         for rows, column_map in filter(
             None, [(owned, owned.columns.new_empty(0)), other_columns(self._mat)]
         ):
             run_split(
-                gather_line_blocks(),
-                len(points) if len(rows.columns) else 0,
+                gather_line_blocks(rows.block_size > 1, len(column_map) > 0),
+                len(points),
                 2 * diagonal.nbytes,
                 points,
                 targets,

@@ -61,13 +61,20 @@ def test_any_stencil_equals_its_dense_matrix(backend, arguments, dof, seed):
         np.testing.assert_allclose(block, dense[rows, rows], atol=1e-12)
 
 
-def test_long_rows_and_the_kernel_of_a_fixed_size_agree_with_aij():
-    grid = pt.Grid((1500, 9), periodic=(True, False))
-    whole = random_stencil(np.random.default_rng(0), box(2), grid.sizes, 2, SCALAR)
-    mat = pt.StencilMatrix(grid, owned_stencil(whole, grid), dof=2)
-    x = mat.createVecRight()
+@pytest.mark.parametrize(("sizes", "dof"), [((1500, 9), 2), ((23, 9), 5), ((14, 4, 3), 9)])
+def test_rows_long_enough_for_the_fused_sweep_agree_with_aij(sizes, dof):
+    grid = pt.Grid(sizes, periodic=(True, False, True)[: len(sizes)])
+    whole = random_stencil(np.random.default_rng(0), box(grid.dim), sizes, dof, SCALAR)
+    mat = pt.StencilMatrix(grid, owned_stencil(whole, grid), dof=dof)
+    x, y, expected = (mat.createVecRight() for _ in range(3))
     x.setRandom()
-    assert (mat @ x - mat.to_aij() @ x).norm() < 1e-10
+    for _ in range(2):
+        aij = mat.to_aij()
+        for name in ("mult", "multTranspose"):
+            getattr(mat, name)(x, y)
+            getattr(aij, name)(x, expected)
+            assert (y - expected).norm() < 1e-14 * expected.norm()
+        mat.scale(2)
 
 
 def test_rows_are_those_of_the_dmda():
