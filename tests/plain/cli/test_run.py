@@ -1,0 +1,83 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.launch import kill_tree, petsctorch
+
+PNG = b"\x89PNG"
+# PETSc's C tutorial at tolerance 1e-9, for 64 cells at t = 200.
+TUTORIAL = {("u", "mean"): 0.9795620675, ("v", "mean"): 0.0056928325, ("v", "max"): 0.3794561704}
+
+
+def test_gray_scott_matches_the_tutorial_across_a_restart_on_other_ranks(tmp_path):
+    half = ("--cells", 64, "--end-time", 100, "--output", "half.h5", "--plot", "half.png")
+    first = petsctorch("run", "gray-scott", *half, ranks=3, cwd=tmp_path)
+    assert first.stdout.count("reached t = 100") == 1
+    assert "Krylov iterations" in first.stdout
+    assert "peak RSS" in first.stdout
+    assert "t = 100 of 100" in first.stderr
+    assert (tmp_path / "half.png").read_bytes().startswith(PNG)
+
+    rest = ("--restart", "half.h5", "--end-time", 200, "--json", "-ts_monitor", "-ts_view")
+    second = petsctorch("run", "gray-scott", *rest, ranks=2, cwd=tmp_path)
+    result = json.loads(second.stdout)
+    for (field, figure), expected in TUTORIAL.items():
+        assert result["fields"][field][figure] == pytest.approx(expected, rel=1e-3)
+    assert [rank["rank"] for rank in result["ranks"]] == [0, 1]
+    assert "time 100." in second.stderr
+    assert "petsctorch.BlockJacobi" in second.stderr
+
+
+def test_thin_layer_runs_on_lines(tmp_path):
+    options = ("--cells", 8, "--end-time", 0.5, "--json", "--plot", "smog.png", "-ts_view")
+    finished = petsctorch("run", "thin-layer", *options, ranks=2, cwd=tmp_path)
+    fields = json.loads(finished.stdout)["fields"]
+    assert "petsctorch.Line" in finished.stderr
+    assert all(summary["min"] > 0 for summary in fields.values())
+    assert fields["VOC"]["max"] > 0.2 > fields["VOC"]["min"]  # Emitted in town, oxidised all over.
+    assert (tmp_path / "smog.png").read_bytes().startswith(PNG)
+
+
+def test_sigterm_writes_a_checkpoint_first(tmp_path):
+    options = ["--cells", "32", "--end-time", "1e9", "--output", "last.h5", "--json", "-ts_monitor"]
+    command = [sys.executable, "-m", "petsctorch", "run", "gray-scott", *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("3 TS"))
+            process.send_signal(signal.SIGTERM)
+            out, _ = process.communicate(timeout=60)
+        finally:
+            if process.poll() is None:
+                kill_tree(process.pid)
+    assert process.returncode == 128 + signal.SIGTERM
+    stopped = json.loads(out)
+    again = ("--restart", "last.h5", "--end-time", repr(stopped["time"]), "--json")
+    restored = json.loads(petsctorch("run", "gray-scott", *again, cwd=tmp_path).stdout)
+    assert restored["fields"] == stopped["fields"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["grey-scott"], "invalid choice: 'grey-scott'"),
+        (["gray-scott", "--cells", "0"], "--cells must be positive, not 0"),
+        (["gray-scott", "--plot", "out.doc"], "out.doc must end in a picture format"),
+        (["gray-scott", "--output", "missing/out.h5"], "missing"),
+        (["gray-scott", "--restart", "absent.h5"], "absent.h5"),
+    ],
+)
+def test_bad_arguments_end_all_ranks_with_one_message(tmp_path, arguments, words):
+    finished = petsctorch("run", *arguments, ranks=2, cwd=tmp_path, check=False)
+    assert finished.returncode != 0
+    assert len([line for line in finished.stderr.splitlines() if words in line]) == 1
+    assert "Traceback" not in finished.stderr
+
+
+def test_an_unknown_petsc_type_is_one_line():
+    finished = petsctorch("run", "gray-scott", "--cells", 8, "-pc_type", "nonsense", check=False)
+    assert finished.returncode == 1
+    assert finished.stderr.strip().endswith("Unable to find requested PC type nonsense")
+    assert "Traceback" not in finished.stderr

@@ -1,0 +1,40 @@
+import json
+import os
+
+from support.launch import ROOT, launch, python
+
+
+def test_ranks_times_threads_stay_within_the_cores():
+    code = (
+        "import petsctorch, torch; petsctorch.as_tensor; print([torch.get_num_threads()], end='')"
+    )
+    cores = len(os.sched_getaffinity(0))
+    threads = json.loads(python(code, ranks=2).stdout.replace("][", ","))
+    assert sum(threads) <= max(cores, 2)
+
+
+def test_an_exception_on_one_rank_ends_a_job_that_uses_a_preconditioner():
+    code = """
+from petsc4py import PETSc
+import petsctorch
+petsctorch.BlockJacobi()
+vec = PETSc.Vec().createMPI(4)
+assert PETSc.COMM_WORLD.rank == 0, "rank 1 gives up"
+vec.dot(vec)
+"""
+    finished = python(code, ranks=2, check=False, timeout=60)
+    assert finished.returncode != 0
+    assert "rank 1 gives up" in finished.stderr
+
+
+def test_the_run_script_passes_its_command_through_untouched(tmp_path):
+    finished = launch(
+        ROOT / "scripts/run",
+        "sh",
+        "-c",
+        'echo "$0"; pwd; exit 3',
+        "a  b",
+        cwd=tmp_path,
+        check=False,
+    )
+    assert (finished.returncode, finished.stdout) == (3, f"a  b\n{tmp_path}\n")

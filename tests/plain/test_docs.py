@@ -1,0 +1,30 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+
+import pytest
+from support.launch import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    )
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    assert "Traceback" not in python(code_of(page), cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)[^)]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -1,0 +1,43 @@
+import re
+import sys
+
+import pytest
+from support.launch import ROOT, launch
+
+
+def run_example(name, folder, *arguments):
+    path = ROOT / "examples" / f"{name}.py"
+    return launch(sys.executable, path, *arguments, ranks=2, cwd=folder).stdout
+
+
+def figures(pattern, text):
+    return [float(figure) for figure in re.search(pattern, text).groups()]
+
+
+def test_options_alone_add_block_jacobi_to_a_plain_script(tmp_path):
+    pc = ("-pc_type", "python", "-pc_python_type", "petsctorch.BlockJacobi")
+    text = run_example("add_block_jacobi", tmp_path, "-cells", 301, *pc, "-log_view", "-help")
+    stock = run_example("add_block_jacobi", tmp_path, "-cells", 301, "-pc_type", "pbjacobi")
+    result = r"(\d+) iterations, relative residual (\S+)"
+    assert figures(result, text) == pytest.approx(figures(result, stock))
+    assert "-pc_torch_precision: <now full>" in text
+    assert re.search(r"^BlockJacobiApply +[1-9]", text, re.MULTILINE)
+
+
+def test_brusselator(tmp_path):
+    run_example("brusselator", tmp_path, "-cells", 16, "-end_time", 1)
+    assert (tmp_path / "brusselator.png").stat().st_size > 10_000
+
+
+def test_reacting_flow_takes_far_fewer_steps_than_an_explicit_source(tmp_path):
+    steps, explicit = figures(
+        r"(\d+) steps.* about (\d+)", run_example("reacting_flow", tmp_path, 16)
+    )
+    assert explicit > 1000 * steps
+    assert (tmp_path / "reacting_flow.png").exists()
+
+
+def test_the_diffusion_field_is_recovered(tmp_path):
+    (error,) = figures(r"field (\S+)", run_example("recover_diffusion", tmp_path, 12))
+    assert error < 0.05
+    assert (tmp_path / "recover_diffusion.png").exists()
