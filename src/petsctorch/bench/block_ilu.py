@@ -42,7 +42,7 @@ def measure(side: int) -> list[dict[str, Any]]:
 
     def row(entrant: step.Entrant, outcome: step.Outcome) -> dict[str, Any]:
         mat = matrices[entrant.matrix]
-        ksp, (x, y) = step.set_up(entrant, mat), mat.createVecs()
+        ksp, x, y = step.set_up(entrant, mat), mat.createVecRight(), mat.createVecLeft()
         x.set(1)
         apply = time_in_turn({"apply": lambda: ksp.pc.apply(x, y)})["apply"]
         ksp.destroy()

@@ -16,6 +16,11 @@ from petsctorch.runtime.together import mpi_comm
 _ORIGINAL = MPI.Comm.Create_keyval()
 
 
+def petsc_comm(comm: MPI.Intracomm) -> PETSc.Comm:
+    """Return the petsc4py form of a communicator, which does not own it."""
+    return PETSc.Comm(comm)  # type: ignore[call-arg]
+
+
 def user_comm(comm: Any) -> MPI.Intracomm:
     """Return the communicator that the user made, as mpi4py's. Collective.
 
@@ -63,8 +68,8 @@ class Channels:
         self._lines: dict[tuple[int, int], MPI.Intracomm] = {}
         # PETSc's own duplicate is held, so that it keeps its mark. If `comm` is such a duplicate
         # itself, holding it would keep it from ever being freed.
-        held = PETSc.Comm(comm).duplicate()
-        self.petsc_comm = PETSc.Comm(held.tompi4py())
+        held = petsc_comm(comm).duplicate()
+        self.petsc_comm = petsc_comm(held.tompi4py())
         self._held = held if held.tompi4py() != comm else None
         if self._held:
             held.tompi4py().Set_attr(_ORIGINAL, MPI.Intracomm(comm))

@@ -63,7 +63,7 @@ def _restore_settings(dmda: PETSc.DMDA, spec: DMDASpec) -> None:
     dmda.setMatType(PETSc.Mat.Type.AIJ)
     dmda.setRefineLevel(0)
     dmda.setRefinementFactor(2, 2, 2)
-    dmda.setInterpolationType(PETSc.DMDA.InterpolationType.Q1)
+    call("DMDASetInterpolationType", dmda, PETSc.DMDA.InterpolationType.Q1)
     dmda.setElementType("q1")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.grid.communicators import petsc_comm
 from petsctorch.grid.limits import require_indexable
 from petsctorch.runtime.partition import (
     Ownership,
@@ -43,7 +44,7 @@ class DMDASpec(NamedTuple):
 
     def create(self, comm: MPI.Intracomm) -> PETSc.DMDA:
         """Return a new DMDA. Collective."""
-        return PETSc.DMDA().create(**self._asdict(), comm=comm)
+        return PETSc.DMDA().create(**self._asdict(), comm=petsc_comm(comm))
 
     def estimated_bytes(self, extents: Iterable[int] | None = None) -> int:
         """Return the cost on a rank that owns `extents`; by default on the fullest rank."""

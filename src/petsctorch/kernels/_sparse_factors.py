@@ -82,7 +82,7 @@ class SparseFactors:
                     break
                 kind += 1
             if outside and self._modified:
-                add_to_diagonal(rows.diagonal, *outside, self._modified)
+                add_to_diagonal(rows.diagonal, outside, self._modified)
             return rows
 
         self._update(read)

@@ -82,10 +82,9 @@ def unfilled(
     return SplitRows(pattern, couplings, diagonal)
 
 
-def add_to_diagonal(
-    diagonal: Tensor, starts: Tensor, columns: Tensor, values: Tensor, weight: float
-) -> None:
+def add_to_diagonal(diagonal: Tensor, compressed: Sequence[Tensor], weight: float) -> None:
     """Add `weight` of each block of some compressed rows to its row's diagonal block."""
+    starts, columns, values = compressed
     inner = values.shape[1]
     group = diagonal.shape[1] // inner
     rows = torch.repeat_interleave(starts.diff().long())

@@ -38,7 +38,7 @@ def _reach(table: Any, direction: int, place: int, extent: int) -> int:
     return -step * (extent - 1) if table[direction, BEYOND] == WRAP else 0
 
 
-@numba.njit(forceinline=True, fastmath={"contract"}, no_cpython_wrapper=True)
+@numba.njit(forceinline=True, fastmath={"contract"}, no_cpython_wrapper=True)  # type: ignore[call-overload]
 def _less_product(total: Any, a: Any, b: Any) -> Any:
     """Free to reassociate, LLVM would start the sum with `b`, the value that arrives last."""
     return total - a * b
