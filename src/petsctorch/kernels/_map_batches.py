@@ -10,6 +10,7 @@ from torch import Tensor
 
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._stacks import Stack
+from petsctorch.kernels._transfers import Arrival, Transfers, transfers_to
 
 # A batch's inputs and results get this share of the budget. The rest is for the function's
 # workspace, a mapped file's window and what the allocator keeps.
@@ -31,7 +32,8 @@ def map_batches(
 
     Each stack, and `out`, is a tensor, an array or the path of a .npy file, and is split along
     its first dimension; a stack of length 1 goes with every batch. `out` is a tuple if the
-    function returns one, and may be one of the stacks. Batches are moved to `device`.
+    function returns one, and may be one of the stacks. Batches are moved to `device`; to a
+    GPU, each travels while the one before is computed.
 
     If memory runs out, the batch is halved and tried again, so the function must not change its
     arguments. `progress` is True for a bar, or is called with the blocks done and their total.
@@ -42,27 +44,38 @@ def map_batches(
     inputs = [Stack(stack, f"stack {i}") for i, stack in enumerate(stacks)]
     outputs = [Stack(target, "out", writable=True) for target in targets]
     total = _common_length(inputs, outputs)
-    blocks = _batch_length([*inputs, *outputs], budget)
-    done = 0
+    transfers = transfers_to(device)
+    blocks = max(1, _batch_length([*inputs, *outputs], budget) // transfers.copies)
+    under_way: list[tuple[int, int, Arrival]] = []
+
+    def store_all_but(newest: int) -> None:
+        while len(under_way) > newest:
+            start, stop, arrival = under_way.pop(0)
+            results = arrival()
+            for output in outputs:
+                output.write(start, results.pop(0))
+            _trim_heap()
+            report(stop, total)
+
+    begun = 0
     with torch.no_grad(), _reporter(progress) as report:
         report(0, total)
-        while done < total:
-            blocks = min(blocks, total - done)
+        while begun < total:
+            blocks = min(blocks, total - begun)
             try:
-                results = _run_batch(function, inputs, outputs, done, blocks, device)
-            except SingularBlockError as error:
-                raise SingularBlockError(_shifted(error.indices, done), error.fault) from None
-            except (MemoryError, RuntimeError) as error:
+                arrival = _run_batch(function, inputs, outputs, begun, blocks, transfers)
+            except Exception as error:
+                store_all_but(0)
+                if isinstance(error, SingularBlockError):
+                    raise SingularBlockError(_shifted(error.indices, begun), error.fault) from None
                 if blocks == 1 or not _is_out_of_memory(error):
                     raise
                 blocks //= 2
                 continue
+            under_way.append((begun, begun + blocks, arrival))
+            begun += blocks
             # Outside the `try`: an input that is also `out` can't be read again from here on.
-            for output in outputs:
-                output.write(done, results.pop(0))
-            _trim_heap()
-            done += blocks
-            report(done, total)
+            store_all_but(transfers.lag if begun < total else 0)
     for output in outputs:
         output.flush()
     return out
@@ -98,10 +111,12 @@ def _run_batch(
     outputs: Sequence[Stack],
     start: int,
     blocks: int,
-    device: torch.device | str | None,
-) -> list[Tensor]:
+    transfers: Transfers,
+) -> Arrival:
     spans = [(0, 1) if stack.shape[0] == 1 else (start, start + blocks) for stack in inputs]
-    returned = function(*(s.read(*span).to(device) for s, span in zip(inputs, spans, strict=True)))
+    returned = function(
+        *(transfers.send(s.read(*span)) for s, span in zip(inputs, spans, strict=True))
+    )
     results = returned if isinstance(returned, tuple | list) else (returned,)
     if len(results) != len(outputs):
         raise ValueError(
@@ -117,13 +132,14 @@ def _run_batch(
                 f"the function returned shape {tuple(result.shape)} for a batch of {blocks}, "
                 f"but out has shape {output.shape}"
             )
-    return [result.cpu().resolve_conj() for result in results]
+    return transfers.fetch(results)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
     # Torch's CPU allocator raises a bare RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("can't allocate memory", "std::bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(words in str(error) for words in ("can't allocate memory", "std::bad_alloc"))
     )
 
 

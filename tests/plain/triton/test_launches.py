@@ -1,0 +1,121 @@
+"""Launch grids, the fall back on plain torch, and the benchmark's workloads."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+from support.gpu import operators, sparse
+from support.gpu.trial import Trial
+
+from petsctorch import kernels
+from petsctorch.bench._gpu_workloads import workloads
+from petsctorch.kernels import _dispatch
+from petsctorch.kernels._coefficients import Term
+from petsctorch.kernels._dispatch import TABLE, forced, pick
+from petsctorch.kernels._functions.inverse import _INVERSE
+from petsctorch.kernels._line_pack import LinePack, Lines
+from petsctorch.kernels._packed_low_rank import LowRankTiles
+from petsctorch.kernels._split_rows import Pattern, Segment
+from petsctorch.kernels._tiles import Tiles
+from petsctorch.kernels._triton.launch import Kernel, NotLaunched
+from petsctorch.kernels._triton.product import multiply_stacks
+
+pytestmark = pytest.mark.triton
+META = torch.device("meta")
+
+
+def empty(*shape, dtype=torch.float64):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_warned", False)
+    with forced("triton"):
+        yield
+
+
+@pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row.triton])
+def test_each_family_has_its_twins_functions(name, unwarned):
+    twin = pick(name, empty(0).cdouble(), 1)
+    own = {k for k, v in vars(twin).items() if getattr(v, "__module__", "") == twin.__name__}
+    own |= {k for k, v in vars(twin).items() if hasattr(v, "scratch")}
+    shared = {k for k in own if k[0] != "_"} & set(vars(_dispatch._module("numba", name)))
+    assert shared
+    assert shared <= set(vars(pick(name, empty(0), 1)))
+
+
+@pytest.mark.parametrize("n", [1, 8, 32])
+def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
+    grids, count = {}, 10**8
+    monkeypatch.setattr(Kernel, "run", lambda kernel, size, *_: grids.update({kernel.name: size}))
+    a, b, x = empty(count, n, n), empty(count, n, 4), empty(count * n, 4)
+    index, info = empty(count // 8, 8, dtype=torch.int64), empty(count, dtype=torch.int32)
+
+    def family(name):
+        return pick(name, a, min(n, TABLE[name].triton))
+
+    family("triangular").solve_triangular(a, b, b, False, False)
+    family("inverse").inverse(a, a, info)
+    family("lu").lu_solve(a, empty(count, n, dtype=torch.int32), b, b, False)
+    family("cholesky").cholesky_solve(a, b, b)
+    family("product").bmm(a, b, b)
+    tiles = Tiles.empty("lu", n, count, 8, a.dtype, META)
+    family("tiles").factor(a, tiles)
+    family("tiles").apply(tiles, x, x, False)
+    side = empty(count // 8, 1, n, 8)
+    low_rank = LowRankTiles(count, index, index, side, side, side, None, None)
+    family("low_rank").apply(low_rank, x, x, False, False)
+    pack = LinePack.empty(Lines(count, 1, 1), index.view(-1), n, 2, False, a.dtype)
+    family("lines").factor(pack, a, a, a, empty(count, 4), None)
+    family("lines").solve(pack, x, x, False, None)
+    field = empty(10**4, 10**4, 1, n)
+    plan = family("stencil").prepare([Term(field, (0, 0, 0), 0, (0, 0, 0))], [field.shape])
+    family("stencil").multiply(plan, [field], field)
+    pattern = Pattern(empty(2, count + 1), index)
+    plan = family("sweeps").prepare(pattern, [Segment(0, count, a, (a, a))], [0, count], a.dtype)
+    family("sweeps").solve(plan, x[:, 0], x[:, 0], False)
+    assert len(grids) == 12
+    assert all(count // 1024 <= size < 2**31 for size in grids.values()), grids
+
+
+def test_a_grid_beyond_the_limit_is_not_launched():
+    with pytest.raises(NotLaunched, match="2147483648 programs"):
+        multiply_stacks(2**31, empty(0))
+
+
+def assert_one_warning(words):
+    trial = Trial("cpu", torch.float64, 3, 9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.testing.assert_close(kernels.inverse(a := trial.shuffled(2, 7)), a.inverse())
+        for check in (operators.block_factors, operators.low_rank, operators.lines, sparse.stencil):
+            check(trial)
+        trial.without_waiting = warnings.catch_warnings  # The plain twin plans on the host.
+        sparse.sweeps(trial)
+    ours = [str(w.message) for w in caught if "petsctorch" in str(w.message)]
+    assert len(ours) == 1
+    assert words in ours[0]
+
+
+def test_plain_torch_runs_where_triton_fails(unwarned, monkeypatch):
+    """Outside its interpreter, Triton really cannot launch on the host's tensors."""
+    monkeypatch.setattr(_INVERSE, "_plans", {})
+    assert_one_warning("factor_stack raised")
+
+
+def test_plain_torch_runs_where_triton_is_missing(unwarned, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, Kernel.__module__)
+    monkeypatch.setattr(_dispatch, "_has_triton", _dispatch._has_triton.__wrapped__)
+    monkeypatch.setattr(_INVERSE, "_plans", {})
+    assert_one_warning("petsctorch[gpu]")
+
+
+def test_the_benchmark_compares_like_with_like():
+    with forced("torch"):
+        for name, build in workloads(4, torch.device("cpu")).items():
+            work = build()
+            ours, theirs = (call().flatten() for call in (work.ours, work.stock or build().ours))
+            assert (ours - theirs).norm() < 1e-4 * theirs.norm(), name

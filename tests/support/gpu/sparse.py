@@ -1,0 +1,97 @@
+"""Check the stencil product and the sparse sweeps against dense algebra."""
+
+import torch
+
+from petsctorch.kernels._coefficients import FULL_KIND, Term, promoted
+from petsctorch.kernels._dispatch import pick
+from petsctorch.kernels._split_rows import Segment, sorted_pattern
+
+
+def stencil(t):
+    shape, halo = (2, 2, t.count + 20, t.n), (2, 1, 3, t.n)
+    sources, nx = [t.random(*shape), t.random(*halo)], shape[2]
+    # Coefficients of each kind, some constant, on boxes that are shifted or lie in a halo.
+    terms = [
+        (t.random(*shape, t.n).mT, shape[:3], (0, 0, 0), 0, (0, 0, 0)),
+        (t.random(1, 1, 1), (2, 2, nx - 1), (0, 0, 1), 0, (0, 0, 0)),
+        (t.random(1, 1, nx, t.n), (1, 2, nx), (0, 0, 0), 0, (1, 0, 0)),
+        (t.random(2, 1, 2), (2, 1, 2), (0, 1, 4), 1, (0, 0, 1)),
+    ]
+    expected, given = torch.zeros(shape, dtype=torch.float64), []
+    for values, box, target, source, origin in terms:
+        term = Term(t.put(values).expand(*box, *values.shape[3:]), target, source, origin)
+        given.append(term)
+        x = sources[source][term.box(origin)]
+        expected[term.box(target)] += (promoted(values, 3, FULL_KIND, t.n) @ x[..., None])[..., 0]
+    out, sources = t.put(torch.full(shape, torch.nan)), list(map(t.put, sources))
+    kernels = pick("stencil", out, t.n)
+    plan = kernels.prepare(given, [shape, halo])
+    with t.without_waiting():
+        kernels.multiply(plan, sources, out)
+    t.close(out, expected)
+
+
+def _sweeps(t, kind, last_stored, transposes):
+    """Sweep over three batches of uncoupled rows, in two segments that cut the second batch."""
+    count, n = min(t.count, 101), t.n
+    edges, cut = [0, count // 5, count - 2, count], count // 2
+    batch = torch.bucketize(torch.arange(count), torch.tensor(edges), right=True)
+    coupled = (t.random(count, count).argsort(1) < 4) & (batch[:, None] != batch)
+    pattern, _ = sorted_pattern(*coupled.nonzero().T, count)
+    couplings = (t.random(len(pattern.columns), *(n,) * kind) / (8 * n)).float().double()
+    inverses = t.dominant(count).float().double() / 2
+
+    matrix = torch.zeros(count, n, count, n, dtype=torch.float64)
+    matrix[pattern.rows(), :, pattern.columns] = promoted(couplings, 1, FULL_KIND, n).mT
+    matrix, inverse = matrix.view(count * n, -1), torch.block_diag(*inverses.mT)
+    diagonal = torch.linalg.inv(inverse)
+    matrix = (diagonal + matrix.tril()) @ inverse @ (diagonal + matrix.triu())
+
+    segments = []
+    for first, last, stored in [(0, cut, t.dtype), (cut, count, last_stored)]:
+        parts = [couplings[at[first] : at[last]] for at in pattern.starts]
+        own, *triangles = (t.put(part).to(stored) for part in (inverses[first:last], *parts))
+        segments.append(Segment(first, last, own, tuple(triangles)))
+    out = t.put(torch.zeros(count * n))
+    kernels = pick("sweeps", out, n)
+    plan = kernels.prepare(type(pattern)(*map(t.put, pattern)), segments, edges, t.dtype)
+    for transpose in transposes:
+        # On a GPU the second solve captures a graph, and the third replays it.
+        for _ in range(3 if torch.cuda.is_available() else 1):
+            x = t.random(count * n)
+            out.copy_(x)
+            with t.without_waiting():
+                kernels.solve(plan, out, out, transpose)
+            t.close(out, torch.linalg.solve(matrix.T if transpose else matrix, x))
+
+
+def sweeps(t):
+    _sweeps(t, FULL_KIND, t.dtype, [False, True])
+
+
+def narrow_sweeps(t):
+    _sweeps(t, 1, torch.float32, [False])
+    _sweeps(t, 0, t.dtype, [True])
+
+
+def incomplete_factors(t):
+    """ILU(0) of a block-tridiagonal matrix is exact, and by colours it is so for two rows."""
+    from petsctorch.kernels._sparse_factors import SparseFactors  # It needs Numba and SciPy.
+
+    for length, colours in [(4, False), (2, True)]:
+        kept = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= 1
+        blocks = t.random(length, length, t.n, t.n) * kept[..., None, None] / (8 * t.n)
+        blocks[range(length), range(length)] = t.shuffled(length)
+        starts = torch.cat([torch.zeros(1), kept.sum(1).cumsum(0)]).int()
+        values = t.put(blocks[kept].mT.contiguous())
+        factors = SparseFactors(t.n, values, incomplete=True, colours=colours, precision="full")
+        factors.update_from_rows(t.put(starts), t.put(kept.nonzero()[:, 1].int()), values)
+        matrix, x = blocks.transpose(1, 2).reshape(length * t.n, -1), t.random(length * t.n)
+        given = t.put(x)
+        with t.without_waiting():
+            factors.solve(given, given, False)
+        t.close(given, torch.linalg.solve(matrix, x))
+
+
+CHECKS = [stencil, sweeps]
+CHECKS_AT_ONE_SIZE = [narrow_sweeps, incomplete_factors]
