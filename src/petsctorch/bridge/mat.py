@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import HOST, device_of
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import INDEX, SCALAR
 from petsctorch.runtime import libpetsc
 
 _NO_ENTRIES = {"python", "shell", "mffd", "schurcomplement", "composite", "normal", "transpose"}
+# Older releases keep 32-bit indices on the GPU whatever PetscInt is.
+_KNOWN_GPU_INDICES = torch.int32 == INDEX or PETSc.Sys.getVersion() >= (3, 26)
 
 
 @dataclass(frozen=True)
@@ -63,23 +66,36 @@ def pattern_stamp(mat: PETSc.Mat) -> tuple[int, int]:
     return mat.id, state.value
 
 
-def owned_columns(mat: PETSc.Mat) -> SparseRows:
-    """Return this rank's rows in its own columns, numbered from 0. Shares memory."""
-    return _rows(mat, _parts(mat)[0] if _is_parallel(mat) else ctypes.c_void_p(mat.handle))
+def stored_block_size(mat: PETSc.Mat) -> int:
+    """Return the `block_size` that the Mat's SparseRows have, without reading them."""
+    return mat.getBlockSize() if _family(mat) == "baij" else 1
 
 
-def other_columns(mat: PETSc.Mat) -> tuple[SparseRows, torch.Tensor] | None:
+def owned_columns(mat: PETSc.Mat, device: torch.device = HOST) -> SparseRows:
+    """Return this rank's rows in its own columns, numbered from 0. Shares memory.
+
+    They are on `device` if the Mat keeps them there, and otherwise on the host.
+    """
+    part = _parts(mat)[0] if _is_parallel(mat) else ctypes.c_void_p(mat.handle)
+    return _rows(mat, part, device)
+
+
+def other_columns(
+    mat: PETSc.Mat, device: torch.device = HOST
+) -> tuple[SparseRows, torch.Tensor] | None:
     """Return this rank's rows in other ranks' columns, or None for a serial Mat. Shares memory.
 
     The rows' columns index the second tensor, which holds the global (block) columns, ascending.
+    Both lie where those of `owned_columns` do.
     """
     if not _is_parallel(mat):
         return None
     _, part, column_map = _parts(mat)
-    rows = _rows(mat, part)
+    rows = _rows(mat, part, device)
     width = libpetsc.PetscInt()
     libpetsc.call("MatGetSize", part, None, ctypes.byref(width))
-    return rows, tensor_at(column_map.value, width.value // rows.block_size, INDEX, mat)
+    global_columns = tensor_at(column_map.value, width.value // rows.block_size, INDEX, mat)
+    return rows, global_columns.to(rows.columns.device)
 
 
 def _is_parallel(mat: PETSc.Mat) -> bool:
@@ -93,21 +109,29 @@ def _parts(mat: PETSc.Mat) -> list[ctypes.c_void_p]:
     return parts
 
 
-def _rows(mat: PETSc.Mat, part: ctypes.c_void_p) -> SparseRows:
+def _rows(mat: PETSc.Mat, part: ctypes.c_void_p, device: torch.device) -> SparseRows:
     """Read the arrays of a serial part of `mat`; petsc4py's getValuesCSR would copy them."""
     blocked = _family(mat) == "baij"
-    size = mat.getBlockSize() if blocked else 1
+    size = stored_block_size(mat)
     count, done = libpetsc.PetscInt(), ctypes.c_int()
     starts_at, columns_at, values_at = (ctypes.c_void_p() for _ in range(3))
     results = map(ctypes.byref, (count, starts_at, columns_at, done))
     # Unshifted and in the type's own blocks, these are the Mat's arrays, with nothing to restore.
     libpetsc.call("MatGetRowIJ", part, libpetsc.PetscInt(0), 0, int(blocked), *results)
-    # BAIJ's restore would raise the state, and with it ask for another set-up.
-    getter = "MatSeqBAIJGetArray" if blocked else "MatSeqAIJGetArrayRead"
+    # The host always has the pattern, so counting there does not wait for a GPU.
+    blocks = int(tensor_at(starts_at.value, count.value + 1, INDEX, mat)[-1])
+    on_gpu = mat.getType().endswith("cusparse") and HOST != device == device_of(mat)
+    if on_gpu and _KNOWN_GPU_INDICES:
+        # MatSeqAIJGetCSRAndMemType would leave out empty rows where the Mat compresses them.
+        indices = map(ctypes.byref, (starts_at, columns_at))
+        libpetsc.call("MatSeqAIJCUSPARSEGetIJ", part, 0, *indices)
+        getter = "MatSeqAIJCUSPARSEGetArrayRead"
+    else:
+        # BAIJ's restore would raise the state, and with it ask for another set-up.
+        device, getter = HOST, "MatSeqBAIJGetArray" if blocked else "MatSeqAIJGetArrayRead"
     libpetsc.call(getter, part, ctypes.byref(values_at))
 
-    starts = tensor_at(starts_at.value, count.value + 1, INDEX, mat)
-    blocks = int(starts[-1])
-    values = tensor_at(values_at.value, blocks * size * size, SCALAR, mat)
-    columns = tensor_at(columns_at.value, blocks, INDEX, mat)
+    starts = tensor_at(starts_at.value, count.value + 1, INDEX, mat, device)
+    values = tensor_at(values_at.value, blocks * size * size, SCALAR, mat, device)
+    columns = tensor_at(columns_at.value, blocks, INDEX, mat, device)
     return SparseRows(starts, columns, values.view(blocks, size, size))

@@ -1,5 +1,6 @@
 """View a Vec or a Field as a tensor."""
 
+import copy
 import ctypes
 from typing import Any, Literal
 
@@ -8,8 +9,10 @@ from petsc4py import PETSc
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import from_dlpack
 
+from petsctorch.bridge.devices import HOST, device_of
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
 from petsctorch.grid.field import Field
 from petsctorch.runtime import libpetsc
 from petsctorch.runtime.threads import limit_torch_threads
@@ -24,7 +27,7 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
 
     The lean form of `as_tensor` for callbacks, where PETSc reads no norm between the export and
     the write. Export at each use: a kept tensor follows neither `placeArray` nor a move between
-    host and device.
+    host and device. On a GPU, use it under `one_stream`.
     """
     kind = vec.getType()
     if kind == "nest":
@@ -45,8 +48,36 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
+def export_on(device: torch.device, vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
+    """As `export`, for a matrix on `device`. PETSc copies a CUDA Vec for one on the host."""
+    if device.type == "cpu":
+        return _export_host(vec, mode) if vec.getType().endswith("cuda") else export(vec, mode)
+    tensor = export(vec, mode)
+    if tensor.device != device:
+        raise ValueError(
+            f"the matrix is on {device}, but the Vec is on {tensor.device}; "
+            "take Vecs from the matrix's createVecs(), or give them the type cuda"
+        )
+    return tensor
+
+
 def _export_complex(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
     """Go round toDLPack, which rejects complex128 and mislabels complex64."""
+    device = device_of(vec)
+    if device == HOST:
+        return _export_host(vec, mode)
+    # PETSc takes a reference of its own, as toDLPack does, so `vec.destroy()` frees nothing yet.
+    return tensor_at(_gpu_address(vec, mode), vec.getLocalSize(), SCALAR, copy.copy(vec), device)
+
+
+def _gpu_address(vec: PETSc.Vec, mode: Mode) -> int:
+    """Upload unless `mode` is "w"; unless it is "r", make the GPU's values the only valid ones."""
+    address = vec.getCUDAHandle(mode)
+    vec.restoreCUDAHandle(address, mode)
+    return address
+
+
+def _export_host(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
     if mode != "r":
         vec.getArray()  # Checks the lock and raises the state.
     array = vec.getArray(readonly=True)
@@ -69,9 +100,13 @@ class _View:
     def __enter__(self) -> torch.Tensor:
         source = self._source
         if not isinstance(source, PETSc.Vec):
-            tensor = torch.from_numpy(source.array)
+            array = source.array
+            # A view of its own, as a plain Field gives, so that reshaping it harms nothing.
+            tensor = array[...] if isinstance(array, torch.Tensor) else torch.from_numpy(array)
         elif source:
             tensor = export(source, self._mode)
+            if tensor.is_cuda:
+                torch_waits_for_petsc(tensor)
         else:
             raise ValueError("the Vec was destroyed, or never created")
         self._tensor = tensor
@@ -84,8 +119,14 @@ class _View:
         written = self._version is not None and tensor._version != self._version
         # Autograd cannot see PETSc's later writes; this makes it refuse a tensor it has saved.
         increment_version(tensor)
-        if (self._mode != "r" or written) and isinstance(source, PETSc.Vec) and source:
-            source.stateIncrease()  # Drops the cached norms.
+        if isinstance(source, PETSc.Vec) and source:
+            if tensor.is_cuda:
+                petsc_waits_for_torch(tensor)  # After a read too, which PETSc must not overwrite.
+                if self._mode != "r":
+                    # A read on the host within the block has left a copy there, marked as valid.
+                    _gpu_address(source, "rw")
+            if self._mode != "r" or written:
+                source.stateIncrease()  # Drops the cached norms.
         if written and error_type is None:
             raise ValueError('the tensor was changed under mode "r"; use "rw"')
 
@@ -99,7 +140,8 @@ def as_tensor(source: PETSc.Vec | Field, mode: Mode = "rw") -> _View:
     a cached norm and the next `norm()` hangs.
 
     The tensor keeps the memory alive, but PETSc learns of writes only as the block ends. Clone
-    what a backward pass needs after that.
+    what a backward pass needs after that. A CUDA Vec gives a CUDA tensor, and the block's work on
+    torch's current stream is ordered after and before PETSc's.
     """
     if mode not in ("r", "w", "rw"):
         raise ValueError(f'mode must be "r", "w" or "rw", not {mode!r}')

@@ -9,6 +9,8 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.streams import petsc_waits_for_torch
+from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, mpi_comm
 
 _SERIAL = MPI.COMM_WORLD.size == 1
@@ -51,8 +53,10 @@ def _check(tensor: torch.Tensor, block_size: int) -> None:
         raise ValueError("the tensor is a lazy conjugate or negative; call resolve_conj() on it")
     if tensor.requires_grad:
         raise ValueError("autograd would not see PETSc's writes; pass tensor.detach()")
-    if not tensor.is_cpu:
-        raise ValueError(f"the tensor is on {tensor.device}, but as_vec needs it on the CPU")
+    if tensor.is_cuda:
+        usable_device(tensor.device, "the tensor given to as_vec", in_petsc=True)
+    elif not tensor.is_cpu:
+        raise ValueError(f"the tensor is on {tensor.device}, but as_vec needs the CPU or CUDA")
     if block_size < 1 or tensor.numel() % block_size:
         raise ValueError(f"block_size {block_size} does not divide {tensor.numel()} entries")
 
@@ -62,11 +66,24 @@ def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PE
 
     Collective over `comm`, by default PETSc's. The Vec keeps the memory alive. PETSc's solvers
     cache norms, so between solves write inside `as_tensor(vec)`, or call `vec.stateIncrease()`.
+    A CUDA tensor gives a CUDA Vec, which may come to have a copy on the host too: then only
+    `as_tensor(vec)` keeps the two in step.
     """
     if _SERIAL or (ranks := mpi_comm(comm)).size == 1:
         _check(tensor, block_size)
     else:
         with failing_together(ranks):
             _check(tensor, block_size)
+    if tensor.is_cuda:
+        return _cuda_vec(tensor, block_size, comm)
     # NumPy's view also stops torch from moving the storage in a later resize_().
     return TensorVec().createWithArray(tensor.numpy(), None, block_size, comm)
+
+
+def _cuda_vec(tensor: torch.Tensor, block_size: int, comm: Any) -> PETSc.Vec:
+    """Go round createWithDLPack, which lets the tensor die and rejects complex numbers."""
+    sizes = tensor.numel(), PETSc.DECIDE
+    vec = TensorVec().createCUDAWithArrays(None, tensor.data_ptr(), sizes, block_size, comm)
+    vec.setAttr("petsctorch_tensor", tensor.detach())
+    petsc_waits_for_torch(tensor)
+    return vec

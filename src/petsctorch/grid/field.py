@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
 from petsctorch.grid import pool
+from petsctorch.grid.communicators import petsc_comm
 from petsctorch.grid.halo import Pending
 from petsctorch.grid.limits import require_indexable
 from petsctorch.memory import ledger
@@ -47,34 +48,33 @@ class Field:
         self._halo = grid.halo(self.ghost, stencil)
         shape = (*self._halo.shape, self.dof)
         if ghosted is None:
-            ghosted = np.zeros(shape, PETSc.ScalarType if dtype is None else dtype)
-            label = f"Field {'x'.join(map(str, grid.sizes))}, dof {self.dof}"
-            ledger.register(self, "fields", ghosted.nbytes, allocator="numpy", label=label)
+            self.dtype = np.dtype(PETSc.ScalarType if dtype is None else dtype)
         else:
             _require_shareable(ghosted, shape, dtype)
-        if ghosted.dtype.kind not in "biufc":
-            raise TypeError(f"a Field holds numbers, not {ghosted.dtype}")
-        self.dtype = ghosted.dtype
-        self._views: tuple[np.ndarray, np.ndarray] | None = (ghosted, ghosted[self._halo.interior])
+            self.dtype = ghosted.dtype
+        if self.dtype.kind not in "biufc":
+            raise TypeError(f"a Field holds numbers, not {self.dtype}")
+        whole = self._allocate(shape, self.dtype) if ghosted is None else ghosted
+        self._views: tuple[Any, Any] | None = (whole, whole[self._halo.interior])
         self._pending: Pending | None = None
 
     @property
-    def ghosted(self) -> np.ndarray:
+    def ghosted(self) -> Any:
         """The whole C-contiguous array: (nz + 2 ghost, ny + 2 ghost, nx + 2 ghost, dof)."""
         return self._live_views()[0]
 
     @ghosted.setter
     def ghosted(self, values: Any) -> None:
-        _assign(self.ghosted, values)
+        self._assign(self.ghosted, values)
 
     @property
-    def array(self) -> np.ndarray:
+    def array(self) -> Any:
         """A view of the owned points, of shape (nz, ny, nx, dof). Assigning to it copies in."""
         return self._live_views()[1]
 
     @array.setter
     def array(self, values: Any) -> None:
-        _assign(self.array, values)
+        self._assign(self.array, values)
 
     @property
     def nbytes(self) -> int:
@@ -112,28 +112,24 @@ class Field:
 
     def to_vec(self, vec: PETSc.Vec | None = None) -> PETSc.Vec:
         """Copy the owned points into a global Vec, new or given, in a DMDA's order. Collective."""
-        array = self.array
+        entries = math.prod(self.array.shape)
         if not np.can_cast(self.dtype, PETSc.ScalarType, "same_kind"):
             raise TypeError(
                 f"a Vec of {np.dtype(PETSc.ScalarType)} cannot hold {self.dtype} values"
             )
         if vec is None:
-            vec = PETSc.Vec().create(self.grid.comm)
-            vec.setSizes((array.size, math.prod(self.grid.sizes) * self.dof), self.dof)
-            vec.setType(PETSc.Vec.Type.STANDARD)
+            vec = PETSc.Vec().create(petsc_comm(self.grid.comm))
+            vec.setSizes((entries, math.prod(self.grid.sizes) * self.dof), self.dof)
+            vec.setType(self._new_vec_type())
         else:
             self._require_matching(vec)
-        # Closing the buffer tells PETSc that the values changed, so it forgets cached norms.
-        with vec.getBuffer() as values:
-            values.reshape(array.shape)[...] = array
+        self._write_to(vec)
         return vec
 
     def from_vec(self, vec: PETSc.Vec) -> Self:
         """Copy a global Vec into the owned points, leaving the ghosts stale. Collective."""
-        array = self.array
         self._require_matching(vec)
-        with vec.getBuffer(readonly=True) as values:
-            np.copyto(array, values.reshape(array.shape))
+        self._read_from(vec)
         return self
 
     def _require_matching(self, vec: PETSc.Vec) -> None:
@@ -185,9 +181,13 @@ class Field:
     def copy(self) -> Field:
         """Return a Field with the same values and ghosts in new memory. Not collective."""
         self._require_idle("copy")
-        twin = Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
+        twin = self._zeroed_twin()
         twin.ghosted = self.ghosted
         return twin
+
+    def to_host(self) -> Field:
+        """Return a Field of these values in NumPy arrays: this one, unless it is a TensorField."""
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Field:
         # Copying attribute by attribute would detach `array` from `ghosted`.
@@ -202,10 +202,35 @@ class Field:
     def __repr__(self) -> str:
         return f"Field({self.grid}, dof={self.dof}, ghost={self.ghost}, stencil={self.stencil!r})"
 
+    @property
+    def _label(self) -> str:
+        return f"Field {'x'.join(map(str, self.grid.sizes))}, dof {self.dof}"
 
-def _assign(target: np.ndarray, values: Any) -> None:
-    if values is not target:  # After `field.array += 1` it is.
-        target[...] = values
+    # A TensorField replaces the rest.
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        ghosted = np.zeros(shape, dtype)
+        ledger.register(self, "fields", ghosted.nbytes, allocator="numpy", label=self._label)
+        return ghosted
+
+    def _assign(self, target: Any, values: Any) -> None:
+        if values is not target:  # After `field.array += 1` it is.
+            target[...] = values
+
+    def _new_vec_type(self) -> str:
+        return PETSc.Vec.Type.STANDARD
+
+    def _write_to(self, vec: PETSc.Vec) -> None:
+        # Closing the buffer tells PETSc that the values changed, so it forgets cached norms.
+        with vec.getBuffer() as values:
+            values.reshape(self.array.shape)[...] = self.array
+
+    def _read_from(self, vec: PETSc.Vec) -> None:
+        with vec.getBuffer(readonly=True) as values:
+            np.copyto(self.array, values.reshape(self.array.shape))
+
+    def _zeroed_twin(self) -> Field:
+        return Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
 
 
 def _require_shareable(array: Any, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:

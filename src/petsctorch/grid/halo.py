@@ -120,6 +120,11 @@ class Halo:
                 if corners:
                     filled[axis] = with_ghosts(axis)
 
+    def open_comm(self) -> MPI.Intracomm:
+        """Return the communicator on which `messages` travel."""
+        self._channels.require_open()
+        return self._channels.private
+
     def exchange(self, array: np.ndarray) -> None:
         """Fill the ghosts of a C-contiguous array in place. Collective."""
         self.end(self.begin(array))
@@ -133,8 +138,7 @@ class Halo:
             )
         requests = []
         if self.messages:
-            self._channels.require_open()
-            comm = self._channels.private
+            comm = self.open_comm()
             memory = MPI.buffer(array)
             datatypes = self._datatypes_for(array.shape[-1] * array.itemsize)
             for message, (_, received) in zip(self.messages, datatypes, strict=True):

@@ -66,7 +66,7 @@ def save_checkpoint(
             fields=_stored_fields(fields, components or {}),
         )
         encoded = header.encoded()
-        parts = _parts(header, fields)
+        parts = _parts(header, {name: field.to_host() for name, field in fields.items()})
         xdmf = Path(path).with_suffix(".xdmf")
         if xdmf == Path(path):
             raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
@@ -106,7 +106,8 @@ def load_checkpoint(
         }
     with failing_together(comm):
         _require_fit(path, header, fields)
-        parts = _parts(header, fields)
+        on_host = {name: field.to_host() for name, field in fields.items()}
+        parts = _parts(header, on_host)
     with reading_hdf5(path, comm) as file:
         stored = {name: int(file[name].attrs["checksum"]) for name in parts}
         found = {name: _checksum_in_file(file[name], part) for name, part in parts.items()}
@@ -117,6 +118,8 @@ def load_checkpoint(
                 raise ValueError(f"{path} is damaged: {name} does not match its checksum")
         for name, part in parts.items():
             read_part(file[name], part)
+    for name, field in fields.items():
+        field.array = on_host[name].array
     return Checkpoint(
         fields=dict(fields),
         time=header.time,

@@ -4,6 +4,7 @@ import os
 
 # Open MPI, MPICH and its kin, PMIx, Slurm.
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_RANK_ON_NODE = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _RANKS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS_ON_NODE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
@@ -20,6 +21,11 @@ def _leading_number(names: tuple[str, ...]) -> int | None:
 def launcher_rank() -> int | None:
     """Return this process's rank, or None if no launcher started it."""
     return _leading_number(_RANK)
+
+
+def rank_on_node() -> int:
+    """Return this process's place among the ranks on its node, or failing that in the job."""
+    return _leading_number(_RANK_ON_NODE + _RANK) or 0
 
 
 def ranks_in_job() -> int:

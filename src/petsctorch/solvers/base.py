@@ -1,8 +1,10 @@
 """What every petsctorch preconditioner has in common."""
 
+import functools
 import math
 import sys
 import traceback
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -11,9 +13,14 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.dense import dense_columns
+from petsctorch.bridge.devices import HOST, allocator_of, device_of
 from petsctorch.bridge.mat import pattern_stamp
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.staging import Staging
+from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.tensor import export
 from petsctorch.memory import ledger
+from petsctorch.runtime.device import parsed_device, usable_device
 from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together
 from petsctorch.solvers.options import Option, help_is_wanted, one_of, read_options
 
@@ -24,6 +31,21 @@ _PRECISION = Option(
     "full",
     one_of("full", "single", "adaptive"),
     "storage of the factors: full, single or adaptive; arithmetic stays full",
+)
+
+
+def _device_choice(value: Any) -> str:
+    try:
+        return "auto" if str(value).lower() == "auto" else str(parsed_device(value))
+    except ValueError:
+        raise ValueError("auto, cpu, cuda or cuda:N") from None
+
+
+_DEVICE = Option(
+    "device",
+    "auto",
+    _device_choice,
+    "where the factors live: auto (with the Vecs), cpu or cuda; elsewhere, each apply copies",
 )
 
 
@@ -38,7 +60,8 @@ class Preconditioner(ABC):
     """The context of a PETSc Python PC: options, set-up versus update, failure, views and logs.
 
     A subclass lists `_options`, and writes `_factor`, `_solve`, `_describe` and `nbytes`. It must
-    not keep the PC or its Mat, which would leak both.
+    not keep the PC or its Mat, which would leak both. It works on the device of `_like`, an empty
+    tensor of PETSc's scalars, whatever device the caller's vectors are on.
     """
 
     _options: ClassVar[tuple[Option, ...]] = ()
@@ -46,7 +69,7 @@ class Preconditioner(ABC):
     def __init__(self, **settings: Any) -> None:
         """Take each `-pc_torch_NAME` option as the keyword NAME; the database overrides it."""
         self._name = type(self).__name__
-        self._known = {option.name: option for option in (_PRECISION, *self._options)}
+        self._known = {option.name: option for option in (_PRECISION, _DEVICE, *self._options)}
         self._settings = {name: option.default for name, option in self._known.items()}
         for name, value in settings.items():
             if name not in self._known:
@@ -55,6 +78,7 @@ class Preconditioner(ABC):
         self._pattern: tuple[int, int] | None = None
         self._is_set_up = False
         self._failure: str | None = None
+        self._use(HOST)
         self._set_up_event = PETSc.Log.Event(f"{self._name}SetUp")
         self._apply_event = PETSc.Log.Event(f"{self._name}Apply")
         abort_on_uncaught_exception()
@@ -106,17 +130,19 @@ class Preconditioner(ABC):
         mat = pc.getOperators()[1]
         comm = pc.comm.tompi4py()
         pattern = pattern_stamp(mat)
-        same_pattern = pattern == self._pattern
+        before = self._pattern, self._device
         self.reset(pc)
         self._failure = None
         try:
             with self._set_up_event, torch.no_grad():
                 with failing_together(comm):
                     self._require_square(mat)
-                with failing_together(comm):
+                    self._choose_device(pc, mat)
+                same_pattern = (pattern, self._device) == before
+                with failing_together(comm), one_stream(self._device):
                     self._factor(pc, mat, same_pattern=same_pattern)
             self._pattern = pattern
-            ledger.register(self, "factors", self.nbytes, allocator="torch")
+            ledger.register(self, "factors", self.nbytes, allocator=allocator_of(self._device))
         except Breakdown as breakdown:
             self._failure = str(breakdown)
             if comm.rank == 0:
@@ -144,6 +170,9 @@ class Preconditioner(ABC):
         if viewer.getType() != PETSc.Viewer.Type.ASCII:
             return
         lines = [f"precision of the factors: {self._settings['precision']}"]
+        if self._device != HOST:
+            copies = ", with copies of the vectors in each apply" if self._staging else ""
+            lines.append(f"device: {self._device}{copies}")
         if self._failure:
             lines.append(f"set-up failed: {self._failure}")
         elif self._is_set_up:
@@ -159,17 +188,46 @@ class Preconditioner(ABC):
         # A second setFromOptions() replaces the context, and PETSc does not set the new one up.
         if not self._is_set_up:
             self.setUp(pc)
-        if self._failure is None:
-            try:
-                with self._apply_event:
-                    return solve(x, out, transpose=transpose)
-            except Exception:
-                # Raising would leave x locked for good, and the other ranks waiting.
-                self._complain(pc, traceback.format_exc())
-                pc.setFailedReason(_Reason.FACTOR_OTHER)
-        # PETSc's own signal: the next norm carries it to every rank, which then reads the reason.
-        out.fill_(math.inf)
+        device = x.device
+        with one_stream(device):
+            if self._failure is None:
+                try:
+                    with self._apply_event:
+                        if device == self._device == out.device:
+                            return solve(x, out, transpose=transpose)
+                        return self._staged(functools.partial(solve, transpose=transpose), x, out)
+                except Exception:
+                    # Raising would leave x locked for good, and the other ranks waiting.
+                    self._complain(pc, traceback.format_exc())
+                    pc.setFailedReason(_Reason.FACTOR_OTHER)
+            # PETSc's own signal: the next norm carries it to all ranks, which then read the reason.
+            out.fill_(math.inf)
         return None
+
+    def _staged(self, solve: Any, x: torch.Tensor, out: torch.Tensor) -> None:
+        if self._staging is None:
+            self._staging = Staging(self._device)
+            if self._settings["device"] == "auto":
+                warnings.warn(
+                    f"{self._name} copies vectors in each apply, since its matrix is on "
+                    f"{self._device} and they are on {x.device} and {out.device}",
+                    stacklevel=1,
+                )
+        with one_stream(self._device), one_stream(out.device):
+            self._staging.run(solve, x, out)
+
+    def _choose_device(self, pc: PETSc.PC, mat: PETSc.Mat) -> None:
+        if (wanted := self._settings["device"]) == "auto":
+            device = device_of(mat)
+        else:
+            flag = _DEVICE.flag(pc.getOptionsPrefix() or "")
+            device = usable_device(wanted, flag, in_petsc=False)
+        if device != self._device:
+            self._use(device)
+
+    def _use(self, device: torch.device) -> None:
+        self._device, self._like = device, torch.empty(0, dtype=SCALAR, device=device)
+        self._staging: Staging | None = None
 
     def _require_square(self, mat: PETSc.Mat) -> None:
         rows, columns = mat.getLocalSize()

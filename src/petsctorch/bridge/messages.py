@@ -1,0 +1,89 @@
+"""Swap pieces of tensors between ranks, on any device, with or without GPU-aware MPI."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from petsctorch.bridge.devices import HOST
+from petsctorch.bridge.staging import host_buffer, wait_for
+from petsctorch.runtime.device import mpi_reads_gpu_memory
+
+
+class Route(NamedTuple):
+    """One message's other end, and its length in entries."""
+
+    rank: int
+    tag: int
+    entries: int
+
+
+# MPI may write to a swap's buffers even if the swap is dropped and never ended.
+_in_flight: set["Swap"] = set()
+
+
+class _Side:
+    """The packed pieces of all messages in one direction, and the memory that MPI sees of them."""
+
+    def __init__(self, routes: Sequence[Route], like: Tensor, staged: bool) -> None:
+        self.routes, counts = routes, [route.entries for route in routes]
+        self.packed = like.new_empty(sum(counts))
+        self.pieces = self.packed.split(counts)
+        self.seen = host_buffer(sum(counts), like.dtype, like.device) if staged else self.packed
+        self.memory = [
+            (MPI.buffer.fromaddress(piece.data_ptr(), piece.nbytes), MPI.BYTE)
+            for piece in self.seen.split(counts)
+        ]
+
+
+class Swap:
+    """A fixed set of messages of tensors on `device`, with their buffers. One runs at a time.
+
+    Unless MPI can read the device, they pass through the host in one copy each way.
+    """
+
+    def __init__(
+        self,
+        sends: Sequence[Route],
+        receives: Sequence[Route],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._device = device
+        self.staged = device != HOST and not mpi_reads_gpu_memory()
+        like = torch.empty(0, dtype=dtype, device=device)
+        self._leaving, self._arriving = (_Side(r, like, self.staged) for r in (sends, receives))
+        self._requests: list[MPI.Request] = []
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the buffers on the device."""
+        return self._leaving.packed.nbytes + self._arriving.packed.nbytes
+
+    def begin(self, comm: MPI.Intracomm, sent: Sequence[Tensor]) -> None:
+        """Start sending one tensor, of any strides, on each route."""
+        leaving, arriving = self._leaving, self._arriving
+        for piece, tensor in zip(leaving.pieces, sent, strict=True):
+            piece.view(tensor.shape).copy_(tensor)
+        if self.staged:
+            leaving.seen.copy_(leaving.packed, non_blocking=True)
+        # MPI knows no streams. This also sees the last swap's arrivals out of their buffer.
+        wait_for(self._device)
+        self._requests = [
+            start(memory, route.rank, route.tag)
+            for start, side in ((comm.Irecv, arriving), (comm.Isend, leaving))
+            for memory, route in zip(side.memory, side.routes, strict=True)
+        ]
+        _in_flight.add(self)
+
+    def end(self, received: Sequence[Tensor]) -> None:
+        """Finish, and write what came on each route into a tensor of any strides."""
+        arriving = self._arriving
+        MPI.Request.Waitall(self._requests)
+        _in_flight.discard(self)
+        if self.staged:
+            arriving.packed.copy_(arriving.seen, non_blocking=True)
+        for tensor, piece in zip(received, arriving.pieces, strict=True):
+            tensor.copy_(piece.view(tensor.shape))

@@ -1,0 +1,130 @@
+"""A Field whose values are a tensor, on a GPU as a rule."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+from petsc4py import PETSc
+
+from petsctorch.bridge.devices import allocator_of, device_of, vec_type_for
+from petsctorch.bridge.messages import Route, Swap
+from petsctorch.bridge.streams import one_stream
+from petsctorch.bridge.tensor import export
+from petsctorch.grid.field import Field
+from petsctorch.grid.grid import Grid
+from petsctorch.grid.halo import Halo
+from petsctorch.memory import ledger
+from petsctorch.runtime.device import petsc_has_cuda, usable_device
+from petsctorch.runtime.together import failing_together, require_same
+
+
+class TensorField(Field):
+    """A Field on `device`, whose `array` and `ghosted` are tensors. Collective.
+
+    The other arguments are those of `Grid.field`, and `dtype` may be torch's too. A bare "cuda" is
+    this rank's own GPU. It works with a PETSc that has no CUDA as well; then its Vecs are copies
+    on the host.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        dof: int = 1,
+        ghost: int = 0,
+        *,
+        device: torch.device | str,
+        stencil: str = "box",
+        dtype: Any = None,
+    ) -> None:
+        if not isinstance(grid, Grid):
+            raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
+        with failing_together(grid.comm):
+            self.device = usable_device(device, "TensorField", in_petsc=False)
+            if isinstance(dtype, torch.dtype):
+                dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+            super().__init__(grid, dof, ghost, stencil=stencil, dtype=dtype)
+        agreed = {"dof": dof, "ghost": ghost, "stencil": stencil, "dtype": self.dtype.name}
+        require_same(grid.comm, "TensorField", **agreed, device=self.device.type)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        as_torch = torch.from_numpy(np.empty(0, dtype)).dtype
+        ghosted = torch.zeros(shape, dtype=as_torch, device=self.device)
+        self._halo = halo = _TensorHalo(self._halo, ghosted, self.device)  # type: ignore[assignment]
+        held, allocator = ghosted.nbytes + halo.nbytes, allocator_of(self.device)
+        ledger.register(self, "fields", held, allocator=allocator, label=self._label)
+        return ghosted
+
+    def _assign(self, target: Any, values: Any) -> None:
+        if values is not target:
+            if not isinstance(values, torch.Tensor):
+                values = torch.from_numpy(np.array(values))
+            target.copy_(values.detach())
+
+    def _new_vec_type(self) -> str:
+        return vec_type_for(self.device) if petsc_has_cuda() else super()._new_vec_type()
+
+    def _write_to(self, vec: PETSc.Vec) -> None:
+        with one_stream(device_of(vec)):
+            export(vec, "w").view(self.array.shape).copy_(self.array)
+
+    def _read_from(self, vec: PETSc.Vec) -> None:
+        if not np.can_cast(PETSc.ScalarType, self.dtype, "same_kind"):
+            raise TypeError(f"a Field of {self.dtype} cannot hold a Vec's values")
+        with one_stream(device_of(vec)):
+            self.array.copy_(export(vec, "r").view(self.array.shape))
+
+    def to_host(self) -> Field:
+        """Return a plain Field with a copy of the values and ghosts. Not collective."""
+        self._require_idle("to_host")
+        twin = Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
+        torch.from_numpy(twin.ghosted).copy_(self.ghosted)
+        return twin
+
+    def _zeroed_twin(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.device = self.device
+        Field.__init__(
+            twin, self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype
+        )
+        return twin
+
+    def free(self) -> None:
+        super().free()
+        self._halo = self.grid.halo(self.ghost, self.stencil)  # Without the buffers.
+
+    def __repr__(self) -> str:
+        return f"Tensor{super().__repr__()[:-1]}, device={str(self.device)!r})"
+
+
+class _TensorHalo:
+    """Carries out a Halo's plan on one tensor, of which it keeps the views."""
+
+    def __init__(self, plan: Halo, ghosted: torch.Tensor, device: torch.device) -> None:
+        self._plan, self.interior = plan, plan.interior
+        messages = plan.messages
+        self._sent = [ghosted[message.send] for message in messages]
+        self._received = [ghosted[message.receive] for message in messages]
+        self._wraps = [(ghosted[wrap.target], ghosted[wrap.source]) for wrap in plan.wraps]
+        # A message and its answer have one size.
+        sized = [(m, math.prod(part.shape)) for m, part in zip(messages, self._sent, strict=True)]
+        sends = [Route(m.rank, m.send_tag, entries) for m, entries in sized]
+        receives = [Route(m.rank, m.receive_tag, entries) for m, entries in sized]
+        self._swap = Swap(sends, receives, ghosted.dtype, device) if messages else None
+        self.nbytes = self._swap.nbytes if self._swap else 0
+
+    def exchange(self, ghosted: torch.Tensor) -> None:
+        self.end(self.begin(ghosted))
+
+    def begin(self, ghosted: torch.Tensor) -> object:
+        if self._swap:
+            self._swap.begin(self._plan.open_comm(), self._sent)
+        return self
+
+    def end(self, pending: object) -> None:
+        if self._swap:
+            self._swap.end(self._received)
+        for target, source in self._wraps:
+            target.copy_(source)
