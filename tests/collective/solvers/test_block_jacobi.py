@@ -46,10 +46,10 @@ def test_pivots_where_the_diagonal_is_not_even_stored(factor):
 
 @pytest.mark.parametrize("kind", ["aij", "baij"])
 def test_many_blocks_take_the_unrolled_kernels(comm, kind):
-    da = PETSc.DMDA().create((1100 * comm.size + 1,), dof=2, stencil_width=1)
+    da = PETSc.DMDA().create((36 * comm.size + 1, 35), dof=2, stencil_width=1)
     da.setMatType(kind)
     mat, random = da.createMat(), np.random.default_rng(comm.rank)
-    for cell in range(*da.getRanges()[0]):
+    for cell in range(*(row // 2 for row in mat.getOwnershipRange())):
         mat.setValuesBlocked(cell, cell, random.random(4) + np.array([0, 3, 3, 0]))
     mat.assemble()
     x = np.sin(np.arange(mat.size[0]))
