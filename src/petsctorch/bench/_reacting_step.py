@@ -101,6 +101,8 @@ def set_up(entrant: Entrant, mat: PETSc.Mat) -> PETSc.KSP:
     database.prefixPop()
     ksp = PETSc.KSP().create(mat.comm)
     ksp.setOptionsPrefix(_PREFIX)
+    if dm := mat.getDM():
+        ksp.getPC().setDM(dm)
     ksp.setOperators(mat)
     ksp.setFromOptions()
     ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)

@@ -29,7 +29,7 @@ def run(quick: bool) -> list[Table]:
             times,
         ),
         Table("Memory", f"{system} Live heap of the matrix and its preconditioner.", memory),
-        Table("Scalar Poisson problem", f"{side}³ points, CG to 1e-8, with set-up.", poisson),
+        Table("Scalar Poisson problem", f"{side + 1}³ points, CG to 1e-8, with set-up.", poisson),
     ]
 
 
@@ -38,7 +38,7 @@ def measure(side: int, quick: bool) -> tuple[list[Row], list[Row], list[Row]]:
 
     torch.set_num_threads(1)
     times = [row for c in (1000, 1) for row in time_to_solution(side, c, quick)]
-    return times, memory(side), poisson(side)
+    return times, memory(side), poisson(side + 1)
 
 
 def time_to_solution(side: int, c: float, quick: bool = False) -> list[Row]:
@@ -105,20 +105,28 @@ def memory(side: int) -> list[Row]:
 
 
 def poisson(side: int) -> list[Row]:
+    from petsc4py import PETSc
+
     from petsctorch.bench import _reacting_step as step
     from petsctorch.grid.grid import Grid
     from petsctorch.solvers.stencil_matrix import StencilMatrix
 
     stencil = StencilMatrix(Grid((side,) * 3), step.diffusion_terms((1, 1, 1)))
     matrices = {"stencil": stencil, "AIJ": stencil.to_aij()}
+    matrices["DMDA"] = PETSc.DMDA().create(sizes=(side,) * 3, stencil_width=1).createMat()
+    matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())
+    matrices["DMDA"].assemble()
+    geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
     entrants = [step.ours("Line", "stencil"), step.Entrant("Jacobi", "-pc_type jacobi", "stencil")]
     entrants += [e for e in step.stock_entrants() if e.matrix == "AIJ" and e.name != "pbjacobi"]
+    entrants.append(step.Entrant("geometric multigrid", geometric, "DMDA"))
     teams = {str(e): [replace(e, method="cg")] for e in entrants}
     return [
         {
             "ranks": stencil.comm.size,
             "solver": str(entrant),
             "iterations": outcome.iterations,
+            "set-up_s": outcome.set_up_seconds,
             "total_s": outcome.seconds,
         }
         for entrant, outcome in step.race(teams, matrices, rounds=1).values()

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from petsc4py import PETSc
 
-from petsctorch.bridge.tensor import export
+from petsctorch.bridge.devices import allocator_of, vec_type_for
+from petsctorch.bridge.streams import on_one_stream
+from petsctorch.bridge.tensor import export_on
 from petsctorch.kernels._coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
 from petsctorch.kernels._dispatch import pick
 from petsctorch.memory import ledger
@@ -32,6 +34,8 @@ class Stencil:
         self.layout, self.dof, self.coefficients = layout, dof, coefficients
         self.shape = layout.shape
         self._centre = coefficients[(0,) * len(self.shape)]
+        self.device = self._centre.device
+        self._export = functools.partial(export_on, self.device)
         self.pieces = Pieces(layout, coefficients)
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
         self._kernels = pick("stencil", self._centre, dof)
@@ -40,7 +44,8 @@ class Stencil:
         self._halo: Any = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
         self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
-        ledger.register(self, "mats", self.nbytes, allocator="torch", label="stencil matrix")
+        allocator = allocator_of(self.device)
+        ledger.register(self, "mats", self.nbytes, allocator=allocator, label="stencil matrix")
 
     def become_context_of(self, mat: PETSc.Mat, comm: Any) -> PETSc.Mat:
         """Make `mat` a new Mat with this context. Collective."""
@@ -48,12 +53,14 @@ class Stencil:
         mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)
         mat.setType(PETSc.Mat.Type.PYTHON)
         mat.setPythonContext(self)
+        mat.setVecType(vec_type_for(self.device))
         mat.setUp()
         self.layout.attach_to(mat)
         if mat.comm.size > 1:
             points = self.pieces.halo_points().astype(PETSc.IntType)
             wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
             self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
+            self._halo.setType(vec_type_for(self.device))
             pattern = mat.createVecRight()
             self._scatter = PETSc.Scatter().create(pattern, wanted, self._halo, None)
             pattern.destroy()
@@ -91,20 +98,22 @@ class Stencil:
         blocks = promoted(self.own_coupling(), len(self.shape), FULL_KIND, self.dof)
         return over_grid(blocks, self.shape).reshape(-1, self.dof, self.dof)
 
+    @on_one_stream
     def to_aij(self, mat: PETSc.Mat, out: PETSc.Mat | None, owned_only: bool = False) -> PETSc.Mat:
         if out is None:
             out = stencil_aij.preallocated(self.pieces, mat, owned_only=owned_only)
             out.setAttr(_PATTERN_ATTRIBUTE, self._pattern)
             (self.layout.owned_part() if owned_only else self.layout).attach_to(out)
-        stencil_aij.fill(out, self.pieces.terms, self.dof)
+        stencil_aij.fill(out, self.pieces.terms, self.dof, self.device)
         return out
 
     def can_refresh(self, aij: PETSc.Mat) -> bool:
         return bool(aij) and aij.getAttr(_PATTERN_ATTRIBUTE) == self._pattern
 
+    @on_one_stream
     def gradients(self, left: PETSc.Vec, right: PETSc.Vec) -> dict[Offset, torch.Tensor]:
         sources = self._sources(right)
-        rows = export(left, "r").view(self._shapes[0])
+        rows = self._export(left, "r").view(self._shapes[0])
         gradients = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
         for offset, term in zip(self.pieces.offsets, self.pieces.terms, strict=True):
             box = term.box(term.target)
@@ -121,18 +130,23 @@ class Stencil:
 
     # PETSc calls these.
 
+    @on_one_stream
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        self._kernels.multiply(self._plan, self._sources(x), export(y, "w").view(self._shapes[0]))
+        self._kernels.multiply(
+            self._plan, self._sources(x), self._export(y, "w").view(self._shapes[0])
+        )
 
+    @on_one_stream
     def multTranspose(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        rows = [export(x, "r").view(self._shapes[0])]
+        rows = [self._export(x, "r").view(self._shapes[0])]
         for plan, out in zip(self._transposed_plans, self._arrays(y, "w"), strict=True):
             self._kernels.multiply(plan, rows, out)
         if self._scatter is not None:
             self._scatter.scatter(self._halo, y, addv=True, mode=PETSc.ScatterMode.REVERSE)
 
+    @on_one_stream
     def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
-        out = export(diagonal, "w").view(*self.shape, self.dof)
+        out = self._export(diagonal, "w").view(*self.shape, self.dof)
         out.copy_(self._diagonal_of(self.own_coupling()))
 
     def shift(self, mat: PETSc.Mat, amount: complex) -> None:
@@ -196,10 +210,10 @@ class Stencil:
         ]
 
     def _arrays(self, vec: PETSc.Vec, mode: Any) -> list[torch.Tensor]:
-        owned = [export(vec, mode).view(self._shapes[0])]
+        owned = [self._export(vec, mode).view(self._shapes[0])]
         if len(self._shapes) == 1:
             return owned
-        return owned + self.pieces.regions(export(self._halo, mode), self.dof)
+        return owned + self.pieces.regions(self._export(self._halo, mode), self.dof)
 
     def _sources(self, x: PETSc.Vec) -> list[torch.Tensor]:
         if self._scatter is not None:

@@ -1,12 +1,16 @@
 """Assemble a stencil into an AIJ matrix, and refresh its values without touching the pattern."""
 
+import ctypes
+
 import numpy as np
 import torch
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import aij_type_for, device_of
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.kernels._coefficients import DIAGONAL_KIND, FULL_KIND, Term, promoted
 from petsctorch.kernels._tiles import allocate
+from petsctorch.runtime import libpetsc
 from petsctorch.solvers.stencil_halo import Pieces
 
 
@@ -38,16 +42,18 @@ def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) ->
 
     aij = PETSc.Mat().create(PETSc.COMM_SELF if owned_only else mat.comm)
     aij.setSizes(((last - first, None),) * 2, dof)
-    aij.setType(PETSc.Mat.Type.AIJ)
+    aij.setType(aij_type_for(device_of(mat)))
     aij.setPreallocationCOO(all_rows.numpy(), all_columns.numpy())
     return aij
 
 
-def fill(aij: PETSc.Mat, terms: list[Term], dof: int) -> None:
+def fill(aij: PETSc.Mat, terms: list[Term], dof: int, device: torch.device) -> None:
     """Set the values of a matrix from `preallocated`. Collective over that matrix."""
     parts = [promoted(term.coefficient, 3, DIAGONAL_KIND, dof) for term in terms]
     counts = [part.numel() for part in parts]
-    values = allocate((sum(counts),), SCALAR, torch.device("cpu"))
+    values = allocate((sum(counts),), SCALAR, device)
     for place, part in zip(values.split(counts), parts, strict=True):
         place.view(part.shape).copy_(part)
-    aij.setValuesCOO(values.numpy(), PETSc.InsertMode.INSERT_VALUES)
+    # PETSc takes an address on either side; petsc4py's setValuesCOO takes only NumPy's arrays.
+    address = ctypes.c_void_p(values.data_ptr())
+    libpetsc.call("MatSetValuesCOO", aij, address, PETSc.InsertMode.INSERT_VALUES)

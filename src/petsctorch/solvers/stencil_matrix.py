@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.grid import Grid
 from petsctorch.kernels._coefficients import as_coefficient
 from petsctorch.kernels._tiles import allocate
+from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.stencil import Stencil, stencil_of
@@ -28,7 +30,8 @@ class StencilMatrix(PETSc.Mat):
     After them comes nothing for a scalar, (dof,) for a diagonal or (dof, dof) for a full block.
     Neighbours beyond a non-periodic edge are left out. Rows are ordered as in the grid's DMDA.
 
-    Collective. The coefficients are copied; see `coefficients` for changing them.
+    Collective. The coefficients are copied; see `coefficients` for changing them. The matrix and
+    its Vecs live on `device`: by default on the GPU if any coefficient is there.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class StencilMatrix(PETSc.Mat):
         coefficients: Mapping[Any, Any] | None = None,
         *,
         dof: int = 1,
+        device: torch.device | str | None = None,
     ) -> None:
         if grid is None and coefficients is None:
             return  # petsc4py makes an empty instance for the result of duplicate() and the like.
@@ -44,9 +48,10 @@ class StencilMatrix(PETSc.Mat):
             raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}; see Grid.from_dmda")
         with failing_together(grid.comm):
             _check_dof(grid, dof)
-            owned = _owned_coefficients(grid, coefficients, int(dof))
+            owned = _owned_coefficients(grid, coefficients, int(dof), device)
         kinds = {offset: values.ndim - grid.dim for offset, values in owned.items()}
-        require_same(grid.comm, "StencilMatrix", dof=dof, block_axes_by_offset=kinds)
+        where = owned[(0,) * grid.dim].device.type
+        require_same(grid.comm, "StencilMatrix", dof=dof, block_axes_by_offset=kinds, device=where)
         layout = Layout.of(grid.ownership_ranges, grid.periodic, grid.comm.rank)
         Stencil(layout, int(dof), owned).become_context_of(self, grid.comm)
 
@@ -110,9 +115,15 @@ def _check_dof(grid: Grid, dof: Any) -> None:
         raise ValueError(f"the matrix would have {rows} rows; this PETSc's integers end at {most}")
 
 
-def _owned_coefficients(grid: Grid, given: Any, dof: int) -> dict[Offset, torch.Tensor]:
+def _owned_coefficients(
+    grid: Grid, given: Any, dof: int, device: Any
+) -> dict[Offset, torch.Tensor]:
     if not isinstance(given, Mapping):
         raise TypeError(f"coefficients must map offsets to values, not be a {type(given).__name__}")
+    if device is None:
+        places = (value.device for value in given.values() if isinstance(value, torch.Tensor))
+        device = next((place for place in places if place.type == "cuda"), HOST)
+    device = usable_device(device, "StencilMatrix", in_petsc=True)
     owned = {}
     for key, value in [((0,) * grid.dim, 0.0), *given.items()]:
         offset = key if isinstance(key, tuple) else (key,)
@@ -120,8 +131,8 @@ def _owned_coefficients(grid: Grid, given: Any, dof: int) -> dict[Offset, torch.
             raise ValueError(f"an offset on this grid is {grid.dim} integers, not {key!r}")
         name = f"the coefficient of offset {key}"
         values = as_coefficient(value, name, grid.shape, dof, SCALAR)
-        if not values.is_cpu:
-            raise ValueError(f"{name} is on {values.device}, but the matrix is on the CPU")
-        copy = allocate(values.shape, SCALAR, values.device)
+        if not (values.is_cpu or values.is_cuda):
+            raise ValueError(f"{name} is on {values.device}, but must be on the CPU or CUDA")
+        copy = allocate(values.shape, SCALAR, device)
         owned[tuple(map(int, offset))] = copy.copy_(values.detach())
     return owned
