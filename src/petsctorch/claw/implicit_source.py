@@ -99,7 +99,7 @@ class ImplicitSource:
         model = self._model_for(solver, state)
         model.state.array, model.time = state.q.T, time
         model.solve(time + duration, dt=duration)
-        state.q[...] = model.state.array.T
+        state.q[...] = model.state.to_host().array.T
 
     def _model_for(self, solver: Any, state: State) -> "ReactionDiffusion":
         from petsctorch.models.reaction_diffusion import ReactionDiffusion
