@@ -5,10 +5,9 @@ from typing import Any, Literal
 import torch
 from petsc4py import PETSc
 
-from petsctorch.runtime.device import petsc_device, usable_device
+from petsctorch.runtime.device import CUDA_TYPES, cuda_option, petsc_device, usable_device
 
 HOST = torch.device("cpu")
-_GPU_TYPES = ("cuda", "cusparse")
 
 
 def vec_type_for(device: torch.device) -> str:
@@ -29,7 +28,7 @@ def device_of(thing: PETSc.Vec | PETSc.Mat) -> torch.device:
     own = thing.getType()
     kind = thing.getVecType() if isinstance(thing, PETSc.Mat) else own
     # A Mat that is not of a GPU type, such as a Python one, always says that it is bound.
-    if not kind.endswith("cuda") or (own.endswith(_GPU_TYPES) and thing.boundToCPU()):
+    if not kind.endswith("cuda") or (own.endswith(CUDA_TYPES) and thing.boundToCPU()):
         return HOST
     return petsc_device()
 
@@ -41,9 +40,5 @@ def device_in_options(prefix: str = "", given: Any = None, asker: str = "device"
     """
     if given is not None:
         return usable_device(given, asker, in_petsc=True)
-    database = PETSc.Options(prefix)
-    for name in ("vec_type", "dm_vec_type", "mat_type", "dm_mat_type"):
-        kind = database.getString(name, "")
-        if kind.endswith(_GPU_TYPES):
-            return usable_device("cuda", f"-{prefix}{name} {kind}", in_petsc=True)
-    return HOST
+    option = cuda_option(prefix)
+    return usable_device("cuda", option, in_petsc=True) if option else HOST

@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-every", type=float, metavar="SECONDS", help="and this often on the way")
     add("--restart", metavar="FILE", help="go on from a checkpoint, on any number of ranks")
     add("--plot", metavar="FILE", help="save a picture of the result")
+    add("--device", choices=("cpu", "cuda"), help="cuda keeps the solve on each rank's GPU")
     add("--json", action="store_true", help="print the result as JSON, and nothing else")
     return parser
 
@@ -56,10 +57,14 @@ def main(argv: list[str]) -> int:
         with failing_together(comm):
             if comm.rank == 0:
                 _check(arguments)
+        from petsctorch.bridge.devices import device_in_options
+
+        with failing_together(comm):
+            device = device_in_options(given=arguments.device, asker="--device cuda")
         case = importlib.import_module(
             f"petsctorch.models.cases.{arguments.case.replace('-', '_')}"
         )
-        model = case.build(_cells(arguments, comm) or case.CELLS)
+        model = case.build(_cells(arguments, comm) or case.CELLS, device=device)
         if arguments.restart:
             model.restore(arguments.restart)
         end_time = case.END_TIME if arguments.end_time is None else arguments.end_time

@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--block-size", metavar="N", type=_block_size, help="default: the file's own, or 1")
     add("--output", metavar="FILE", help="save the solution: .npy, .mtx, or .bin for PETSc binary")
     add("--compare", action="store_true", help="time petsctorch's preconditioners and PETSc's")
+    add("--device", choices=("cpu", "cuda"), help="cuda keeps the solve on each rank's GPU")
     add("--json", action="store_true", help="print JSON alone on standard output")
     return parser
 
@@ -66,7 +67,10 @@ def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO)
     with failing_together(comm):
         if arguments.output and comm.rank == 0:
             _check_output(arguments)
+        on_gpu = trial.wants_cuda(arguments.device)
     matrix = linear_system.load_matrix(arguments.matrix, comm, block_size=arguments.block_size)
+    if on_gpu:
+        matrix.convert("aijcusparse")  # In place. Its Vecs are then CUDA Vecs.
     solution = matrix.createVecRight()
     if arguments.rhs:
         rhs = linear_system.load_vector(arguments.rhs, matrix)

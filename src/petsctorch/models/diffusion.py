@@ -71,8 +71,11 @@ class Diffusion:
     Each face has one flux that both its cells use, so totals are conserved to rounding.
     """
 
-    def __init__(self, mesh: Mesh, species: int, diffusion: Any, boundaries: Any) -> None:
-        self._mesh, self._species = mesh, species
+    def __init__(
+        self, mesh: Mesh, species: int, diffusion: Any, boundaries: Any, device: torch.device
+    ) -> None:
+        """The coefficients are built on the host, and the inflow is added on `device`."""
+        self._mesh, self._species, self.device = mesh, species, device
         self._inflows: list[_Inflow] = []
         grid = mesh.grid
         with failing_together(grid.comm):
@@ -93,7 +96,7 @@ class Diffusion:
             values = evaluated(inflow.given, inflow.name, self._species, inflow.x, time)
             if not values.isfinite().all():
                 raise FloatingPointError(f"{inflow.name} is not finite at t = {time:g}")
-            rates[inflow.cells] += (factor * inflow.weight * values).to(rates.device)
+            rates[inflow.cells] += factor * inflow.weight * values.to(rates.device)
 
     def _by_axis(self, diffusion: Any) -> list[Any]:
         axes = AXES[: self._mesh.grid.dim]
@@ -123,11 +126,11 @@ class Diffusion:
                 values = species_values(given, name, grid.shape, self._species)
             _require_not_negative(values, name)
         if callable(given) or real_tensor(given, name).shape in ((), (self._species,)):
-            return values
+            return values.cpu()
 
         field = grid.field(self._species, 1, stencil="star", dtype="float64")
         field.ghosted = -1.0  # Stays so beyond the boundary.
-        field.array = values.numpy()
+        field.array = values.cpu().numpy()
         field.exchange()
         along = self._mesh.array_axis(axis)
         inside = tuple(slice(None) if a == along else slice(1, -1) for a in range(grid.dim))
@@ -156,7 +159,10 @@ class Diffusion:
             if grid.neighbour(axis, step) is None:
                 centre = centre.expand(*grid.shape, self._species).clone()
                 centre[cells] += conductance / h - diffusivity / h**2
-                self._inflows += [_Inflow(n, cells, x, w / h, given) for n, w, given in inflows]
+                self._inflows += [
+                    _Inflow(name, cells, x.to(self.device), (weight / h).to(self.device), given)
+                    for name, weight, given in inflows
+                ]
         self.coefficients[self.centre] = centre
 
     def _boundary(

@@ -33,7 +33,10 @@ class Equations:
         self._diffusion, self._reaction = diffusion, reaction
         self._implicit_reaction = None if imex else reaction
         self.fault: Exception | None = None
-        self._operator = StencilMatrix(mesh.grid, diffusion.coefficients, dof=species)
+        self.device = device = diffusion.device
+        self._operator = StencilMatrix(
+            mesh.grid, diffusion.coefficients, dof=species, device=device
+        )
         self._jacobian: StencilMatrix | None = None
         self._assembled: PETSc.Mat | None = None
         self._shift, self._matrix_state = math.nan, -1
@@ -47,7 +50,7 @@ class Equations:
 
     def attach_implicitly(self, ts: PETSc.TS, *, assembled: bool, matrix_free: bool) -> None:
         """Give `ts` a residual and a Jacobian: a stencil matrix, or AIJ if `assembled`."""
-        coefficients, centre = dict(self._diffusion.coefficients), self._diffusion.centre
+        coefficients, centre = dict(self._operator.coefficients), self._diffusion.centre
         grid, n = self._mesh.grid, self._species
         if matrix_free:
             # With no explicit part ARKIMEX solves for its first slope, and misscales the operator.
@@ -60,7 +63,7 @@ class Equations:
             coefficients[centre] = diagonal.new_zeros(()).expand(*grid.shape, n, n)
         elif self._reaction:
             ts.setRHSFunction(self._reaction_rates)
-        self._jacobian = StencilMatrix(grid, coefficients, dof=n)
+        self._jacobian = StencilMatrix(grid, coefficients, dof=n, device=self.device)
         self._assembled = self._jacobian.to_aij() if assembled else None
         matrix = self._assembled or self._jacobian
         ts.setIFunction(self._residual)
@@ -116,7 +119,7 @@ class Equations:
         if altered:
             for offset, coefficient in self._jacobian.coefficients.items():
                 if offset != centre:
-                    coefficient.copy_(self._diffusion.coefficients[offset])
+                    coefficient.copy_(self._operator.coefficients[offset])
         changed = altered or reaction is not None or shift != self._shift
         time = _true_time(ts, time)
         if reaction:
@@ -131,7 +134,7 @@ class Equations:
                 blocks,
             )
         elif changed:
-            self._jacobian.coefficients[centre].copy_(self._diffusion.coefficients[centre] + shift)
+            self._jacobian.coefficients[centre].copy_(self._operator.coefficients[centre] + shift)
         # An unchanged matrix keeps its preconditioner.
         if changed:
             self._jacobian.assemble()

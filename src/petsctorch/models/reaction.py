@@ -81,7 +81,7 @@ class Reaction:
         if self._program:
             return self._run(self._program, reaction_rates, y, time, factor, out)
         with torch.no_grad():
-            rates = self._function.rates(y, y.new_tensor(time).expand(len(y)), self._inputs)
+            rates = self._function.rates(y, y.new_full((), time).expand(len(y)), self._inputs)
         out.add_(rates, alpha=factor)
         return bool(rates.isfinite().all())
 

@@ -11,7 +11,9 @@ from typing import Any, Literal
 import torch
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import HOST, device_in_options
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.tensor_field import TensorField
 from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import finite_number, positive_number
 from petsctorch.models.diffusion import Diffusion, evaluated
@@ -25,7 +27,7 @@ from petsctorch.runtime.together import (
     failing_together,
     require_same,
 )
-from petsctorch.solvers.database import as_options, reason_name
+from petsctorch.solvers.database import as_options, reason_name, with_defaults
 
 StrPath = str | os.PathLike[str]
 
@@ -66,9 +68,12 @@ class ReactionDiffusion:
         options: PETSc options for this model. The options database overrides them.
         prefix: The prefix of its options in the database.
         compile: Trace the reaction and its Jacobian into CPU kernels, where that is possible.
+        device: "cuda" keeps the state and the whole solve on each rank's GPU, as -vec_type cuda
+            and -dm_vec_type cuda do. The reaction and boundary values then get CUDA tensors.
 
     Attributes:
-        state: The Field of the last accepted step; it may be changed between solves.
+        state: The Field of the last accepted step; it may be changed between solves. On a GPU it
+            is a TensorField.
         time: The time of `state`.
         step_size: The length that the next step will try, or None before the first.
     """
@@ -90,6 +95,7 @@ class ReactionDiffusion:
         options: Mapping[str, Any] | str | None = None,
         prefix: str = "",
         compile: bool = True,
+        device: torch.device | str | None = None,
     ) -> None:
         if not isinstance(grid, Grid):
             raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
@@ -102,6 +108,8 @@ class ReactionDiffusion:
             self._function = None if reaction is None else Pointwise(reaction)
             self._parameters = per_cell(parameters, grid.shape)
             self._options = as_options(options)
+            with with_defaults(prefix, self._options):
+                device = device_in_options(prefix, device, f"device={device!r}")
             self.time = finite_number("time", time)
             if scheme not in ("implicit", "imex"):
                 raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
@@ -115,12 +123,16 @@ class ReactionDiffusion:
             scheme=scheme,
             options=self._options,
             has_reaction=reaction is not None,
+            device=device.type,
         )
         self.grid = grid
-        self.state = grid.field(len(self.species))
+        count = len(self.species)
+        self.state = (
+            grid.field(count) if device == HOST else TensorField(grid, count, device=device)
+        )
         self.state.array = start.cpu().numpy()
         self.step_size: float | None = None
-        self._diffusion = Diffusion(self._mesh, len(self.species), diffusion, boundaries)
+        self._diffusion = Diffusion(self._mesh, count, diffusion, boundaries, device)
         self._imex, self._prefix, self._compile = scheme == "imex", prefix, compile
 
     def coordinates(self) -> torch.Tensor:
@@ -162,7 +174,7 @@ class ReactionDiffusion:
         from petsctorch.io.picture import draw_field
 
         mesh, title = self._mesh, f"t = {self.time:g}"
-        draw_field(path, self.state, self.species, mesh.first_point, mesh.spacing, title)
+        draw_field(path, self.state.to_host(), self.species, mesh.first_point, mesh.spacing, title)
 
     def solve(
         self,
@@ -209,7 +221,9 @@ class ReactionDiffusion:
             )
 
     def _bound_reaction(self) -> Reaction | None:
-        y = torch.from_numpy(self.state.array).view(-1, len(self.species))
+        y = torch.as_tensor(self.state.array, device=self._diffusion.device).view(
+            -1, len(self.species)
+        )
         if len(bad := (~y.isfinite().all(dim=1)).nonzero()):
             cell = self._mesh.cell_name(int(bad[0]))
             raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
@@ -217,7 +231,7 @@ class ReactionDiffusion:
             return None
         inputs = self._parameters | ({"x": self.coordinates()} if self._function.takes("x") else {})
         flat = {name: tensor.flatten(0, self.grid.dim - 1) for name, tensor in inputs.items()}
-        first = {name: tensor[:1] for name, tensor in flat.items()}
+        first = {name: tensor[:1].to(y.device) for name, tensor in flat.items()}
         try:
             self._function.rates(y[:1], y.new_full((1,), self.time), first)
         except ValueError as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from petsc4py import PETSc
 
+from petsctorch.bridge.streams import one_stream
 from petsctorch.grid.field import Field
 from petsctorch.models.equations import Equations
 from petsctorch.solvers.database import needs_entries, with_defaults
@@ -30,11 +31,12 @@ def time_stepper(
     """Yield a TS, yet to read its options, and a copy of `state`; then destroy all. Collective."""
     database = PETSc.Options(prefix)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(one_stream(equations.device))
         stack.callback(equations.destroy)
         stack.enter_context(with_defaults(prefix, options))
         no_matrix = {"pc_type": "none"} if database.hasName("snes_mf") else {}
         stack.enter_context(with_defaults(prefix, _DEFAULTS | no_matrix))
-        dmda = stack.enter_context(dm_if_needed(state.grid, state.dof, prefix))
+        dmda = stack.enter_context(dm_if_needed(state.grid, state.dof, prefix, equations.device))
         ts = PETSc.TS().create(state.grid.comm)
         stack.callback(ts.destroy)
         u = state.to_vec(equations.new_vec())

@@ -11,6 +11,20 @@ from petsctorch.runtime.launcher import rank_on_node
 if TYPE_CHECKING:
     import torch
 
+# How the names of PETSc's Vec and Mat types for CUDA end.
+CUDA_TYPES = ("cuda", "cusparse")
+
+
+def cuda_option(prefix: str = "") -> str | None:
+    """Return an option that asks for one of those types, with its value, or None."""
+    from petsc4py import PETSc
+
+    database = PETSc.Options(prefix)
+    for name in ("vec_type", "dm_vec_type", "mat_type", "dm_mat_type"):
+        if (kind := database.getString(name, "")).endswith(CUDA_TYPES):
+            return f"-{prefix}{name} {kind}"
+    return None
+
 
 def petsc_has_cuda() -> bool:
     """Say whether PETSc was built with CUDA. This initialises PETSc."""

@@ -10,6 +10,7 @@ from petsc4py import PETSc
 from torch.autograd.function import once_differentiable
 
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.vec import as_vec
 from petsctorch.grid.grid import Grid
 from petsctorch.runtime.together import failing_together
@@ -45,6 +46,7 @@ class _System:
         grid, prefix = self.grid, self.prefix
         solution = torch.zeros(rhs.shape, dtype=rhs.dtype, device=rhs.device)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(one_stream(rhs.device))
 
             def owned(thing: Any) -> Any:
                 stack.callback(thing.destroy)
@@ -55,9 +57,9 @@ class _System:
                 return owned(as_vec(plain, block_size=self.dof, comm=grid.comm))
 
             coefficients = dict(zip(self.offsets, values, strict=True))
-            matrix = owned(StencilMatrix(grid, coefficients, dof=self.dof))
+            matrix = owned(StencilMatrix(grid, coefficients, dof=self.dof, device=rhs.device))
             stack.enter_context(with_defaults(prefix, _DEFAULTS | self.options))
-            dmda = stack.enter_context(dm_if_needed(grid, self.dof, prefix))
+            dmda = stack.enter_context(dm_if_needed(grid, self.dof, prefix, rhs.device))
             ksp = owned(PETSc.KSP().create(grid.comm))
             ksp.setOptionsPrefix(prefix or None)
             ksp.setOperators(owned(matrix.to_aij()) if needs_entries(prefix) else matrix)
@@ -95,7 +97,7 @@ class _Solve(torch.autograd.Function):
             -by_offset[offset if isinstance(offset, tuple) else (offset,)].conj().view(value.shape)
             for offset, value in zip(ctx.system.offsets, values, strict=True)
         ]
-        pairs = zip(by_value, values, strict=True)
+        pairs = ((g.to(value.device), value) for g, value in zip(by_value, values, strict=True))
         return None, adjoint.conj(), *(g if value.is_complex() else g.real for g, value in pairs)
 
 
@@ -117,6 +119,7 @@ def solve_stencil(
     Args:
         coefficients: A, as for `StencilMatrix`.
         rhs: This rank's points, `grid.shape` or `grid.shape + (dof,)`; x has the same shape.
+            The solve runs on its device.
         options: PETSc options for both solves. The options database overrides them.
         prefix: The prefix of their options in the database.
 

@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import aij_type_for, vec_type_for
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.pool import lease_dmda
 from petsctorch.solvers.database import needs_dm, with_defaults
 
 
 @contextmanager
-def dm_if_needed(grid: Grid, dof: int, prefix: str) -> Iterator[PETSc.DMDA | None]:
+def dm_if_needed(
+    grid: Grid, dof: int, prefix: str, device: torch.device
+) -> Iterator[PETSc.DMDA | None]:
     """Yield a leased DMDA, or None if the options under `prefix` ask for none. Collective."""
     if not needs_dm(prefix):
         yield None
@@ -28,6 +32,8 @@ def dm_if_needed(grid: Grid, dof: int, prefix: str) -> Iterator[PETSc.DMDA | Non
             comm=grid.comm,
         ) as dmda,
     ):
+        dmda.setVecType(vec_type_for(device))
+        dmda.setMatType(aij_type_for(device))
         # Linear interpolation needs an odd count of points between two boundaries.
         axes = zip(grid.sizes, grid.periodic, strict=True)
         if any(size % 2 == 0 and not periodic for size, periodic in axes):

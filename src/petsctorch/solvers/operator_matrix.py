@@ -4,11 +4,19 @@ from typing import Any
 
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import allocator_of, vec_type_for
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.bridge.tensor import export
+from petsctorch.bridge.streams import on_one_stream
+from petsctorch.bridge.tensor import export_on
 from petsctorch.kernels._operator import Operator
 from petsctorch.memory import ledger
-from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together, mpi_comm
+from petsctorch.runtime.device import usable_device
+from petsctorch.runtime.together import (
+    abort_on_uncaught_exception,
+    failing_together,
+    mpi_comm,
+    require_same,
+)
 
 
 def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
@@ -27,6 +35,8 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
             raise TypeError(f"this PETSc works in {SCALAR}, but the operator is {operator.dtype}")
         if operator.device.type not in ("cpu", "cuda"):
             raise ValueError(f"as_mat takes operators on the CPU or CUDA, not {operator.device}")
+        usable_device(operator.device, "the operator given to as_mat", in_petsc=True)
+    require_same(comm, "as_mat", device=operator.device.type)
     abort_on_uncaught_exception()
     shape = operator._vector_shape
     block_sizes = set(comm.allgather(max(1, shape[-1]) if len(shape) > 1 else 1))
@@ -36,8 +46,7 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
     )
     mat.setType(PETSc.Mat.Type.PYTHON)
     mat.setPythonContext(_Context(operator))
-    if operator.device.type == "cuda":
-        mat.setVecType(PETSc.Vec.Type.CUDA)
+    mat.setVecType(vec_type_for(operator.device))
     mat.setUp()
     return mat
 
@@ -50,24 +59,29 @@ def operator_of(mat: PETSc.Mat) -> Operator | None:
 
 class _Context:
     def __init__(self, operator: Operator) -> None:
-        self.operator = operator
-        name = type(operator).__name__
-        ledger.register(operator, "mats", lambda held: held.nbytes, allocator="torch", label=name)
+        self.operator, self.device = operator, operator.device
+        name, allocator = type(operator).__name__, allocator_of(self.device)
+        ledger.register(operator, "mats", lambda held: held.nbytes, allocator=allocator, label=name)
 
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        self.operator._multiply(export(x, "r"), export(y, "w"), False)
+        self._run(self.operator._multiply, x, y, False)
 
     def multTranspose(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        self.operator._multiply(export(x, "r"), export(y, "w"), True)
+        self._run(self.operator._multiply, x, y, True)
 
     def solve(self, mat: PETSc.Mat, b: PETSc.Vec, x: PETSc.Vec) -> None:
-        self.operator._solve(export(b, "r"), export(x, "w"), False)
+        self._run(self.operator._solve, b, x, False)
 
     def solveTranspose(self, mat: PETSc.Mat, b: PETSc.Vec, x: PETSc.Vec) -> None:
-        self.operator._solve(export(b, "r"), export(x, "w"), True)
+        self._run(self.operator._solve, b, x, True)
 
+    @on_one_stream
     def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
-        self.operator._write_diagonal(export(diagonal, "w"))
+        self.operator._write_diagonal(export_on(self.device, diagonal, "w"))
+
+    @on_one_stream
+    def _run(self, apply: Any, x: PETSc.Vec, y: PETSc.Vec, transpose: bool) -> None:
+        apply(export_on(self.device, x, "r"), export_on(self.device, y, "w"), transpose)
 
     def view(self, mat: PETSc.Mat, viewer: PETSc.Viewer) -> None:
         if viewer.getType() != PETSc.Viewer.Type.ASCII:

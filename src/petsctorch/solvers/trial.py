@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.runtime.device import cuda_option, usable_device
 from petsctorch.runtime.together import failing_together
 
 Options = Mapping[str, str]
@@ -104,10 +105,19 @@ def _cause(error: PETSc.Error) -> str:
     return "PETSc: " + (" ".join(words[-1].split()) if words else f"error {error.ierr}")
 
 
+def wants_cuda(device: str | None) -> bool:
+    """Say whether `--device`, or else a type option, asks for CUDA; raise if it cannot be had."""
+    asker = "--device cuda" if device else cuda_option()
+    if device == "cpu" or asker is None:
+        return False
+    usable_device("cuda", asker, in_petsc=True)
+    return True
+
+
 def converted(matrix: PETSc.Mat) -> PETSc.Mat:
     """Return the matrix in the format that `-mat_type` names: a copy, or else itself."""
     wanted = PETSc.Options().getString("mat_type", "aij")
-    if wanted in ("aij", matrix.getType()):
+    if wanted in ("aij", matrix.getType(), matrix.getType()[3:]):
         return matrix
     with refusals_as_one_line(matrix.comm.tompi4py()):
         return matrix.convert(wanted, PETSc.Mat())
