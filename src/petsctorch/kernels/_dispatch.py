@@ -35,7 +35,7 @@ TABLE: dict[str, Row] = {
     "lu": Row(numba=32, triton=32),
     "product": Row(numba=16, triton=16),
     "stencil": Row(numba=ANY_SIZE, triton=32),
-    "sparse_blocks": Row(numba=ANY_SIZE),
+    "sparse_blocks": Row(numba=ANY_SIZE, triton=ANY_SIZE),
     "sweeps": Row(numba=ANY_SIZE, triton=32),
     "low_rank": Row(numba=ANY_SIZE, triton=ANY_SIZE),
     "tiles": Row(numba=ANY_SIZE, triton=32),

@@ -76,7 +76,8 @@ def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
     pattern = Pattern(empty(2, count + 1), index)
     plan = family("sweeps").prepare(pattern, [Segment(0, count, a, (a, a))], [0, count], a.dtype)
     family("sweeps").solve(plan, x[:, 0], x[:, 0], False)
-    assert len(grids) == 12
+    family("sparse_blocks").read(index, index, a, 0, a)
+    assert len(grids) == 13
     assert all(count // 1024 <= size < 2**31 for size in grids.values()), grids
 
 

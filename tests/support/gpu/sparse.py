@@ -31,6 +31,27 @@ def stencil(t):
     t.close(out, expected)
 
 
+def blocks_of_sparse_rows(t):
+    """Read consecutive blocks from scalar rows, and listed ones from rows of 2 × 2 blocks."""
+    for inner, firsts in [(1, range(2, 2 + 5 * t.n, t.n)), (2, [1, 2 * t.n, 4 * t.n + 1])]:
+        rows = (5 * t.n + 4) // inner
+        kept = t.random(rows, rows) > -0.5
+        kept[2] = False
+        blocks = t.random(rows, rows, inner, inner) * kept[..., None, None]
+        matrix = blocks.transpose(1, 2).reshape(rows * inner, -1)
+        expected = torch.stack([matrix[at : at + t.n, at : at + t.n] for at in firsts])
+        out = t.put(torch.full(expected.shape, torch.nan))
+        pick("sparse_blocks", out, t.n).read(
+            *_compressed(t, blocks, kept), 2 if inner == 1 else torch.tensor(firsts).int(), out
+        )
+        t.holds(torch.equal(out.cpu().double(), expected))
+
+
+def _compressed(t, blocks, kept):
+    starts = torch.cat([torch.zeros(1), kept.sum(1).cumsum(0)]).int()
+    return map(t.put, (starts, kept.nonzero()[:, 1].int(), blocks[kept].mT.contiguous()))
+
+
 def _sweeps(t, kind, last_stored, transposes):
     """Sweep over three batches of uncoupled rows, in two segments that cut the second batch."""
     count, n = min(t.count, 101), t.n
@@ -82,10 +103,9 @@ def incomplete_factors(t):
         kept = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= 1
         blocks = t.random(length, length, t.n, t.n) * kept[..., None, None] / (8 * t.n)
         blocks[range(length), range(length)] = t.shuffled(length)
-        starts = torch.cat([torch.zeros(1), kept.sum(1).cumsum(0)]).int()
-        values = t.put(blocks[kept].mT.contiguous())
+        starts, columns, values = _compressed(t, blocks, kept)
         factors = SparseFactors(t.n, values, incomplete=True, colours=colours, precision="full")
-        factors.update_from_rows(t.put(starts), t.put(kept.nonzero()[:, 1].int()), values)
+        factors.update_from_rows(starts, columns, values)
         matrix, x = blocks.transpose(1, 2).reshape(length * t.n, -1), t.random(length * t.n)
         given = t.put(x)
         with t.without_waiting():
@@ -93,5 +113,5 @@ def incomplete_factors(t):
         t.close(given, torch.linalg.solve(matrix, x))
 
 
-CHECKS = [stencil, sweeps]
+CHECKS = [stencil, blocks_of_sparse_rows, sweeps]
 CHECKS_AT_ONE_SIZE = [narrow_sweeps, incomplete_factors]
