@@ -86,7 +86,7 @@ def memory(side: int) -> list[Row]:
 
     def mebibytes(entrant: step.Entrant) -> float | None:
         def build() -> PETSc.KSP:
-            mat = step.reacting_step(side, 1000)
+            mat: Any = step.reacting_step(side, 1000)
             if entrant.matrix == "BAIJ":
                 mat = step.in_all_formats(mat)["BAIJ"]
             ksp = step.set_up(replace(entrant, method="preonly"), mat)
@@ -114,7 +114,7 @@ def poisson(side: int) -> list[Row]:
     stencil = StencilMatrix(Grid((side,) * 3), step.diffusion_terms((1, 1, 1)))
     matrices = {"stencil": stencil, "AIJ": stencil.to_aij()}
     matrices["DMDA"] = PETSc.DMDA().create(sizes=(side,) * 3, stencil_width=1).createMat()
-    matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())
+    matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())  # type: ignore[arg-type]
     matrices["DMDA"].assemble()
     geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
     entrants = [step.ours("Line", "stencil"), step.Entrant("Jacobi", "-pc_type jacobi", "stencil")]

@@ -50,7 +50,7 @@ class Stencil:
     def become_context_of(self, mat: PETSc.Mat, comm: Any) -> PETSc.Mat:
         """Make `mat` a new Mat with this context. Collective."""
         mat.create(comm)
-        mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)
+        mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)  # type: ignore[arg-type]
         mat.setType(PETSc.Mat.Type.PYTHON)
         mat.setPythonContext(self)
         mat.setVecType(vec_type_for(self.device))
@@ -58,7 +58,7 @@ class Stencil:
         self.layout.attach_to(mat)
         if mat.comm.size > 1:
             points = self.pieces.halo_points().astype(PETSc.IntType)
-            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
+            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)  # type: ignore[arg-type]
             self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
             self._halo.setType(vec_type_for(self.device))
             pattern = mat.createVecRight()

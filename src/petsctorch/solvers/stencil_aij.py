@@ -41,9 +41,9 @@ def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) ->
         all_columns -= first
 
     aij = PETSc.Mat().create(PETSc.COMM_SELF if owned_only else mat.comm)
-    aij.setSizes(((last - first, None),) * 2, dof)
+    aij.setSizes(((last - first, None),) * 2, dof)  # type: ignore[arg-type]
     aij.setType(aij_type_for(device_of(mat)))
-    aij.setPreallocationCOO(all_rows.numpy(), all_columns.numpy())
+    aij.setPreallocationCOO(all_rows.numpy(), all_columns.numpy())  # type: ignore[arg-type]
     return aij
 
 

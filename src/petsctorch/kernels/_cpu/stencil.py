@@ -83,7 +83,7 @@ def _add_by_rows(size: int, a: Any, x: Any, result: Any, zero: Any) -> None:
             partial = zero
             for j in range(0, whole, _WIDTH):
                 partial += lanes.load(a, i * size + j, zero) * lanes.load(x, j, zero)
-            total += _sum_of_lanes(partial)
+            total += _sum_of_lanes(partial)  # type: ignore[call-arg]
         for j in range(whole, size):
             total += a[i * size + j] * x[j]
         result[i] = total
