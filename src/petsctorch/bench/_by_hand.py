@@ -96,14 +96,17 @@ class ByHand:
         if self.blocked is not None:
             self.jacobian.copy(self.blocked, PETSc.Mat.Structure.SUBSET_NONZERO_PATTERN)
 
-    def solve(self, start: np.ndarray, end_time: float, dt: float) -> tuple[np.ndarray, int]:
+    def solve(
+        self, start: np.ndarray, time: float, steps: int, dt: float
+    ) -> tuple[np.ndarray, int]:
         """Return the state and the Krylov iterations, or raise ArithmeticError. Collective."""
         ts, u = PETSc.TS().create(), self.dmda.createGlobalVec()
         u.array[:] = start.ravel()
         ts.setDM(self.dmda)
         ts.setIFunction(self._residual)
         ts.setIJacobian(self._update, self.jacobian, self.blocked or self.jacobian)
-        ts.setMaxTime(end_time)
+        ts.setTime(time)
+        ts.setMaxTime(time + steps * dt)
         ts.setTimeStep(dt)
         ts.setExactFinalTime(PETSc.TS.ExactFinalTime.MATCHSTEP)
         ts.setErrorIfStepFails(False)

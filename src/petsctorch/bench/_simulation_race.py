@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,8 @@ from petsctorch.models.cases import gray_scott, thin_layer
 from petsctorch.solvers.database import as_options, with_defaults
 
 _CASES = {
-    "gray-scott": (gray_scott, _by_hand.GrayScott, "-ts_type cn", 2.0),
-    "thin-layer": (thin_layer, _by_hand.ThinLayer, "-ts_type bdf", 0.05),
+    "gray-scott": (gray_scott, _by_hand.GrayScott, "-ts_type cn", 0.0, 2.0),
+    "thin-layer": (thin_layer, _by_hand.ThinLayer, "-ts_type bdf", 1.0, 0.2),
 }
 _SHARED = "-ts_adapt_type none -ts_max_snes_failures 1 -snes_rtol 1e-8 -ksp_rtol 1e-5"
 _STOCK = [
@@ -29,7 +30,10 @@ _STOCK = [
     ("aij", "-pc_type mg -pc_mg_levels 3 -pc_mg_galerkin both"),
     ("aij", "-pc_type hypre"),
 ]
-_OURS = [f"-pc_python_type petsctorch.{name}" for name in ("BlockILU", "Line", "BlockJacobi")]
+_OURS = [
+    f"-pc_python_type petsctorch.{choice}"
+    for choice in ("BlockILU -pc_torch_modified 1", "Line", "BlockJacobi", "BlockILU")
+]
 _KRYLOV = ("bcgs", "gmres")
 # A candidate that needs more than this is not the best, and would take minutes to show it.
 _MOST_ITERATIONS = "-ksp_max_it 60"
@@ -47,19 +51,21 @@ def _fastest(candidates: dict[Any, Callable[[], object]]) -> Any:
 
 def race(case: str, cells: int, steps: int, quick: bool) -> dict[str, Any]:
     torch.set_num_threads(1)
-    module, by_hand, method, dt = _CASES[case]
-    model = module.build(cells, options={})
-    start = model.state.array.copy()
+    module, by_hand, method, start_time, dt = _CASES[case]
+    # Fixed steps of a useful length cannot pass the chemistry's first transient.
+    lead_in = module.build(cells)
+    lead_in.solve(start_time, rtol=1e-2, atol=1e-2)
+    start, model = lead_in.state.array, module.build(cells, options={})
     baselines = functools.cache(lambda kind: by_hand(model.grid, model.coordinates().numpy(), kind))
     results = {}
 
     def solve(kind: str, solver: str, steps: int, limit: str = "") -> None:
         with with_defaults("", as_options(f"{method} {_SHARED} {solver} {limit}")):
             if kind != "stencil":
-                results["stock"] = baselines(kind).solve(start, steps * dt, dt)
+                results["stock"] = baselines(kind).solve(start, start_time, steps, dt)
                 return
-            model.state.array, model.time = start, 0.0
-            iterations = model.solve(steps * dt, dt=dt).linear_iterations
+            model.state.array, model.time = start, start_time
+            iterations = model.solve(start_time + steps * dt, dt=dt).linear_iterations
             results["ours"] = model.state.array, iterations
 
     def best(candidates: list[tuple[str, str]]) -> tuple[str, str]:
@@ -83,7 +89,7 @@ def race(case: str, cells: int, steps: int, quick: bool) -> dict[str, Any]:
         "by_hand_solver": " ".join([stock[0], *stock[1].split()[1::2]]),
         "by_hand_iterations": results["stock"][1],
         "by_hand_seconds": seconds["stock"],
-        "solver": " ".join(ours[1].split()[1::2]).replace("petsctorch.", ""),
+        "solver": re.sub(r"-\w+_type |petsctorch\.|-pc_torch_", "", ours[1]),
         "iterations": results["ours"][1],
         "seconds": seconds["ours"],
         "speedup": seconds["stock"] / seconds["ours"],

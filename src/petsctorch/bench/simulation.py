@@ -18,8 +18,9 @@ def run(quick: bool) -> list[Table]:
         ]
         rows += [row | {"scaling": found[0]["seconds"] / row["seconds"]} for row in found]
     method = (
-        "Ten fixed steps, one thread a rank: Crank-Nicolson on 512² for Gray-Scott, BDF2 on "
-        "64×64×32 for thin-layer. Each side uses the solver that was fastest on the first step. "
+        "Ten fixed steps, one thread a rank: Crank-Nicolson on 512² for Gray-Scott; BDF2 on "
+        "64×64×32 from t = 1 to 3 for thin-layer. "
+        "Each side uses the solver that was fastest on the first step. "
         "Newton ends at a relative residual of 1e-8. Imports, compilation and the baseline's "
         "preallocation are not timed. Scaling is our time on the first row over this row's."
     )
