@@ -34,6 +34,10 @@ class Piece(NamedTuple):
         """Return each block's rows, as (count, n)."""
         return (self.starts[:, None] + torch.arange(self.u.shape[1])).to(self.u.device)
 
+    def to(self, device: torch.device) -> "Piece":
+        values: list[Any] = [None if part is None else part.to(device) for part in self[2:]]
+        return Piece(self.numbers, self.starts, *values)
+
     def select(self, members: Tensor) -> "Piece":
         if len(members) == len(self.numbers):
             return self

@@ -9,14 +9,14 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.bridge.mat import other_columns, owned_columns, with_sparse_rows
+from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size, with_sparse_rows
 from petsctorch.kernels._block_layout import Group
 from petsctorch.kernels._cpu.star_sweeps import NOTHING, OTHER_RANK, WRAP
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._sparse_factors import SparseFactors
 from petsctorch.kernels._star_factors import StarFactors
 from petsctorch.solvers.base import Breakdown, Preconditioner
-from petsctorch.solvers.diagonal_blocks import describe_blocks, like_vectors
+from petsctorch.solvers.diagonal_blocks import describe_blocks
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.options import Option, one_of, positive_integer
 from petsctorch.solvers.stencil import Stencil, stencil_of
@@ -74,14 +74,14 @@ class BlockILU(Preconditioner):
         return self._factors.nbytes if self._factors else 0
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
-        like, stencil = like_vectors(mat), stencil_of(mat)
+        like, stencil = self._like, stencil_of(mat)
         size = self._settings["block_size"] or mat.getBlockSize()
         if stencil is not None and size == stencil.dof:
             self._require_fit(mat, size, 1)
             update = functools.partial(self._factor_stencil, stencil, like)
         else:
             sparse = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, self._name)
-            self._require_fit(mat, size, owned_columns(sparse).block_size)
+            self._require_fit(mat, size, stored_block_size(sparse))
             update = functools.partial(self._factor_rows, sparse, size, like)
         if self._factors is not None and not (same_pattern and self._factors.size == size):
             self._factors = None
@@ -112,8 +112,8 @@ class BlockILU(Preconditioner):
         return self._factors
 
     def _factor_rows(self, mat: PETSc.Mat, size: int, like: torch.Tensor) -> None:
-        own, outside = owned_columns(mat), []
-        if self._method["modified"] and (others := other_columns(mat)):
+        own, outside = owned_columns(mat, like.device), []
+        if self._method["modified"] and (others := other_columns(mat, like.device)):
             rows, global_columns = others
             arrays = rows.starts, global_columns[rows.columns], rows.values
             outside = [array.to(like.device) for array in arrays]
@@ -124,14 +124,14 @@ class BlockILU(Preconditioner):
         star = self._factors
         if not isinstance(star, StarFactors):
             star = StarFactors(stencil.dof, stencil.shape, _beyond(stencil.layout), **self._method)
-        if self._settings["ordering"] == "natural" and star.can_take(stencil.coefficients):
+        in_place = self._settings["ordering"] == "natural" and stencil.device == like.device
+        if in_place and star.can_take(stencil.coefficients):
             self._factors = star
             star.update(stencil.coefficients)
         else:
             pieces = stencil.pieces
-            self._sparse_factors(stencil.dof, like).update_from_terms(
-                pieces.terms, pieces.shapes[0]
-            )
+            terms = [t._replace(coefficient=t.coefficient.to(like.device)) for t in pieces.terms]
+            self._sparse_factors(stencil.dof, like).update_from_terms(terms, pieces.shapes[0])
 
     def _require_fit(self, mat: PETSc.Mat, size: int, stored_size: int) -> None:
         rows = mat.getLocalSize()[0]

@@ -49,7 +49,7 @@ class BlockJacobi(Preconditioner):
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
         factor, precision = self._settings["factor"], self._settings["precision"]
         known = self._groups if same_pattern else None
-        blocks = DiagonalBlocks(mat, self._name, self._settings, known)
+        blocks = DiagonalBlocks(mat, self._name, self._settings, known, self._like)
         # Block sizes can be set on a Mat without a change to its pattern.
         if not (same_pattern and same_groups(blocks.groups, self._groups)):
             self._groups = blocks.groups

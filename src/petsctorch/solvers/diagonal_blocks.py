@@ -13,7 +13,6 @@ from petsc4py import PETSc
 from petsctorch.bridge.mat import SparseRows, owned_columns, with_sparse_rows
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import INDEX, SCALAR
-from petsctorch.bridge.tensor import export
 from petsctorch.kernels._block_diagonal import BlockDiagonal
 from petsctorch.kernels._block_layout import Group, block_place, checked_sizes, groups_of
 from petsctorch.kernels._cpu.sparse_blocks import detect_sizes
@@ -50,16 +49,21 @@ BLOCK_OPTIONS = (
 class DiagonalBlocks:
     """Reads this rank's diagonal blocks. Building one is collective; keep none past a set-up.
 
-    `groups` says where the blocks lie, and `like` has the dtype and device of the Mat's vectors.
+    `groups` says where the blocks lie, and `read` gives them on the device of `like`.
     `known` is the groups found for the same pattern before, which spares detecting them again.
     """
 
     def __init__(
-        self, mat: PETSc.Mat, name: str, settings: dict[str, Any], known: list[Group] | None
+        self,
+        mat: PETSc.Mat,
+        name: str,
+        settings: dict[str, Any],
+        known: list[Group] | None,
+        like: torch.Tensor,
     ) -> None:
-        self.like = like_vectors(mat)
+        self.like = like
         self._mat, self._size = mat, settings["block_size"]
-        self._buffer = torch.empty(0, dtype=SCALAR)
+        self._buffer = like.new_empty(0)
         self._source: torch.Tensor | SparseRows | PackedBlocks
         stencil, operator = stencil_of(mat), operator_of(mat)
         if isinstance(operator, BlockDiagonal):
@@ -67,11 +71,11 @@ class DiagonalBlocks:
             return
         variable = _variable_sizes(mat) if self._size == "matrix" else None
         if stencil is None:
-            self._source = owned_columns(with_sparse_rows(mat, name))
+            self._source = owned_columns(with_sparse_rows(mat, name), like.device)
         elif self._size in ("matrix", "detect", stencil.dof) and variable is None:
             self._source, self._size = stencil.diagonal_blocks(), stencil.dof
         else:
-            self._source = owned_columns(mat.getDiagonalBlock())
+            self._source = owned_columns(mat.getDiagonalBlock(), like.device)
 
         if self._size == "detect" and isinstance(self._source, SparseRows):
             self.groups = known or groups_of(_detected(self._source, settings["max_block_size"]))
@@ -100,14 +104,15 @@ class DiagonalBlocks:
         """Return (last - first, n, n), good until the next call and only to be read."""
         source = self._source
         if isinstance(source, PackedBlocks):
-            return source.read(group, first, last)
+            return source.read(group, first, last).to(self.like.device)
         if isinstance(source, torch.Tensor):
             return source[first:last].to(self.like.device)
         entries = (last - first) * group.size**2
         if len(self._buffer) < entries:
-            self._buffer = torch.empty(entries, dtype=SCALAR)
+            self._buffer = source.values.new_empty(entries)
         out = self._buffer[:entries].view(-1, group.size, group.size)
         rows = first * group.size if group.starts is None else group.starts[first:last]
+        rows = rows if isinstance(rows, int) else rows.to(out.device)
         kernels = pick("sparse_blocks", out, group.size)
         kernels.read(source.starts, source.columns, source.values, rows, out)
         return out.to(self.like.device)
@@ -148,16 +153,6 @@ def describe_blocks(
     return [f"{sizes.total()} blocks of {span}", f"blocks stored: {shares}"]
 
 
-def like_vectors(mat: PETSc.Mat) -> torch.Tensor:
-    """Return an empty tensor with the dtype and device of the Mat's vectors. Collective."""
-    if mat.getVecType() in ("standard", "seq", "mpi"):
-        return torch.empty(0, dtype=SCALAR, device="cpu")
-    vec = mat.createVecLeft()
-    like = export(vec, "r").new_empty(0)
-    vec.destroy()
-    return like
-
-
 def _variable_sizes(mat: PETSc.Mat) -> torch.Tensor | None:
     count, sizes_at = libpetsc.PetscInt(), ctypes.c_void_p()
     libpetsc.call("MatGetVariableBlockSizes", mat, ctypes.byref(count), ctypes.byref(sizes_at))
@@ -169,4 +164,4 @@ def _variable_sizes(mat: PETSc.Mat) -> torch.Tensor | None:
 
 def _detected(rows: SparseRows, largest: int) -> torch.Tensor:
     largest = min(largest // rows.block_size, len(rows.starts))
-    return detect_sizes(rows.starts, rows.columns, largest) * rows.block_size
+    return detect_sizes(rows.starts.cpu(), rows.columns.cpu(), largest) * rows.block_size

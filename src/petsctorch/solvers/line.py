@@ -8,6 +8,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.mat import with_sparse_rows
+from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.tensor import export
 from petsctorch.kernels._line_solver import LineSolver
 from petsctorch.kernels._narrow import describe_storage
@@ -56,7 +57,7 @@ class Line(Preconditioner):
 
     @property
     def nbytes(self) -> int:
-        work = sum(vec.getLocalSize() for vec in self._work) * PETSc.ScalarType().itemsize
+        work = sum(vec.getLocalSize() for vec in self._work) * SCALAR.itemsize
         return work + sum(solver.nbytes for solver in self._solvers.values())
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
@@ -70,7 +71,7 @@ class Line(Preconditioner):
             self._planes = WholePlanes(mat, rows) if moves else None
         if self._planes:
             entries = self._planes.matrix(entries)
-        blocks = LineBlocks(entries, self._layout, self._size)
+        blocks = LineBlocks(entries, self._layout, self._size, self._device)
         self._axes = self._chosen_axes(pc, blocks)
         self._solvers = {
             axis: self._solvers.get(axis) or self._new_solver(pc, axis)
@@ -109,7 +110,7 @@ class Line(Preconditioner):
     def _require_none(self, failed_points: torch.Tensor, axis: int, fault: str) -> None:
         if len(failed_points):
             point, layout = int(failed_points.min()), self._layout
-            block = int(layout.numbers(layout.coordinates(failed_points.min().numpy())))
+            block = int(layout.numbers(layout.coordinates(failed_points.min().cpu().numpy())))
             raise Breakdown(
                 f"the line along {AXES[axis]} {fault} {layout.describe_point(point)}, "
                 f"block {block} (rows {block * self._size} to {(block + 1) * self._size - 1}) "
@@ -132,7 +133,7 @@ class Line(Preconditioner):
             guess, product = self._work
             export(guess, "w").copy_(out)
             (self._mat.multTranspose if transpose else self._mat.mult)(guess, product)
-            residual = export(product, "rw")
+            residual = export(product, "rw").to(x.device)
             torch.sub(x, residual, out=residual)
             self._solve_along(axis, residual, residual, transpose)
             out += residual
@@ -147,7 +148,7 @@ class Line(Preconditioner):
         if self._planes:
             moved = self._planes.fetch(x)
             self._solvers[axis].solve(moved, moved, transpose)
-            self._planes.send_back(out)
+            self._planes.send_back(moved, out)
         else:
             self._solvers[axis].solve(x, out, transpose)
 

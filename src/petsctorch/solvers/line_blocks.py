@@ -5,10 +5,12 @@ import torch
 from petsc4py import PETSc
 from torch import Tensor
 
-from petsctorch.bridge.mat import other_columns, owned_columns
+from petsctorch.bridge.mat import SparseRows, other_columns, owned_columns, stored_block_size
 from petsctorch.kernels._coefficients import FULL_KIND, over_grid, promoted
 from petsctorch.kernels._cpu.sparse_lines import gather_line_blocks
 from petsctorch.kernels._cpu.threads import run_split
+from petsctorch.kernels._dispatch import forced_backend
+from petsctorch.kernels._torch import sparse_lines
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.stencil import stencil_of
 
@@ -26,15 +28,19 @@ def is_ring(layout: Layout, axis: int) -> bool:
 class LineBlocks:
     """A reader for one set-up, of a matrix with `size` rows at each point of `layout`."""
 
-    def __init__(self, mat: PETSc.Mat, layout: Layout, size: int) -> None:
+    def __init__(self, mat: PETSc.Mat, layout: Layout, size: int, device: torch.device) -> None:
+        self._device = device
         self._mat, self._layout, self._size = mat, layout, size
         self._stencil = stencil_of(mat)
         self._full = False
-        if not self._stencil and size % (stored := owned_columns(mat).block_size):
+        if not self._stencil and size % (stored := stored_block_size(mat)):
             raise ValueError(f"BAIJ's block size {stored} does not divide a point's {size} rows")
 
     def along(self, axis: int) -> list[Tensor]:
         """Return the lower, diagonal and upper coefficients; they may share the matrix's memory."""
+        return [values.to(self._device) for values in self._where_stored(axis)]
+
+    def _where_stored(self, axis: int) -> list[Tensor]:
         layout, stencil = self._layout, self._stencil
         if stencil is None:
             blocks = self._gather(np.arange(layout.points), self._targets(axis, None))
@@ -54,7 +60,7 @@ class LineBlocks:
             targets = self._targets(axis, points)
             lower, _, upper = self._sample(axis, points, targets)
             for values, linked in ((lower, targets[0] >= 0), (upper, targets[2] >= 0)):
-                magnitudes = np.nan_to_num(np.abs(values.numpy()[linked]), posinf=0)
+                magnitudes = np.nan_to_num(np.abs(values.cpu().numpy()[linked]), posinf=0)
                 totals[:, axis] += magnitudes.sum(), linked.sum()
         weight = layout.points / max(len(points), 1)
         magnitude, links = self._mat.comm.tompi4py().allreduce(totals * weight)
@@ -66,7 +72,7 @@ class LineBlocks:
             return self._gather(points, targets)
         shape = self._layout.shape
         places = tuple(map(torch.from_numpy, np.unravel_index(points, shape)))
-        sampled = (over_grid(values, shape)[places] for values in self.along(axis))
+        sampled = (over_grid(values, shape)[places] for values in self._where_stored(axis))
         return [promoted(values, 1, FULL_KIND, self._size) for values in sampled]
 
     def _targets(self, axis: int, points: np.ndarray | None) -> np.ndarray:
@@ -83,14 +89,31 @@ class LineBlocks:
         return targets.reshape(3, -1)
 
     def _gather(self, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        owned = owned_columns(self._mat, self._device)
+        others = other_columns(self._mat, self._device)
+        parts = [(owned, owned.columns.new_empty(0)), *([others] if others else [])]
+        if owned.values.is_cpu and forced_backend() != "torch":
+            return self._gather_compiled(points, targets, parts)
+        blocks = owned.values.new_zeros((3, len(points), self._size, self._size))
+        places = [torch.from_numpy(array).to(blocks.device) for array in (points, targets)]
+        first = self._mat.getOwnershipRange()[0]
+        for rows, column_map in parts:
+            arrays = rows.starts, rows.columns, rows.values
+            sparse_lines.gather(*places, *arrays, column_map, first, blocks)  # type: ignore[arg-type, call-arg]
+        couplings = blocks[::2]
+        diagonals = couplings.diagonal(dim1=2, dim2=3)
+        if couplings.count_nonzero() == diagonals.count_nonzero():
+            couplings = diagonals.contiguous()
+        return [couplings[0], blocks[1], couplings[1]]
+
+    def _gather_compiled(
+        self, points: np.ndarray, targets: np.ndarray, parts: list[tuple[SparseRows, Tensor]]
+    ) -> list[Tensor]:
         n = self._size
         widths = (n, n, n) if self._full else (1, n, 1)
         lower, diagonal, upper = (np.zeros((len(points), n, w), PETSc.ScalarType) for w in widths)
         needs_full = np.zeros(1, bool)
-        owned = owned_columns(self._mat)
-        for rows, column_map in filter(
-            None, [(owned, owned.columns.new_empty(0)), other_columns(self._mat)]
-        ):
+        for rows, column_map in parts:
             run_split(
                 gather_line_blocks(rows.block_size > 1, len(column_map) > 0),
                 len(points),
@@ -106,7 +129,7 @@ class LineBlocks:
             )
         if needs_full[0]:
             self._full = True
-            return self._gather(points, targets)
+            return self._gather_compiled(points, targets, parts)
         if not self._full:
             lower, upper = lower[..., 0], upper[..., 0]
         return [torch.from_numpy(values) for values in (lower, diagonal, upper)]

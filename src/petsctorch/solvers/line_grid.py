@@ -92,7 +92,7 @@ def _layouts_in_reach(pc: PETSc.PC, mat: PETSc.Mat) -> Iterator[tuple[Layout, in
     # The DM is on the matrix at top level, and on the PC at Galerkin levels and in fieldsplit.
     for dm in (mat.getDM(), pc.getDM()):
         if dm and dm.getType() == PETSc.DM.Type.DA and dm.comm.size == pc.comm.size:
-            yield Layout.of_dmda(dm), dm.getDof()
+            yield Layout.of_dmda(dm), dm.getDof()  # type: ignore[arg-type, attr-defined]
 
 
 class WholePlanes:
@@ -101,20 +101,24 @@ class WholePlanes:
     def __init__(self, mat: PETSc.Mat, rows: int) -> None:
         self._theirs = mat.createVecLeft()
         self._ours = PETSc.Vec().createMPI((rows, None), comm=mat.comm)
+        self._ours.setType(self._theirs.getType())
         wanted = np.arange(*self._ours.getOwnershipRange(), dtype=PETSc.IntType)
         self._rows = PETSc.IS().createGeneral(wanted, comm=mat.comm)
         self._scatter = PETSc.Scatter().create(self._theirs, self._rows, self._ours, self._rows)
 
     def matrix(self, mat: PETSc.Mat) -> PETSc.Mat:
         # BAIJ would insist that the new split keep its blocks whole.
-        return mat.convert("aij", PETSc.Mat()).createSubMatrix(self._rows, self._rows)
+        aij = mat if "cusparse" in mat.getType() else mat.convert("aij", PETSc.Mat())
+        return aij.createSubMatrix(self._rows, self._rows)
 
     def fetch(self, x: torch.Tensor) -> torch.Tensor:
-        """Return `x` in the new split, in a buffer that `send_back` reads."""
+        """Return `x` in the new split, on its own device, to be changed and sent back."""
         export(self._theirs, "w").copy_(x)
         self._scatter.scatter(self._theirs, self._ours)
-        return export(self._ours, "rw")
+        return export(self._ours, "rw").to(x.device)
 
-    def send_back(self, out: torch.Tensor) -> None:
+    def send_back(self, moved: torch.Tensor, out: torch.Tensor) -> None:
+        if (ours := export(self._ours, "rw")).device != moved.device:
+            ours.copy_(moved)
         self._scatter.scatter(self._ours, self._theirs, mode=PETSc.ScatterMode.REVERSE)
         out.copy_(export(self._theirs, "r"))

@@ -2,11 +2,11 @@
 
 import ctypes
 
-import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 from torch import Tensor
 
+from petsctorch.bridge.messages import Route, Swap
 from petsctorch.kernels._line_solver import Segments
 from petsctorch.runtime import libpetsc
 from petsctorch.solvers.layout import Layout
@@ -33,21 +33,20 @@ class _RankSegments(Segments):
 
     def collect(self, per_line: Tensor) -> Tensor:
         share = self._shares[self._peers.index(self._comm.rank)]
-        arriving = torch.empty((self.count, share, *per_line.shape[1:]), dtype=per_line.dtype)
-        self._exchange(per_line.cpu().contiguous().split(self._shares), arriving.unbind())
-        return arriving.to(per_line.device).transpose(0, 1)
+        arriving = per_line.new_empty((self.count, share, *per_line.shape[1:]))
+        self._exchange(per_line.split(self._shares), arriving.unbind())
+        return arriving.transpose(0, 1)
 
     def spread(self, per_segment: Tensor) -> Tensor:
-        arriving = torch.empty((self._lines, *per_segment.shape[2:]), dtype=per_segment.dtype)
-        leaving = per_segment.transpose(0, 1).cpu().contiguous()
-        self._exchange(leaving.unbind(), arriving.split(self._shares))
-        return arriving.to(per_segment.device)
+        arriving = per_segment.new_empty((self._lines, *per_segment.shape[2:]))
+        self._exchange(per_segment.unbind(1), arriving.split(self._shares))
+        return arriving
 
     def _exchange(self, leaving: tuple[Tensor, ...], arriving: tuple[Tensor, ...]) -> None:
-        MPI.Request.Waitall(
-            [
-                start(part.numpy(), peer, self._tag)
-                for start, parts in ((self._comm.Irecv, arriving), (self._comm.Isend, leaving))
-                for part, peer in zip(parts, self._peers, strict=True)
-            ]
+        sends, receives = (
+            [Route(peer, self._tag, p.numel()) for peer, p in zip(self._peers, parts, strict=True)]
+            for parts in (leaving, arriving)
         )
+        swap = Swap(sends, receives, leaving[0].dtype, leaving[0].device)
+        swap.begin(self._comm, leaving)
+        swap.end(arriving)

@@ -64,7 +64,7 @@ class LowRank(Preconditioner):
         if isinstance(operator, LowRankBlockDiagonal):
             self._take(operator, mat.comm.rank)
             return
-        blocks = DiagonalBlocks(mat, self._name, self._settings, None)
+        blocks = DiagonalBlocks(mat, self._name, self._settings, None, self._like)
         if not same_pattern:
             self._factors = PackedLowRank(self._settings["precision"], blocks.like)
             self._shared = False
@@ -76,13 +76,15 @@ class LowRank(Preconditioner):
             raise ValueError("LowRank needs a LowRankBlockDiagonal that has a diagonal")
         if not operator._factored:
             raise Breakdown(f"the last update of the operator on rank {rank} failed")
-        self._shared = self._settings["precision"] == "full"
+        self._shared = (
+            self._settings["precision"] == "full" and operator.device == self._like.device
+        )
         if self._shared:
             self._factors = operator._packed
             return
-        like = torch.empty(0, dtype=operator.dtype, device=operator.device)
-        self._factors = PackedLowRank(self._settings["precision"], like)
-        if failed := self._factors.fill(p.unpacked() for p in operator._packed.pools.values()):
+        self._factors = PackedLowRank(self._settings["precision"], self._like)
+        pieces = (pool.unpacked().to(self._device) for pool in operator._packed.pools.values())
+        if failed := self._factors.fill(pieces):
             raise Breakdown(f"block {failed[0]} of rank {rank} is {FAULT}")
 
     def _compressed(self, blocks: DiagonalBlocks) -> Iterator[Piece]:
