@@ -54,7 +54,7 @@ def solved(mat: PETSc.Mat, pc: PETSc.PC) -> int | None:
     """Return GMRES's iterations to a true relative residual of 1e-8, or None if it fails."""
     ksp = PETSc.KSP().create(PETSc.COMM_SELF)
     ksp.setPC(pc)
-    ksp.setPCSide(PETSc.PC.Side.RIGHT)  # type: ignore[arg-type]
+    ksp.setPCSide(PETSc.PC.Side.RIGHT)
     ksp.setTolerances(rtol=1e-8, max_it=1000)
     x, b = mat.createVecRight(), mat.createVecLeft()
     b.array[:] = np.random.default_rng(1).random(b.size)

@@ -105,7 +105,7 @@ def set_up(entrant: Entrant, mat: PETSc.Mat) -> PETSc.KSP:
         ksp.getPC().setDM(dm)
     ksp.setOperators(mat)
     ksp.setFromOptions()
-    ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)  # type: ignore[arg-type]
+    ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
     ksp.setTolerances(rtol=TOLERANCE, max_it=_MOST_ITERATIONS)
     ksp.setUp()
     ksp.setUpOnBlocks()
@@ -118,7 +118,7 @@ def set_up(entrant: Entrant, mat: PETSc.Mat) -> PETSc.KSP:
 def timed(entrant: Entrant, matrices: Mapping[str, PETSc.Mat]) -> Outcome:
     """Time a new solver on a seeded random right-hand side. Collective."""
     mat, world = matrices[entrant.matrix], MPI.COMM_WORLD
-    x, b = mat.createVecs()  # type: ignore[misc]
+    x, b = mat.createVecs()
     b.array[:] = np.random.default_rng(world.rank).random(b.getLocalSize())
     mat.assemble()  # Drops the inverted diagonal that SOR and pbjacobi leave in the Mat.
     world.Barrier()
@@ -127,7 +127,7 @@ def timed(entrant: Entrant, matrices: Mapping[str, PETSc.Mat]) -> Outcome:
     ready = time.perf_counter()
     ksp.solve(b, x)
     seconds = world.allreduce(time.perf_counter() - start, MPI.MAX)
-    converged = (mat @ x - b).norm() <= 1.01 * TOLERANCE * b.norm()  # type: ignore[operator]
+    converged = (mat @ x - b).norm() <= 1.01 * TOLERANCE * b.norm()
     outcome = Outcome(seconds if converged else np.inf, ready - start, ksp.its)
     ksp.destroy()
     PETSc.garbage_cleanup()

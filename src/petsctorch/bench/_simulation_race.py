@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ _KRYLOV = ("bcgs", "gmres")
 _MOST_ITERATIONS = "-ksp_max_it 60"
 
 
-def _fastest(candidates: dict[Any, Callable[[], object]]) -> Any:
+def _fastest(candidates: Mapping[Any, Callable[[], object]]) -> Any:
     seconds = {}
     for key, candidate in candidates.items():
         with contextlib.suppress(ArithmeticError, PETSc.Error):

@@ -39,7 +39,7 @@ def _layouts(quick: bool) -> Table:
     return Table(
         "Nanoseconds per 5 by 5 block, against batch size and layout",
         "float64, 1 thread. Torch has its blocks by rows; the other columns are petsctorch's.",
-        rows,  # type: ignore[arg-type]
+        rows,
     )
 
 

@@ -114,7 +114,7 @@ def poisson(side: int) -> list[Row]:
     stencil = StencilMatrix(Grid((side,) * 3), step.diffusion_terms((1, 1, 1)))
     matrices = {"stencil": stencil, "AIJ": stencil.to_aij()}
     matrices["DMDA"] = PETSc.DMDA().create(sizes=(side,) * 3, stencil_width=1).createMat()
-    matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())  # type: ignore[arg-type]
+    matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())
     matrices["DMDA"].assemble()
     geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
     entrants = [step.ours("Line", "stencil"), step.Entrant("Jacobi", "-pc_type jacobi", "stencil")]

@@ -18,7 +18,7 @@ _ORIGINAL = MPI.Comm.Create_keyval()
 
 def petsc_comm(comm: MPI.Intracomm) -> PETSc.Comm:
     """Return the petsc4py form of a communicator, which does not own it."""
-    return PETSc.Comm(comm)  # type: ignore[call-arg]
+    return PETSc.Comm(comm)
 
 
 def user_comm(comm: Any) -> MPI.Intracomm:

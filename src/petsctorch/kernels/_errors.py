@@ -7,7 +7,7 @@ import torch
 _SHOWN = 8
 
 
-class SingularBlockError(torch.linalg.LinAlgError):  # type: ignore[name-defined]
+class SingularBlockError(torch.linalg.LinAlgError):
     """Some blocks are singular, not positive definite or not finite.
 
     `indices` lists all of them, in ascending order: integers for a batch with one dimension,

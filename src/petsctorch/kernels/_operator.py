@@ -191,7 +191,7 @@ class _Apply(torch.autograd.Function):
         _remember(ctx, operator, (solve, transpose), *saved)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         def apply(x: Tensor, transpose: bool, values: list[Tensor]) -> Tensor:
             return _Apply.apply(x, ctx.operator, ctx.flags[0], transpose, *values)
 
@@ -199,11 +199,11 @@ class _Apply(torch.autograd.Function):
         return adjoint, None, None, None, *of_values
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
         return _Apply.apply(tangent, ctx.operator, *ctx.flags)
 
     @staticmethod
-    def vmap(_: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(_: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
         columns = x.movedim(dims[0], -1)
         return _Apply.apply(columns.flatten(1), *rest).reshape(columns.shape), 2
 

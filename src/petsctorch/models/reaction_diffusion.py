@@ -276,11 +276,11 @@ class ReactionDiffusion:
             failure = ArithmeticError(f"time stepping ended with {reason}")
         if failure is not None:
             # A fault in the user's function is the cause; PETSc's reason is only its effect.
-            for error in (equations.fault, failure):
+            for cause in (equations.fault, failure):
                 with failing_together(comm):
-                    if error is not None:
-                        error.add_note(f"(the last good state, at t = {self.time:g}, is kept)")
-                        raise error
+                    if cause is not None:
+                        cause.add_note(f"(the last good state, at t = {self.time:g}, is kept)")
+                        raise cause
         # -ts_exact_final_time interpolate goes back after the last step.
         self.state.from_vec(u)
         self.time = ts.getSolveTime()
