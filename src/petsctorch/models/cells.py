@@ -36,6 +36,9 @@ class CellsFailedError(ArithmeticError):
         super().__init__(message)
         self.indices, self.times, self.y = indices, times, y
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.indices, self.times, self.y)
+
 
 def _pieces(cells: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
     """Yield, in order, indices that cut a batch into boxes of at most `most` cells."""
@@ -69,7 +72,7 @@ class CellIntegrator:
             raise ValueError(f"atol must be positive, not {atol}")
         self._max_steps = math.ceil(positive_number("max_steps", max_steps))
         self._memory_budget = int(positive_number("memory_budget", memory_budget))
-        self._wants_trace = compile
+        self._compile, self._is_prepared = compile, False
         self._program: Program | None = None
 
     def advance(
@@ -93,11 +96,8 @@ class CellIntegrator:
         inputs = per_cell(parameters, cells)
         if y.numel() == 0 or task.duration == 0:
             return
-        if self._wants_trace and y.is_cpu:
-            first_cell = (0,) * len(cells)
-            own = {name: tensor[first_cell][None] for name, tensor in inputs.items()}
-            self._program = trace(self.function, y[first_cell][None], task.start_time, own)
-            self._wants_trace = False
+        if not self._is_prepared:
+            self._prepare(y, inputs, task)
 
         failures, first = [], 0
         for piece in _pieces(cells, self._cells_per_piece(y, inputs)):
@@ -123,6 +123,16 @@ class CellIntegrator:
                 torch.cat(rows).cpu() for rows in zip(*failures, strict=True)
             )
             raise _failure(places, Outcome(int(outcomes[0])), task.start_time + elapsed, y)
+
+    def _prepare(self, y: torch.Tensor, inputs: Inputs, task: Task) -> None:
+        first_cell = (0,) * (y.ndim - 1)
+        y, own = y[first_cell][None], {name: v[first_cell][None] for name, v in inputs.items()}
+        if self._compile and y.is_cpu:
+            self._program = trace(self.function, y, task.start_time, own)
+        if not self._program:
+            later = task.start_time + 0.618 * task.duration  # No simple share of a period.
+            self.function.require_independent_cells(y, own, task.start_time, later)
+        self._is_prepared = True
 
     def _cells_per_piece(self, y: torch.Tensor, inputs: Inputs) -> int:
         species = y.shape[-1]

@@ -9,6 +9,12 @@ import torch
 
 Inputs = dict[str, torch.Tensor]
 
+MIXES_CELLS = (
+    "the reaction mixes cells; species are the last axis, so take them with y[..., i] and give "
+    "reductions dim=-1; t and the parameters have a value for each cell too"
+)
+_DIFFERENCE = 2.0**-26
+
 
 def real_tensor(values: Any, name: str) -> torch.Tensor:
     """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
@@ -76,8 +82,17 @@ class Pointwise:
 
     def rates(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> torch.Tensor:
         """Return the function's value, (cells, n)."""
-        # The copy lets a function clamp its argument in place without harm to the solver's state.
-        rates = self._function(y.clone(), **inputs, **({"t": t} if self.takes("t") else {}))
+        keywords = inputs | ({"t": t} if self.takes("t") else {})
+        try:
+            # The copy lets a function clamp its argument in place without harm to the state.
+            rates = self._function(y.clone(), **keywords)
+        except (RuntimeError, ValueError, IndexError) as error:
+            shapes = "".join(f", {name} {tuple(value.shape)}" for name, value in keywords.items())
+            error.add_note(
+                f"(the reaction got a row for each cell: the state {tuple(y.shape)}{shapes}; "
+                "y.unbind(-1) gives the species, and k[..., None] * y scales them all)"
+            )
+            raise
         if not isinstance(rates, torch.Tensor):
             raise TypeError(
                 f"the reaction returned a {type(rates).__name__}, not a tensor; "
@@ -93,9 +108,36 @@ class Pointwise:
     def linearised(
         self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return the value, its (cells, n, n) derivative by `y` and its derivative by `t`."""
+        """Return the value, its (cells, n, n) derivative by `y` and its derivative by `t`.
+
+        The derivatives are finite, even for √y at 0 or in a branch that `where` leaves out.
+        """
         rates, pull_back = torch.func.vjp(lambda y, t: self.rates(y, t, inputs), y, t)[:2]
         # Cells are independent, so one pass per species gives that row for all of them.
         seeds = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)
         by_y, by_t = zip(*(pull_back(seed.expand_as(y)) for seed in seeds), strict=True)
-        return rates, torch.stack(by_y, dim=1), torch.stack(by_t, dim=1)
+        jacobian = torch.stack(by_y, dim=1)
+        for species in (~jacobian.sum(dim=(0, 1)).isfinite()).nonzero()[:, 0].tolist():
+            moved, column = y.clone(), jacobian[..., species]
+            step = _DIFFERENCE * torch.where(y[:, species] == 0, _DIFFERENCE, y[:, species].abs())
+            moved[:, species] += step
+            slope = (self.rates(moved, t, inputs) - rates) / step[:, None]
+            column.copy_(torch.where(column.isfinite(), column, slope.nan_to_num(0, 0, 0)))
+        return rates, jacobian, torch.stack(by_t, dim=1).nan_to_num(0, 0, 0)
+
+    def require_independent_cells(
+        self, y: torch.Tensor, inputs: Inputs, time: float, other_time: float
+    ) -> None:
+        """Raise if the first cell's rates change with its neighbours' states or times."""
+        # With as many cells as species, a product along the wrong axis would pass.
+        count = 3 + (y.shape[1] == 3)
+        inputs = {name: value[[0] * count].to(y.device) for name, value in inputs.items()}
+        alike = y[[0] * count].double(), y.new_full((count,), time, dtype=torch.float64)
+        unlike = alike[0] * 0.999, torch.full_like(alike[1], other_time)
+        unlike[0][1], unlike[1][1] = y[0], time
+        with torch.no_grad():
+            first, again, among_others = (
+                self.rates(*cells, inputs)[1].nan_to_num() for cells in (alike, alike, unlike)
+            )
+        if first.equal(again) and not torch.allclose(first, among_others, rtol=1e-9, atol=0):
+            raise ValueError(MIXES_CELLS)

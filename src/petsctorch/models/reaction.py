@@ -75,6 +75,8 @@ class Reaction:
         if self._program:
             self._columns = as_columns(inputs, len(y))
             self._inputs = {}
+        else:
+            function.require_independent_cells(y, self._inputs, time, time)
 
     def add_rates(self, y: torch.Tensor, time: float, factor: float, out: torch.Tensor) -> bool:
         """Add `factor` times the rates to `out`, (cells, n)."""

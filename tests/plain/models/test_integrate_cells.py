@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -148,3 +150,28 @@ def test_trivial_tasks_and_float32():
 def test_bad_arguments_are_named(changes, error, words):
     with pytest.raises(error, match=words):
         pt.integrate_cells(**{"rhs": robertson, "y0": torch.ones(4, 3), "duration": 1.0} | changes)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_half_order_reaction_starts_from_nothing(compile):
+    y = pt.integrate_cells(lambda y: 1 - y.sqrt(), [[0.0]], 1.0, compile=compile).item()
+    assert -2 * (y**0.5 + np.log(1 - y**0.5)) == pytest.approx(1, rel=1e-5)
+
+
+@pytest.mark.parametrize("rhs", [lambda y: y.mean() - y, lambda y, t: y * float(t[0].detach())])
+def test_an_eager_function_that_mixes_cells_is_refused(rhs):
+    with pytest.raises(ValueError, match="mixes cells"):
+        pt.integrate_cells(rhs, torch.ones(5, 2), 1.0, compile=False)
+
+
+def test_a_product_along_the_wrong_axis_is_explained():
+    with pytest.raises(RuntimeError, match=r"state \(3, 2\), k \(3,\)"):
+        pt.integrate_cells(
+            lambda y, k: -k * y, torch.ones(2, 2), 1.0, parameters={"k": [1, 2]}, compile=False
+        )
+
+
+def test_a_failure_survives_a_trip_between_processes():
+    with pytest.raises(pt.CellsFailedError) as caught:
+        pt.integrate_cells(torch.neg, [[1.0], [np.nan]], 1e-3, compile=False)
+    assert pickle.loads(pickle.dumps(caught.value)).indices.tolist() == [[1]]

@@ -22,6 +22,13 @@ def filled_in_place(y):
     return out
 
 
+def masked(y):
+    y[y < 0.8] = 0.1
+    out = y * y
+    out[y[..., 0] > 1] = 0.5
+    return out
+
+
 def with_everything(y, t, k, kind):
     return torch.sin(t)[..., None] * y * k + (kind == 1)[..., None] * y.flip(-1)
 
@@ -41,6 +48,8 @@ FUNCTIONS = {
     "mass action": lambda y: (y[..., None, :] ** MATRIX.round().abs()).prod(-1) @ MATRIX,
     "in place": filled_in_place,
     "clamps its argument": lambda y: y.clamp_(min=1.0) * 2,
+    "masked": masked,
+    "drag": lambda y: -y * y.norm(dim=-1, keepdim=True),
     "constant": lambda y: torch.ones_like(y),
     "module": NETWORK,
     "inputs": with_everything,
@@ -95,3 +104,27 @@ def test_what_cannot_be_compiled_is_named(function, reason):
 def test_a_function_that_mixes_cells_is_refused(function):
     with pytest.raises(ValueError, match="mixes cells"):
         traced(function)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, t: y * torch.as_tensor(np.interp(t.detach().numpy(), [0, 1], [0, 5]))[..., None],
+        lambda y: y * np.ones(2),
+        lambda y: y * y.tolist()[0][0],
+    ],
+)
+def test_values_cannot_leave_torch_and_return_as_constants(function):
+    with pytest.raises(TypeError, match="NumPy or into a list"):
+        traced(function)
+
+
+def test_a_branch_that_is_left_out_does_not_spoil_the_jacobian():
+    function = Pointwise(lambda y: torch.where(y > 0, -y.sqrt() - 1 / y**0.3, 0.0) - 3 * y)
+    y, t = torch.tensor([[-1.0, 0.0]], dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
+    program, found = trace(function, y, 0.0, {}), (np.empty(2), np.empty(4), np.empty(2))
+    names = _definitions(program.source.replace("math.sqrt", "np.sqrt"))
+    with np.errstate(all="ignore"):
+        names["linearise"](y[0].numpy(), 0.0, None, program.constants, *found)
+    np.testing.assert_array_equal(found[1], [-3, 0, 0, -3])
+    np.testing.assert_allclose(function.linearised(y, t, {})[1][0, :, 0], [-3, 0], atol=1e-6)

@@ -1,6 +1,7 @@
 """A graph of scalar expressions, simplified as it grows, and its source text."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -54,14 +55,38 @@ class Expressions:
         return max(a, b) if ZERO in (a, b) else self._folded(_ADD, np.add, *sorted((a, b)))
 
     def negate(self, a: int) -> int:
+        if self._is_masked(a):
+            return self._within_mask(lambda branch, _: self.negate(branch), a, a)
         return self._folded(_NEGATE, np.negative, a)
 
     def multiply(self, a: int, b: int) -> int:
         a, b = sorted((a, b))
-        return ZERO if a == ZERO else b if a == ONE else self._folded(_MULTIPLY, np.multiply, a, b)
+        if a in (ZERO, ONE):
+            return ZERO if a == ZERO else b
+        if self._is_masked(a) or self._is_masked(b):
+            return self._within_mask(self.multiply, *((a, b) if self._is_masked(a) else (b, a)))
+        return self._folded(_MULTIPLY, np.multiply, a, b)
 
     def divide(self, a: int, b: int) -> int:
-        return a if a == ZERO or b == ONE else self._folded(_DIVIDE, np.divide, a, b)
+        if a == ZERO or b == ONE:
+            return a
+        if self._is_masked(a):
+            return self._within_mask(self.divide, a, b)
+        return self._folded(_DIVIDE, np.divide, a, b)
+
+    def _is_masked(self, node: int) -> bool:
+        template, operands = self._nodes[node]
+        return template == _CHOOSE and ZERO in operands[1:]
+
+    def _within_mask(self, operation: Callable[[int, int], int], masked: int, other: int) -> int:
+        """Keep a masked zero: the branch that `where` leaves out often has a NaN derivative."""
+        condition, *branches = self._nodes[masked][1]
+        return self.choose(condition, *(operation(branch, other) for branch in branches))
+
+    def finite_or_zero(self, node: int) -> int:
+        if math.isfinite(self.constants.get(node, math.nan)):
+            return node
+        return self._node("{0} if abs({0}) < math.inf else 0.0", node)
 
     def choose(self, condition: int, a: int, b: int) -> int:
         if condition in self.constants:

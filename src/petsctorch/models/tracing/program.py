@@ -10,8 +10,8 @@ import numba
 import numpy as np
 import torch
 
-from petsctorch.models.pointwise import Inputs, Pointwise, as_columns
-from petsctorch.models.tracing.recorder import Recorder, Untraceable
+from petsctorch.models.pointwise import MIXES_CELLS, Inputs, Pointwise, as_columns
+from petsctorch.models.tracing.recorder import NoExport, Recorder, Untraceable
 
 # Arguments are flat arrays or pointers: n entries, but n² by rows for `jacobian`, and the cell's
 # row of `as_columns` for `inputs`.
@@ -101,7 +101,7 @@ def _record(function: Pointwise, y: torch.Tensor, t: torch.Tensor, inputs: Input
         declare(tensor, [f"inputs[{column + offset} * STRIDE]" for offset in range(width)])
         column += width
 
-    with recorder:
+    with NoExport(recorder), recorder:
         results = _linearised(function, y, t, inputs)
     f, jacobian, by_time = (
         {
@@ -111,14 +111,13 @@ def _record(function: Pointwise, y: torch.Tensor, t: torch.Tensor, inputs: Input
         for name, result in zip(("f", "jacobian", "by_time"), results, strict=True)
     )
     if other_cell in graph.needed_by(f.values()):
-        raise ValueError(
-            "the reaction mixes cells; species are the last axis, so take them with y[..., i] "
-            "and give reductions dim=-1"
-        )
+        raise ValueError(MIXES_CELLS)
+    # An infinite slope, as of √y at 0, would make a step of nothing with no estimated error.
+    slopes = {place: graph.finite_or_zero(node) for place, node in (jacobian | by_time).items()}
 
     constants: list[float] = []
     lines = []
-    for name, assigned in [("rates", f), ("linearise", f | jacobian | by_time)]:
+    for name, assigned in [("rates", f), ("linearise", f | slopes)]:
         lines.append(f"def {name}({_SIGNATURES[name]}):")
         lines += [f"    {line}" for line in graph.statements(assigned, constants)]
     program = Program("\n".join(lines), np.array(constants, dtype=np.float64))

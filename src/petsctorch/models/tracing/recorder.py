@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,6 +33,8 @@ _FACTORIES = {
     *("zeros_like", "ones_like", "empty_like", "full_like", "is_same_size"),
     *("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"),
 }
+# These hand values to other code without passing through an operator.
+_EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
 
 
 class Untraceable(Exception):
@@ -65,7 +68,7 @@ class Recorder(TorchDispatchMode):
 
     def nodes(self, value: Any) -> torch.Tensor:
         """Return the nodes of a tensor or a number, as an int64 tensor of the same shape."""
-        if self._is_traced(value):
+        if self.is_traced(value):
             twin = self._twins[_storage(value)][0]
             return twin.as_strided(value.shape, value.stride(), value.storage_offset())
         if isinstance(value, bool | int | float):
@@ -79,7 +82,7 @@ class Recorder(TorchDispatchMode):
 
     def assign(self, tensor: torch.Tensor, nodes: torch.Tensor) -> None:
         """Record that the entries of `tensor` now equal `nodes`."""
-        if not self._is_traced(tensor):
+        if not self.is_traced(tensor):
             count = tensor.untyped_storage().nbytes() // tensor.itemsize
             whole = tensor.detach().as_strided((count,), (1,), 0)
             twin = torch.empty(count, dtype=torch.int64)
@@ -88,7 +91,7 @@ class Recorder(TorchDispatchMode):
             self._twins[_storage(tensor)] = (twin, tensor)
         self.nodes(tensor).copy_(nodes.clone())
 
-    def _is_traced(self, value: Any) -> bool:
+    def is_traced(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and _storage(value) in self._twins
 
     def __torch_dispatch__(
@@ -97,7 +100,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
         reshapes = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
-        if reshapes or name in _FACTORIES or not any(map(self._is_traced, _tensors(args, kwargs))):
+        if reshapes or name in _FACTORIES or not any(map(self.is_traced, _tensors(args, kwargs))):
             return func(*args, **kwargs)
         # A constant that is written in place must be read first.
         before = (args[0].clone(), *args[1:]) if self._is_constant_target(func, args) else args
@@ -114,7 +117,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _is_constant_target(self, func: Any, args: Any) -> bool:
-        return func._schema.is_mutable and not self._is_traced(args[0])
+        return func._schema.is_mutable and not self.is_traced(args[0])
 
     def _derive(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor
@@ -131,10 +134,18 @@ class Recorder(TorchDispatchMode):
             return func(*tree_map_only(torch.Tensor, self.nodes, args), **kwargs)
         if name in _SELECTIONS:
             return func(self.nodes(args[0]), *self._positions(args[1:]), **kwargs)
+        if "index_put" in name and self._fills_by_mask(*args):
+            target, (mask,), value = args[:3]
+            masks = self.nodes(mask).view(*mask.shape, *[1] * (target.ndim - mask.ndim))
+            return self._combine(self.graph.choose, masks, self.nodes(value), self.nodes(target))
         if name in ("index_put", "_index_put_impl", "index_add", "scatter_add") and not kwargs:
             return self._scattered(name, *args)
         if name in ("sum", "mean", "prod"):
-            return self._reduced(name, *args[:2]).view(result.shape)
+            return self._reduced(name, self.nodes(args[0]), *args[1:2]).view(result.shape)
+        if name == "linalg_vector_norm" and args[1:2] in ((), (2,)):
+            squares = self._each(self.graph.multiply, args[0], args[0])
+            total = self._reduced("sum", squares, *args[2:3]).view(result.shape)
+            return self._combine(functools.partial(RULES["sqrt"], self.graph), total)
         if name in ("cumsum", "cumprod"):
             rule = self.graph.add if name == "cumsum" else self.graph.multiply
             terms = self.nodes(args[0]).unbind(args[1])
@@ -146,8 +157,13 @@ class Recorder(TorchDispatchMode):
             return self._combine(self.graph.add, self.nodes(args[0]), self._product(*args[1:]))
         raise Untraceable(f"it uses {func}")
 
+    def _fills_by_mask(self, _: Any, indices: Any, value: Any, adding: bool = False) -> bool:
+        """Recognise `y[y < 0] = 0`."""
+        is_mask = len(indices) == 1 and self.is_traced(indices[0])
+        return is_mask and indices[0].dtype == torch.bool and value.ndim == 0 and not adding
+
     def _positions(self, indices: Any) -> Any:
-        if any(map(self._is_traced, _tensors(indices))):
+        if any(map(self.is_traced, _tensors(indices))):
             raise Untraceable("it indexes by a computed value; torch.where can be compiled")
         return indices
 
@@ -165,8 +181,8 @@ class Recorder(TorchDispatchMode):
             total = self._combine(rule, total, term)
         return total
 
-    def _reduced(self, name: str, tensor: torch.Tensor, axes: Any = None) -> torch.Tensor:
-        nodes = torch.atleast_1d(self.nodes(tensor))
+    def _reduced(self, name: str, nodes: torch.Tensor, axes: Any = None) -> torch.Tensor:
+        nodes = torch.atleast_1d(nodes)
         axes = [axes] if isinstance(axes, int) else list(axes or range(nodes.ndim))
         count = math.prod(nodes.shape[axis] for axis in axes)
         terms = nodes.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
@@ -196,3 +212,21 @@ class Recorder(TorchDispatchMode):
         for place, source in zip(places.flatten().tolist(), sources, strict=True):
             nodes[place] = self.graph.add(nodes[place], source) if adding else source
         return torch.tensor(nodes).view(target.shape)
+
+
+class NoExport(TorchFunctionMode):
+    """Refuses to let traced values leave torch: they would come back as one cell's constants."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in _EXPORTS and self._recorder.is_traced(args[0]):
+            raise TypeError(
+                "the reaction passes its arguments to NumPy or into a list, where they have no "
+                "derivative; use torch's functions, and torch.as_tensor on constant arrays"
+            )
+        return func(*args, **kwargs or {})
