@@ -78,6 +78,7 @@ class Preconditioner(ABC):
         self._pattern: tuple[int, int] | None = None
         self._is_set_up = False
         self._failure: str | None = None
+        self._staging: Staging | None
         self._use(HOST)
         self._set_up_event = PETSc.Log.Event(f"{self._name}SetUp")
         self._apply_event = PETSc.Log.Event(f"{self._name}Apply")
@@ -227,7 +228,7 @@ class Preconditioner(ABC):
 
     def _use(self, device: torch.device) -> None:
         self._device, self._like = device, torch.empty(0, dtype=SCALAR, device=device)
-        self._staging: Staging | None = None
+        self._staging = None
 
     def _require_square(self, mat: PETSc.Mat) -> None:
         rows, columns = mat.getLocalSize()

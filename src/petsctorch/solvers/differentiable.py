@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import one_stream
+from petsctorch.bridge.tensor import export
 from petsctorch.bridge.vec import as_vec
 from petsctorch.grid.grid import Grid
 from petsctorch.runtime.together import failing_together
@@ -68,6 +69,7 @@ class _System:
             ksp.setFromOptions()
             x = vec(solution)
             (ksp.solve if forward is None else ksp.solveTranspose)(vec(rhs), x)
+            export(x, "r")  # Uploads it, if a solver without GPU code left it on the host.
             with failing_together(grid.comm):
                 if not ksp.is_converged:
                     reason = reason_name(PETSc.KSP.ConvergedReason, ksp.getConvergedReason())

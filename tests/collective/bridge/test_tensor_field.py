@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
 from petsc4py import PETSc
+from support.devices import ELSEWHERE, no_unplaced_tensors
+from support.grids import grid_arguments
 
 import petsctorch as pt
 from petsctorch.memory import ledger
-from support.devices import ELSEWHERE, no_unplaced_tensors
-from support.grids import grid_arguments
 
 RANKS = MPI.COMM_WORLD.size
 

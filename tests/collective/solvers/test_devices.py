@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 import torch
 from petsc4py import PETSc
+from support.block_pcs import applied, set_up, view_of
+from support.devices import ELSEWHERE, no_unplaced_tensors
+from support.matrices import distributed
+from support.stencils import box, dense_stencil, owned_stencil, random_stencil, star
 
 import petsctorch as pt
 from petsctorch.bridge.staging import Staging
@@ -11,10 +15,6 @@ from petsctorch.kernels._dispatch import forced
 from petsctorch.runtime.device import missing_for_cuda, petsc_has_cuda
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.line_blocks import LineBlocks
-from support.block_pcs import applied, set_up, view_of
-from support.devices import ELSEWHERE, no_unplaced_tensors
-from support.matrices import distributed
-from support.stencils import box, dense_stencil, owned_stencil, random_stencil, star
 
 PCS = ["BlockJacobi", "LowRank", "Line", "BlockILU"]
 SIZES, DOF = (7, 6), 2

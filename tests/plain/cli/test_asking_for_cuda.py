@@ -1,0 +1,42 @@
+"""Without a GPU, each way of asking for one ends in a line that names what is missing."""
+
+import json
+import sys
+
+import pytest
+from support.launch import ROOT, launch, petsctorch
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.mark.parametrize(
+    ("command", "asker", "ranks"),
+    [
+        (["run", "gray-scott"], "--device cuda", 2),
+        (["solve", "unread.mtx"], "-mat_type aijcusparse", 0),
+    ],
+)
+def test_a_command_says_so_once(command, asker, ranks):
+    done = petsctorch(*command, *asker.split(), ranks=ranks, env=NO_GPU, check=False)
+    assert done.returncode == 1
+    assert done.stderr.count(f"error: {asker} needs CUDA, but ") == 1
+    assert "NVIDIA driver" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_petsc_part_of_gpu_check_skips_with_the_reason():
+    done = launch(sys.executable, "-m", "support.gpu.with_petsc", env=NO_GPU, cwd=ROOT / "tests")
+    checks = json.loads(done.stdout)["checks"]
+    assert {(c["outcome"], "NVIDIA driver" in c["reason"]) for c in checks} == {("skipped", True)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [([], "--with-mpi=0", "--with-mpi=0 cannot work"), (["--packages", "."], "", "has no petsc")],
+)
+def test_a_build_that_cannot_work_is_refused_at_once(arguments, options, cause, tmp_path):
+    script, env = ROOT / "scripts/build-petsc", {"PETSC_CONFIGURE_OPTIONS": options}
+    done = launch(script, *arguments, "venv", env=env, cwd=tmp_path, check=False)
+    assert done.returncode == 1
+    assert cause in done.stderr
+    assert not any(tmp_path.iterdir())
