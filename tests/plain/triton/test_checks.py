@@ -68,7 +68,7 @@ def test_the_script_needs_only_torch_triton_and_numpy(tmp_path):
     hide = f"import sys\nsys.modules.update(dict.fromkeys({hidden.split()}))\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
     output = tmp_path / "my report.json"
-    options = "--interpret", "--only", "_factors-float64", "--processes", 1, "--output", output
+    options = "--interpret", "--only", "_factors-float64-3", "--processes", 1, "--output", output
     assert gpu_check(*options, env={"PYTHONPATH": tmp_path}).returncode == 0
     outcomes = {c["name"]: c["outcome"] for c in json.loads(output.read_text())["checks"]}
     assert outcomes == {

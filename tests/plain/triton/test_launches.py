@@ -18,6 +18,7 @@ from petsctorch.kernels._line_pack import LinePack, Lines
 from petsctorch.kernels._packed_low_rank import LowRankTiles
 from petsctorch.kernels._split_rows import Pattern, Segment
 from petsctorch.kernels._tiles import Tiles
+from petsctorch.kernels._transfers import Transfers
 from petsctorch.kernels._triton.launch import Kernel, NotLaunched
 from petsctorch.kernels._triton.product import multiply_stacks
 
@@ -77,7 +78,7 @@ def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
     plan = family("sweeps").prepare(pattern, [Segment(0, count, a, (a, a))], [0, count], a.dtype)
     family("sweeps").solve(plan, x[:, 0], x[:, 0], False)
     family("sparse_blocks").read(index, index, a, 0, a)
-    assert len(grids) == 13
+    assert len(grids) == 12
     assert all(count // 1024 <= size < 2**31 for size in grids.values()), grids
 
 
@@ -112,6 +113,20 @@ def test_plain_torch_runs_where_triton_is_missing(unwarned, monkeypatch):
     monkeypatch.setattr(_dispatch, "_has_triton", _dispatch._has_triton.__wrapped__)
     monkeypatch.setattr(_INVERSE, "_plans", {})
     assert_one_warning("petsctorch[gpu]")
+
+
+def test_batches_that_arrive_late_as_a_gpus_do_are_all_stored(monkeypatch):
+    monkeypatch.setattr(Transfers, "lag", 1)
+    blocks, reports = Trial("cpu", torch.float64, 3, 50).shuffled(50), []
+    options = {"budget": 5000, "progress": lambda done, _: reports.append(done)}
+    stack = blocks.clone()
+    kernels.map_batches(torch.linalg.inv, stack, out=stack, **options)
+    torch.testing.assert_close(stack, blocks.inverse())
+    assert reports == [0, 10, 20, 30, 40, 50]
+    stack[43] = 0
+    with forced("torch"), pytest.raises(kernels.SingularBlockError, match="block 43 "):
+        kernels.map_batches(kernels.inverse, stack, out=stack, **options)
+    torch.testing.assert_close(stack[:40], blocks[:40])
 
 
 def test_the_benchmark_compares_like_with_like():

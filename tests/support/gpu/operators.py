@@ -119,9 +119,8 @@ def narrow_lines(t):
 
 
 def periodic_lines(t):
-    if t.n <= 16:  # The system of the ends has blocks of twice the size.
-        lower, upper = (t.random(3, _line_count(t)) / 8 for _ in range(2))
-        _lines(t, lower, upper, transposes=[True], columns=2, periodic=True)
+    lower, upper = (t.random(3, _line_count(t)) / 8 for _ in range(2))
+    _lines(t, lower, upper, transposes=[True], columns=2, periodic=True)
 
 
 def singular_line_is_named(t):

@@ -5,6 +5,7 @@ does neither, so any address that is both read and written must be safe in every
 """
 
 import contextlib
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -81,7 +82,8 @@ def watching():
 
     def watched(kernel, programs, arguments, constants):
         accesses.records.clear()
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN slice")
             run(kernel, programs, arguments, constants)
         accesses.verify(kernel.name, arguments)
 

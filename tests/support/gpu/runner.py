@@ -44,8 +44,11 @@ def jobs(mode, sizes=None):
     ]
     if mode in ("cuda", "interpret"):
         others = [check for module in _MODULES for check in module.CHECKS_AT_ONE_SIZE]
-        others += streams.CHECKS_ON_A_GPU if mode == "cuda" else []
         listed += [Job(mode, check.__name__, "float64", 3) for check in others]
+    if mode == "interpret" and not sizes:  # Above 8 rows, loops and layouts change.
+        listed += [Job(mode, name, "float64", 9) for name in ("block_factors", "sweeps")]
+    if mode == "cuda":
+        listed += [Job(mode, check.__name__, "float32", 8) for check in streams.CHECKS_ON_A_GPU]
     return listed
 
 
@@ -96,7 +99,7 @@ def run(job):
     result = {"name": job.name, "mode": job.mode, "outcome": "passed"}
     try:
         _attempt(job, launched, binaries)
-        assert launched or job.mode.startswith("sm_") or job.n > 16, "no Triton kernel ran"
+        assert launched or job.mode.startswith("sm_"), "no Triton kernel ran"
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith(_OPTIONAL)
         missing |= isinstance(error, Trial.Unavailable)

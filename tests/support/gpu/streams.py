@@ -7,10 +7,10 @@ from petsctorch import kernels
 
 
 def streamed_batches(t):
-    blocks = t.shuffled(20 * t.count)
+    blocks = t.shuffled(20 * t.count).to(t.dtype)
     stack, budget = blocks.numpy().copy(), blocks.nbytes
     kernels.map_batches(kernels.inverse, stack, out=stack, budget=budget, device="cuda")
-    t.close(torch.from_numpy(stack), torch.linalg.inv(blocks))
+    t.close(torch.from_numpy(stack), torch.linalg.inv(blocks.double()))
 
     # A function that never waits for the device, is slow there, and reuses its result's memory.
     result = t.put(blocks)
@@ -21,7 +21,7 @@ def streamed_batches(t):
 
     out = np.zeros_like(stack)
     kernels.map_batches(doubled, blocks, out=out, budget=budget, device="cuda")
-    t.close(torch.from_numpy(out), 2 * blocks)
+    t.close(torch.from_numpy(out), 2 * blocks.double())
 
 
 def side_stream_and_graph(t):
@@ -47,7 +47,6 @@ def side_stream_and_graph(t):
 def offsets_beyond_32_bits(t):
     """Solve with 2.3e9 entries of blocks, which take 9 GB in float32."""
     count, period = 36_000_000, 1000
-    t.dtype, t.n = torch.float32, 8
     if torch.cuda.mem_get_info()[0] < 28e9:
         raise t.Unavailable("needs 28 GB of free device memory")
     blocks, x = t.dominant(period), t.random(period, 8, 1)

@@ -7,6 +7,9 @@ memory, behind (1, B) pointers `a`, with `row` and `column` as their strides.
 import triton
 import triton.language as tl
 
+# Longer loops stay rolled: unrolled, they would take many seconds to compile.
+_UNROLLED = tl.constexpr(8)
+
 
 @triton.jit
 def indices(COUNT: tl.constexpr) -> tl.tensor:
@@ -52,9 +55,11 @@ def times(
         total = tl.load(a + i * (KIND * STEP), live, other=0).to(x.dtype) * x
     else:
         total = tl.zeros_like(x)
-        for j in tl.static_range(N):
-            place = j * N + i if TRANSPOSE else i * N + j
-            total += tl.load(a + place * STEP, live, other=0).to(x.dtype) * pick(x, i == j)
+        for outer in range(1 if N <= _UNROLLED else N):
+            for inner in tl.static_range(N if N <= _UNROLLED else 1):
+                j = tl.cast(outer + inner, tl.int64)
+                place = j * N + i if TRANSPOSE else i * N + j
+                total += tl.load(a + place * STEP, live, other=0).to(x.dtype) * pick(x, i == j)
     return total
 
 
@@ -78,25 +83,26 @@ def substitute(
     stored row by row with entries `row` apart, or its transpose.
     """
     row, column = tl.cast(row, tl.int64), tl.cast(column, tl.int64)
-    for done in tl.static_range(N):
-        k = N - 1 - done if UPPER else done
-        if READING == "rows":
-            place = k * row + i * column
-            others = i > k if UPPER else i < k
-        else:
-            others = i < k if UPPER else i > k
-            if READING == "columns":
-                place = i * row + k * column
+    for outer in range(1 if N <= _UNROLLED else N):
+        for inner in tl.static_range(N if N <= _UNROLLED else 1):
+            k = tl.cast(N - 1 - outer - inner if UPPER else outer + inner, tl.int64)
+            if READING == "rows":
+                place = k * row + i * column
+                others = i > k if UPPER else i < k
             else:
-                place = (k * (k + 1) // 2 + i if UPPER else i * (i + 1) // 2 + k) * row
-        wanted = others if UNIT else others | (i == k)
-        entries = tl.load(a + place, live & wanted, other=1).to(x.dtype)
-        if scale is not None:
-            entries *= scale
-        if READING == "rows":
-            x = tl.where(i == k, x - pick(entries * x, live & others), x)
-        if not UNIT:
-            x = tl.where(i == k, x / entries, x)
-        if READING != "rows":
-            x = tl.where(others, x - entries * pick(x, i == k), x)
+                others = i < k if UPPER else i > k
+                if READING == "columns":
+                    place = i * row + k * column
+                else:
+                    place = (k * (k + 1) // 2 + i if UPPER else i * (i + 1) // 2 + k) * row
+            wanted = others if UNIT else others | (i == k)
+            entries = tl.load(a + place, live & wanted, other=1).to(x.dtype)
+            if scale is not None:
+                entries *= scale
+            if READING == "rows":
+                x = tl.where(i == k, x - pick(entries * x, live & others), x)
+            if not UNIT:
+                x = tl.where(i == k, x / entries, x)
+            if READING != "rows":
+                x = tl.where(others, x - entries * pick(x, i == k), x)
     return x
