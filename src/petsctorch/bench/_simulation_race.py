@@ -25,6 +25,7 @@ _SHARED = "-ts_adapt_type none -ts_max_snes_failures 1 -snes_rtol 1e-8 -ksp_rtol
 _STOCK = [
     ("aij", "-pc_type bjacobi -sub_pc_type ilu"),
     ("baij", "-pc_type bjacobi -sub_pc_type ilu"),
+    ("aij", "-pc_type asm -pc_asm_overlap 4 -sub_pc_type ilu"),
     ("aij", "-pc_type sor"),
     ("aij", "-pc_type pbjacobi"),
     ("aij", "-pc_type mg -pc_mg_levels 3 -pc_mg_galerkin both"),
@@ -32,7 +33,12 @@ _STOCK = [
 ]
 _OURS = [
     f"-pc_python_type petsctorch.{choice}"
-    for choice in ("BlockILU -pc_torch_modified 1", "Line", "BlockJacobi", "BlockILU")
+    for choice in (
+        "BlockILU -pc_torch_modified 1 -pc_torch_overlap 4",
+        "Line -pc_torch_precision single",
+        "BlockJacobi",
+        "BlockILU",
+    )
 ]
 _KRYLOV = ("bcgs", "gmres")
 # A candidate that needs more than this is not the best, and would take minutes to show it.

@@ -19,6 +19,7 @@ from petsctorch.solvers.base import Breakdown, Preconditioner
 from petsctorch.solvers.diagonal_blocks import describe_blocks
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.options import Option, one_of, positive_integer
+from petsctorch.solvers.overlap import Overlap
 from petsctorch.solvers.stencil import Stencil, stencil_of
 
 _LARGEST_BLOCK = 512
@@ -48,7 +49,8 @@ class BlockILU(Preconditioner):
     """Sweep through the block triangles of the matrix, as PETSc's ILU(0) does on BAIJ.
 
     Select it with `-pc_type python -pc_python_type petsctorch.BlockILU`. Couplings between ranks
-    are left out, as under bjacobi. Settings: method, modified, ordering, block_size and precision.
+    are left out, as under bjacobi, unless there is an overlap. Settings: method, modified,
+    ordering, overlap, block_size and precision.
     """
 
     _options = (
@@ -62,22 +64,30 @@ class BlockILU(Preconditioner):
         Option(
             "modified", 0.0, _share, "the share of dropped entries that ilu adds to the diagonal"
         ),
+        Option(
+            "overlap", None, positive_integer, "layers of neighbours' points, for a stencil matrix"
+        ),
         Option("block_size", None, positive_integer, "rows of a block; by default the Mat's"),
     )
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._factors: Any = None  # SparseFactors or StarFactors
+        self._overlap: Overlap | None = None
 
     @property
     def nbytes(self) -> int:
-        return self._factors.nbytes if self._factors else 0
+        widened = self._overlap.values.nbytes if self._overlap else 0
+        return widened + self._factors.nbytes if self._factors else 0
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
         like, stencil = self._like, stencil_of(mat)
         size = self._settings["block_size"] or mat.getBlockSize()
+        if not same_pattern:
+            self._overlap = self._new_overlap(pc, stencil, size)
         if stencil is not None and size == stencil.dof:
             self._require_fit(mat, size, 1)
+            stencil = self._overlap.widened(stencil) if self._overlap else stencil
             update = functools.partial(self._factor_stencil, stencil, like)
         else:
             sparse = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, self._name)
@@ -89,11 +99,24 @@ class BlockILU(Preconditioner):
             update()
         except SingularBlockError as error:
             first = mat.getOwnershipRange()[0] + error.indices[0] * size
+            if self._overlap:
+                first = self._overlap.block_row(error.indices[0]) * size
             stage = ", after elimination," if self._settings["method"] == "ilu" else ""
             raise Breakdown(
                 f"block {first // size} (rows {first} to {first + size - 1}) on rank "
                 f"{mat.comm.rank}{stage} is singular, or its rows are not finite"
             ) from None
+
+    def _new_overlap(self, pc: PETSc.PC, stencil: Stencil | None, size: int) -> Overlap | None:
+        width = self._settings["overlap"]
+        if width is None:
+            return None
+        if stencil is None or size != stencil.dof or not self._like.is_cpu:
+            raise ValueError(
+                f"{self._name} takes an overlap of {width} only on the CPU, for a stencil matrix "
+                "at its own block size; otherwise put it inside -pc_type asm"
+            )
+        return Overlap(stencil, pc.comm.tompi4py(), width) if pc.comm.size > 1 else None
 
     @property
     def _method(self) -> dict[str, Any]:
@@ -149,7 +172,12 @@ class BlockILU(Preconditioner):
         raise ValueError(f"{self._name}'s block size {size} {fault}")
 
     def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
-        self._factors.solve(x, out, transpose)
+        if self._overlap is None:
+            self._factors.solve(x, out, transpose)
+            return
+        self._overlap.fill(x, fetch=not transpose)
+        self._factors.solve(widened := self._overlap.values.view(-1), widened, transpose)
+        self._overlap.take(out, give_back=transpose)
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         factors = self._factors
@@ -164,6 +192,8 @@ class BlockILU(Preconditioner):
         lines += describe_blocks(comm, [Group(factors.size, storage.total())], storage)
         if modified := self._method["modified"]:
             lines.append(f"modified: {modified:g} of the dropped entries go to the diagonal")
+        if self._overlap:
+            lines.append(f"overlap: up to {self._settings['overlap']} layers of points")
         if factors.size > 1:
             lines.append(f"couplings stored as {_COUPLINGS[kind]}")
         return lines
