@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from petsctorch.kernels._functions import routine
+from petsctorch.kernels._functions import interception
 from petsctorch.kernels._triton.graphs import Replayer
 from petsctorch.kernels._triton.launch import Kernel
 
@@ -85,7 +85,7 @@ def following_devices():
         _Placement(),
         mock.patch.object(Kernel, "run", on_device),
         mock.patch.object(Replayer, "run", lambda _, launches, *rest: launches()),
-        # The functions would hide from this mode inside their torch operators.
-        mock.patch.object(routine, "is_intercepted", lambda _: False),
+        # Calls would hide from this mode inside their torch operators.
+        mock.patch.object(interception, "_has_torch_function", lambda _: False),
     ):
         yield
