@@ -24,7 +24,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from petsctorch.kernels._tiles import LANES, allocate, interleave
+from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._tiles import LANES, interleave
 
 # The report: the first position that failed, or -1; by how much a solve may magnify a relative
 # error in the factors; and the largest and smallest infinity norm of W.

@@ -15,7 +15,8 @@ from torch import Tensor
 from petsctorch.kernels._block_layout import compact, members_by_key
 from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._narrow import FIXED_POINT_ONE, narrowest_safe, storage_dtypes
-from petsctorch.kernels._tiles import LANES, allocate, deinterleave, interleave
+from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._tiles import LANES, deinterleave, interleave
 
 FAULT = "singular, not finite, or has a zero in its diagonal part"
 

@@ -17,6 +17,7 @@ from petsctorch.kernels._coefficients import FULL_KIND, SCALAR_KIND, Term
 from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._narrow import ADAPTIVE_TOLERANCE, narrowest_safe, storage_dtypes
+from petsctorch.kernels._pages import allocate
 from petsctorch.kernels._row_order import RowOrder
 from petsctorch.kernels._split_rows import (
     Pattern,
@@ -26,7 +27,6 @@ from petsctorch.kernels._split_rows import (
     split_stencil,
     unfilled,
 )
-from petsctorch.kernels._tiles import allocate
 
 # Rows choose their storage in groups. Each change of dtype costs a sweep another call.
 _MOST_GROUPS = 64

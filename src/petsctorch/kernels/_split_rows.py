@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels._coefficients import FULL_KIND, Term, promoted
-from petsctorch.kernels._tiles import allocate
+from petsctorch.kernels._pages import allocate
 
 
 class Pattern(NamedTuple):

@@ -32,8 +32,8 @@ from petsctorch.kernels._cpu.tiles import TYPE_NAMES
 from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._narrow import storage_dtypes
+from petsctorch.kernels._pages import allocate
 from petsctorch.kernels._sparse_factors import must_stay_wide, rounding_is_harmless
-from petsctorch.kernels._tiles import allocate
 
 Coefficients = Mapping[tuple[int, ...], Tensor]
 

@@ -6,19 +6,17 @@ blocks, whatever their size. Large blocks have one lane, which is plain row-majo
 partial tile repeats its last block.
 """
 
-import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
+from petsctorch.kernels._pages import allocate
 
 LANES = 8
 # Above this a tile outgrows the cache while it is factored, and LAPACK is faster.
 _LARGEST_INTERLEAVED = 48
-_HUGE_PAGE_THRESHOLD = 1 << 22
 
 
 def lanes_for(size: int, count: int) -> int:
@@ -93,17 +91,6 @@ class Tiles:
             return self.scales[:, None]
         steps = self.scales[:, None].double()
         return torch.where(below_diagonal(self.size, steps.device), 1 / FIXED_POINT_ONE, steps)
-
-
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return uninitialised storage that starts on a cache line."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or nbytes < _HUGE_PAGE_THRESHOLD:
-        return torch.empty(shape, dtype=dtype, device=device)
-    # NumPy asks Linux for huge pages, which torch does not. Touching them first is much cheaper.
-    memory = np.empty(nbytes + 64, np.uint8)
-    first = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[first : first + nbytes]).view(dtype).view(shape)
 
 
 def below_diagonal(size: int, device: torch.device) -> Tensor:

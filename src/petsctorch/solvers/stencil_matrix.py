@@ -14,7 +14,7 @@ from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.grid import Grid
 from petsctorch.kernels._coefficients import as_coefficient
-from petsctorch.kernels._tiles import allocate
+from petsctorch.kernels._pages import allocate
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.layout import Layout

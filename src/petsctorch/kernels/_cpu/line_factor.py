@@ -20,7 +20,7 @@ from petsctorch.kernels._cpu.lanes import (
     where,
     zeros,
 )
-from petsctorch.kernels._cpu.tile_factor import _invert
+from petsctorch.kernels._cpu.tile_factor import invert_tile
 from petsctorch.kernels._line_pack import CONDITION, FAILED_AT, LARGEST, SMALLEST
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
 from petsctorch.kernels._tiles import LANES
@@ -79,7 +79,7 @@ def _product(
 
 @subroutine
 def _invert_in_place(n: int, block: Any, swaps: Any, zero: Any) -> Any:
-    return _invert(n, block, swaps, swaps, zero)
+    return invert_tile(n, block, swaps, swaps, zero)
 
 
 @subroutine

@@ -13,8 +13,8 @@ from petsctorch.kernels._cpu.sweep_factor import factor_rows
 from petsctorch.kernels._cpu.sweep_solve import sweep, sweep_transposed
 from petsctorch.kernels._cpu.sweep_split import copy_values, find_pattern
 from petsctorch.kernels._cpu.tiles import TYPE_NAMES, address
+from petsctorch.kernels._pages import allocate
 from petsctorch.kernels._split_rows import Pattern, Segment, SplitRows, starts_from
-from petsctorch.kernels._tiles import allocate
 
 NEEDS_LEVELS = False
 

@@ -61,7 +61,7 @@ def _eliminate(target: Any, source: Any, first: int, last: int, multiplier: Any)
 
 
 @inlined
-def _invert(n: int, a: Any, swaps: Any, _: Any, zero: Any) -> Any:
+def invert_tile(n: int, a: Any, swaps: Any, _: Any, zero: Any) -> Any:
     """Gauss-Jordan elimination with row pivoting."""
     asymmetry = trouble = zero
     for i in range(n):
@@ -145,7 +145,7 @@ def _keep(_: int, __: Any, ___: Any, ____: Any, zero: Any) -> Any:
 def factor_tiles(job: str, working: str, unrolled_size: int) -> Kernel:
     """Build the kernel that fills tiles from row-major blocks. `job` is a form, or "copy"."""
     real = np.dtype(working).type
-    routine = {"copy": _keep, "product": _invert, "lu": _lu, "cholesky": _cholesky}[job]
+    routine = {"copy": _keep, "product": invert_tile, "lu": _lu, "cholesky": _cholesky}[job]
     triangular = job == "cholesky"
 
     def kernel(

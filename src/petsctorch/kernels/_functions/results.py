@@ -1,9 +1,5 @@
 """Allocate a function's results, or check those that the caller brought."""
 
-import contextlib
-import ctypes
-import functools
-import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +7,6 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels._functions.checks import common_batch
-
-_HUGE_PAGE_BYTES = 1 << 21
 
 
 class Result(NamedTuple):
@@ -46,26 +40,6 @@ def applied_result(a: Tensor, b: Tensor, by_columns: bool = True) -> tuple[Resul
     """Return the result of solving or multiplying b by a."""
     batch: Any = common_batch(a.shape[:-2], b.shape[:-2])
     return (dense((*batch, a.shape[-2], b.shape[-1]), a.dtype, by_columns),)
-
-
-def allocate(result: Result, like: Tensor) -> Tensor:
-    """Return a new tensor, on huge pages if it is large, as NumPy's arrays are.
-
-    Faulting it in by small pages would take several times as long as the kernel that fills it.
-    """
-    tensor = result.empty(like)
-    if tensor.nbytes >= 2 * _HUGE_PAGE_BYTES and tensor.is_cpu:
-        lead = -tensor.data_ptr() % mmap.PAGESIZE
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has them.
-            _madvise()(tensor.data_ptr() + lead, tensor.nbytes - lead, mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-@functools.cache
-def _madvise() -> Any:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return madvise
 
 
 def given(out: Any, count: int = 1) -> tuple[Any, ...]:

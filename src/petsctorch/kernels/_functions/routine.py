@@ -21,7 +21,6 @@ from petsctorch.kernels._functions.interception import (
 )
 from petsctorch.kernels._functions.results import (
     Result,
-    allocate,
     applied_result,
     coincide,
     dense,
@@ -29,6 +28,7 @@ from petsctorch.kernels._functions.results import (
     may_overlap,
     require_fit,
 )
+from petsctorch.kernels._pages import on_huge_pages
 
 # While this is set, calls are handed to it and nothing is computed.
 rehearsal: ContextVar[Callable[..., Any] | None] = ContextVar("rehearsal", default=None)
@@ -175,7 +175,7 @@ class Routine:
         if out or not plan.kernel:
             values = self._compute_into(plan.results, tensors, flags[: len(self.flags)], out)
         else:
-            values = [allocate(result, like) for result in plan.results]
+            values = [on_huge_pages(result.empty(like)) for result in plan.results]
             plan.kernel(*tensors, *values)
         if self.fault and flags[-1] and _any(values[-1]):
             raise_for_failed(values[-1], self.fault)
@@ -195,7 +195,7 @@ class Routine:
                 if self.can_write(place, out[place], tensors):
                     values.append(out[place])
                     continue
-            values.append(allocate(result, like))
+            values.append(on_huge_pages(result.empty(like)))
         if values[0].numel() and like.numel():
             self.kernel(like, self.size(*tensors))(*tensors, *values, *flags)
         else:
