@@ -12,6 +12,7 @@ from petsctorch.kernels._coefficients import (
     DIAGONAL_KIND,
     FULL_KIND,
     Term,
+    added,
     as_coefficient,
     over_grid,
     promoted,
@@ -21,7 +22,7 @@ from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._line_solver import LineSolver
 from petsctorch.kernels._narrow import storage_dtypes
 from petsctorch.kernels._operator import Operator
-from petsctorch.kernels._tiles import allocate
+from petsctorch.kernels._pages import allocate
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -118,6 +119,15 @@ class BlockTridiagonal(Operator):
         if self._failure:
             raise self._failure
         self._solver.solve(b, out, transpose)
+
+    def _write_diagonal(self, out: Tensor) -> None:
+        if not self._keep_blocks:
+            raise RuntimeError("the diagonal needs the blocks, which keep_blocks=False dropped")
+        axes, size = len(self._grid), self._solver.size
+        lower, own, upper = self._blocks
+        if self._periodic and self._grid[self._axis] == 1:
+            own = added(added(lower, own, axes, size), upper, axes, size)
+        out.view(self._vector_shape).copy_(own.diagonal(dim1=-2, dim2=-1))
 
     def _multiply(self, x: Tensor, out: Tensor, transpose: bool) -> None:
         if not self._keep_blocks:

@@ -97,6 +97,9 @@ def _hidden_diagonal(blocks: Tensor, rank: int | None) -> Tensor:
 
 
 def _is_hermitian(blocks: Tensor) -> bool:
+    if blocks.numel():  # The squares in a norm would overflow, or vanish.
+        peak = blocks.abs().amax((1, 2), keepdim=True)
+        blocks = blocks / peak.where(peak > 0, 1)
     gap = (blocks - blocks.mH).norm(dim=(1, 2))
     return bool((gap <= 64 * torch.finfo(blocks.dtype).eps * blocks.norm(dim=(1, 2))).all())
 

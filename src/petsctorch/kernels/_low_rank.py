@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -133,7 +134,7 @@ class LowRankBlockDiagonal(Operator):
         self._factored = True
 
     def _as_vector(self, diagonal: Any) -> Tensor:
-        if isinstance(diagonal, int | float | complex):
+        if isinstance(diagonal, Number):
             diagonal = torch.tensor(diagonal, dtype=self.dtype, device=self.device)
         check_values(
             "the factors and diagonal",

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import secrets
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from petsctorch.kernels._functions.interception import are_ordinary, is_intercepted
+from petsctorch.kernels._functions.results import coincide, may_overlap
+from petsctorch.kernels._pages import on_huge_pages
+
 # A compiled graph can hold only tensors and numbers, so it names an operator by a handle.
 _BY_HANDLE: weakref.WeakValueDictionary[int, "Operator"] = weakref.WeakValueDictionary()
-_HANDLES = itertools.count()
+# Torch keeps compiled gradients on disk, and must not take another process's operator for this one.
+_HANDLES = itertools.count(secrets.randbits(62))
 
 
 class Operator:
@@ -52,7 +58,7 @@ class Operator:
         """Return A x, or Aᵀ x (never conjugated), in the shape of `x`.
 
         `x` is (N,), or (N, k) for k vectors; N may also be split as the operator's blocks are,
-        such as (blocks, n). `out` may be `x` itself, but must not overlap it otherwise.
+        such as (blocks, n). `out` may be `x` itself; any other overlap costs a copy.
         """
         return self._checked(x, False, transpose, out)
 
@@ -90,6 +96,8 @@ class Operator:
         name = type(self).__name__
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} applies to a torch.Tensor, not a {type(x).__name__}")
+        if x.layout != torch.strided:
+            raise TypeError(f"{name} applies to dense tensors, not {x.layout}")
         if x.dtype != self.dtype or x.device != self.device:
             raise TypeError(
                 f"this {name} is {self.dtype} on {self.device}, "
@@ -111,16 +119,20 @@ class Operator:
         if out is not None:
             _check_out(x, out)
         compiling = torch.compiler.is_compiling()
-        if compiling or _is_traced(x, self._tracked):
+        if compiling or not _is_plain(x) or (self._tracked and torch.is_grad_enabled()):
             columns = x.reshape(self._rows, math.prod(flat[1:]))
-            if compiling:
+            if compiling or torch._C._is_tracing():
                 result = _compiled(columns, self._handle, solve, transpose, list(self._tracked))
             else:
                 result = _Apply.apply(columns, self, solve, transpose, *self._tracked)
             return result.reshape(x.shape) if out is None else out.copy_(result.reshape(x.shape))
         if out is None:
             return self._applied(x.reshape(flat), solve, transpose).view(x.shape)
-        if x.is_conj() or x.is_neg() or (x.shape != flat and not out.is_contiguous()):
+        if (
+            not _is_plain(out)
+            or (x.shape != flat and not out.is_contiguous())
+            or (may_overlap(x, out) and not coincide(x, out))
+        ):
             return out.copy_(self._applied(x.reshape(flat), solve, transpose).view(x.shape))
         vectors = (x, out) if x.shape == flat else (x.reshape(flat), out.view(flat))
         (self._solve if solve else self._multiply)(*vectors, transpose)
@@ -129,8 +141,8 @@ class Operator:
         return out
 
     def _applied(self, x: Tensor, solve: bool, transpose: bool) -> Tensor:
-        out = x.new_empty(x.shape)
-        (self._solve if solve else self._multiply)(x.resolve_conj().resolve_neg(), out, transpose)
+        out = on_huge_pages(x.new_empty(x.shape))
+        (self._solve if solve else self._multiply)(x, out, transpose)
         return out
 
 
@@ -148,12 +160,9 @@ def _check_out(x: Tensor, out: Tensor) -> None:
         raise ValueError(f"out is expanded: with strides {out.stride()}, its elements overlap")
 
 
-def _is_traced(x: Tensor, values: tuple[Tensor, ...]) -> bool:
-    return (
-        (torch.is_grad_enabled() and (x.requires_grad or bool(values)))
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+def _is_plain(x: Tensor) -> bool:
+    """Return whether a kernel may use the numbers at this tensor's address, unseen by torch."""
+    return not is_intercepted((x,)) and are_ordinary((x,))
 
 
 def _remember(ctx: Any, operator: Operator, flags: Any, *tensors: Tensor) -> None:
@@ -182,7 +191,9 @@ def _gradients(ctx: Any, gradient: Tensor, apply: Any) -> tuple[Tensor, list[Ten
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, operator: Operator, solve: bool, transpose: bool, *_: Tensor) -> Tensor:
-        return operator._applied(x, solve, transpose)
+        if _is_plain(x):
+            return operator._applied(x, solve, transpose)
+        return _dispatched(x, operator._handle, solve, transpose)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -204,8 +215,19 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def vmap(_: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
-        columns = x.movedim(dims[0], -1)
-        return _Apply.apply(columns.flatten(1), *rest).reshape(columns.shape), 2
+        return _as_columns(_Apply.apply, dims, x, *rest)
+
+
+def _as_columns(apply: Any, dims: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    """Be the rule for vmap: a batch of vectors is more right-hand sides."""
+    columns = x.movedim(dims[0], -1)
+    return apply(columns.flatten(1), *rest).reshape(columns.shape), 2
+
+
+# Autograd's batched gradients cannot pass through an operator that takes a list, as the next does.
+@torch.library.custom_op("petsctorch::apply_packed", mutates_args=())
+def _dispatched(x: Tensor, handle: int, solve: bool, transpose: bool) -> Tensor:
+    return _BY_HANDLE[handle]._applied(x, solve, transpose)
 
 
 @torch.library.custom_op("petsctorch::apply_operator", mutates_args=())
@@ -215,7 +237,8 @@ def _compiled(x: Tensor, handle: int, solve: bool, transpose: bool, values: list
 
 def _set_up_compiled(ctx: Any, inputs: Any, output: Tensor) -> None:
     x, handle, solve, transpose, values = inputs
-    _Apply.setup_context(ctx, (x, _BY_HANDLE[handle], solve, transpose, *values), output)
+    # From its second operator on, a compiled function's handle is symbolic.
+    _Apply.setup_context(ctx, (x, _BY_HANDLE[int(handle)], solve, transpose, *values), output)
 
 
 def _backward_compiled(ctx: Any, gradient: Tensor) -> Any:
@@ -226,5 +249,7 @@ def _backward_compiled(ctx: Any, gradient: Tensor) -> Any:
     return adjoint, None, None, None, of_values
 
 
-_compiled.register_fake(lambda x, *_: x.new_empty(x.shape))
+for _operator in (_dispatched, _compiled):
+    _operator.register_fake(lambda x, *_: x.new_empty(x.shape))
+_compiled.register_vmap(lambda _, *arguments: _as_columns(_compiled, *arguments))
 _compiled.register_autograd(_backward_compiled, setup_context=_set_up_compiled)
