@@ -6,10 +6,11 @@ import warnings
 import pytest
 import torch
 from support.gpu import operators, sparse
+from support.gpu.placement import following_devices
 from support.gpu.trial import Trial
 
 from petsctorch import kernels
-from petsctorch.bench._gpu_workloads import workloads
+from petsctorch.bench import _gpu_workloads
 from petsctorch.kernels import _dispatch
 from petsctorch.kernels._coefficients import Term
 from petsctorch.kernels._dispatch import TABLE, forced, pick
@@ -129,9 +130,11 @@ def test_batches_that_arrive_late_as_a_gpus_do_are_all_stored(monkeypatch):
     torch.testing.assert_close(stack[:40], blocks[:40])
 
 
-def test_the_benchmark_compares_like_with_like():
-    with forced("torch"):
-        for name, build in workloads(4, torch.device("cpu")).items():
+def test_the_benchmark_compares_like_with_like_on_one_device(monkeypatch):
+    host_generator = torch.Generator
+    monkeypatch.setattr(torch, "Generator", lambda _: host_generator())
+    with forced("torch"), following_devices():
+        for name, build in _gpu_workloads.workloads(4, torch.device("cuda")).items():
             work = build()
             ours, theirs = (call().flatten() for call in (work.ours, work.stock or build().ours))
             assert (ours - theirs).norm() < 1e-4 * theirs.norm(), name
