@@ -14,7 +14,7 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     assert "Traceback" not in python(code_of(page), cwd=tmp_path).stderr
 
