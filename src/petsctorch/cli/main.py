@@ -48,6 +48,8 @@ def main() -> int:
 
 
 def _report(command: str, error: Exception) -> None:
+    if type(error).__module__ == "petsc4py.PETSc" and isinstance(error.__cause__, _EXPECTED):
+        error = error.__cause__  # It passed through PETSc from a preconditioner.
     together = sys.modules.get("petsctorch.runtime.together")
     everywhere = together is not None and together.raised_everywhere(error)
     if not (everywhere and launcher_rank()):

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,6 +24,7 @@ from petsctorch.runtime.atomic import require_writable
 from petsctorch.runtime.launcher import launcher_rank
 
 _OVER_LIMIT = 3
+_SECONDS_FOR_FIRST_RANK = 5
 _STANDARD_OUTPUT = "-"
 _USAGE = """petsctorch memory [FLAG ...] SCRIPT [ARGUMENT ...]
        petsctorch memory [FLAG ...] --from RECORDS_OR_JSON
@@ -71,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("ranks", "dof", "ghost", "fields"):
         add(f"--{name}", metavar="N", type=int, default=1, help="default: 1")
     add("--periodic", action="store_true", help="the grid wraps along every axis")
-    add("--index-bytes", type=int, choices=(4, 8), default=4, help="of a PetscInt; default: 4")
+    add("--index-bytes", type=int, choices=(4, 8), help="default: 4, or 8 if the grid needs it")
     add("--scalar-bytes", type=int, choices=(4, 8, 16), default=8, help="default: 8")
     return parser
 
@@ -98,9 +100,10 @@ def main(argv: list[str]) -> int:
     try:
         script = _checked(arguments)
     except (ValueError, OSError):
-        # Every rank finds the same fault. A failure here would end rank 0 before it has said so.
+        # As a rule rank 0 reports the same fault, and the launcher ends this rank as it waits.
+        # But a file may be missing on this node alone.
         if launcher_rank():
-            return 0
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
         raise
     if launcher_rank() and not script:
         return 0
@@ -161,10 +164,12 @@ def _emit(arguments: argparse.Namespace, out: TextIO, data: str, text: Any) -> N
 
 
 def _publish(arguments: argparse.Namespace, out: TextIO, report: Report) -> int:
+    # Under mpiexec, a message that follows the JSON can take a piece of it along.
+    early = _against_limit(report, arguments.limit) if arguments.json == _STANDARD_OUTPUT else None
     _emit(arguments, out, outputs.as_json(report), lambda: outputs.as_text(report))
     if arguments.html:
         outputs.save(arguments.html, outputs.as_html(report))
-    return _against_limit(report, arguments.limit)
+    return _against_limit(report, arguments.limit) if early is None else early
 
 
 def _against_limit(report: Report, limit: int | None) -> int:
@@ -208,6 +213,8 @@ def _estimate(arguments: argparse.Namespace, out: TextIO) -> int:
         [[label, format_size(nbytes)] for label, nbytes in rows.items()],
         ["Imports, matrices and solvers come on top."],
     )
+    if estimate.index_bytes == 8:
+        section.notes.append("For a PETSc built with --with-64-bit-indices.")
     data = json.dumps({"version": 1, "basis": "estimated", **dataclasses.asdict(estimate)})
     _emit(arguments, out, data + "\n", lambda: outputs.section_text(section))
     return 0

@@ -2,10 +2,14 @@
 
 import argparse
 import contextlib
+import fcntl
 import io
 import os
 import re
+import stat
 import sys
+import termios
+import time
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -13,6 +17,8 @@ from petsctorch.runtime.launcher import launcher_rank
 
 # One dash and a word, as PETSc spells its options. A negative number is a value.
 _PETSC_OPTION = re.compile(r"-(?!(inf|nan)$)[A-Za-z]\w+", re.IGNORECASE)
+# A reader may leave standard error for later.
+_SECONDS_TO_DRAIN = 2.0
 
 
 def _is_value(word: str) -> bool:
@@ -62,6 +68,27 @@ def reserved_stdout(reserve: bool) -> Iterator[TextIO]:
         yield sys.stdout
         return
     sys.stdout.flush()
-    with os.fdopen(os.dup(1), "w") as result:
+    with _AfterStandardError(os.fdopen(os.dup(1), "wb")) as result:
         os.dup2(2, 1)
         yield result
+
+
+class _AfterStandardError(io.TextIOWrapper):
+    """Writes only once the launcher has taken all of standard error. Write none afterwards.
+
+    Open MPI reads a rank's output in pieces, and joins a piece that ends within a line to the next
+    that it reads from that rank, on either stream.
+    """
+
+    def write(self, text: str) -> int:
+        sys.stderr.flush()
+        deadline = time.monotonic() + _SECONDS_TO_DRAIN
+        while _unread(2) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return super().write(text)
+
+
+def _unread(descriptor: int) -> bool:
+    if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        return False
+    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))

@@ -103,6 +103,7 @@ def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO)
 
     if comm.rank == 0:
         if arguments.json:
+            _warn(outcome, arguments)
             everything = {"version": 1} | dataclasses.asdict(outcome) | system | result
             print(json.dumps(everything, indent=1), file=out)
         else:
@@ -112,7 +113,8 @@ def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO)
             else:
                 print(_describe(outcome), file=out)
         out.flush()
-        _warn(outcome, arguments)
+        if not arguments.json:
+            _warn(outcome, arguments)
     # mpiexec ends the job at the first non-zero exit, perhaps before rank 0 has printed.
     comm.Barrier()
     return 0 if outcome.converged else 1

@@ -38,3 +38,16 @@ def test_the_run_script_passes_its_command_through_untouched(tmp_path):
         check=False,
     )
     assert (finished.returncode, finished.stdout) == (3, f"a  b\n{tmp_path}\n")
+
+
+def test_a_result_stays_whole_when_mpiexec_reads_late():
+    code = """
+import json, os, signal, sys, threading
+from petsctorch.cli.petsc_options import reserved_stdout
+with reserved_stdout(True) as out:
+    os.kill(os.getppid(), signal.SIGSTOP)  # As a busy machine might hold mpiexec back.
+    threading.Timer(0.3, os.kill, (os.getppid(), signal.SIGCONT)).start()
+    print("progress\\n" * 1500, end="", file=sys.stderr)
+    print(json.dumps(list(range(10_000, 11_500)), indent=1), file=out)
+"""
+    assert json.loads(python(code, ranks=1).stdout) == list(range(10_000, 11_500))
