@@ -101,3 +101,9 @@ class Channels:
 
 
 channels_of = PerCommunicator(Channels, Channels.close)
+
+
+def free_dropped_objects(comm: MPI.Intracomm) -> None:
+    """Free what Python has dropped, which on several ranks stays until asked for. Collective."""
+    if comm.size > 1:
+        PETSc.garbage_cleanup(channels_of(comm).petsc_comm)

@@ -9,7 +9,14 @@ import torch
 
 from petsctorch.models import rodas_compiled, rodas_eager
 from petsctorch.models.arguments import finite_number, positive_number
-from petsctorch.models.pointwise import Inputs, Pointwise, as_columns, per_cell, real_tensor
+from petsctorch.models.pointwise import (
+    Inputs,
+    Pointwise,
+    as_columns,
+    as_torch,
+    per_cell,
+    real_tensor,
+)
 from petsctorch.models.rodas import Outcome, Task
 from petsctorch.models.tracing.program import Program, trace
 from petsctorch.runtime.threads import limit_torch_threads
@@ -191,7 +198,7 @@ def integrate_cells(
     integrator = CellIntegrator(
         rhs, rtol=rtol, atol=atol, max_steps=max_steps, memory_budget=memory_budget, compile=compile
     )
-    start = torch.as_tensor(y0) if hasattr(y0, "dtype") else real_tensor(y0, "y0")
+    start = as_torch(y0) if hasattr(y0, "dtype") else real_tensor(y0, "y0")
     if start.ndim == 0 or not start.is_floating_point():
         raise ValueError(
             f"y0 must be real floats of shape (..., n), not {start.dtype} of {tuple(start.shape)}"

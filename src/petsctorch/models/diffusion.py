@@ -15,6 +15,11 @@ from petsctorch.runtime.together import failing_together
 def species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
     """Return a number, one per species, or values at `points`, as (points or ones, species)."""
     values = real_tensor(given, name)
+    if species > 1 and values.shape == points == (species,) and hasattr(given, "dtype"):
+        raise ValueError(
+            f"{name} has shape ({species},), which fits both the species and this rank's cells; "
+            f"give it shape (1, {species}) for species, or ({species}, 1) for cells"
+        )
     if values.ndim <= 1 and values.shape in ((), (species,)):
         return values.expand(*(1 for _ in points), species)
     if values.shape == points:
@@ -125,8 +130,16 @@ class Diffusion:
             else:
                 values = species_values(given, name, grid.shape, self._species)
             _require_not_negative(values, name)
-        if callable(given) or real_tensor(given, name).shape in ((), (self._species,)):
+        by_cell = not callable(given) and real_tensor(given, name).shape not in (
+            (),
+            (self._species,),
+        )
+        # A rank that lies within one material may give a number.
+        if not grid.comm.allreduce(by_cell):
             return values.cpu()
+        with failing_together(grid.comm):
+            if callable(given):
+                raise ValueError(f"{name} is a function on some ranks, and values on others")
 
         field = grid.field(self._species, 1, stencil="star", dtype="float64")
         field.ghosted = -1.0  # Stays so beyond the boundary.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 Inputs = dict[str, torch.Tensor]
@@ -16,12 +17,21 @@ MIXES_CELLS = (
 _DIFFERENCE = 2.0**-26
 
 
+def as_torch(values: Any) -> torch.Tensor:
+    """Return an array or a tensor as a tensor, shared unless torch cannot take it as it lies."""
+    if isinstance(values, np.ndarray) and not (
+        values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
+    ):
+        values = values.astype(values.dtype.newbyteorder("="))
+    return torch.as_tensor(values)
+
+
 def real_tensor(values: Any, name: str) -> torch.Tensor:
     """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
     try:
         if not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
             values = torch.tensor(values, dtype=torch.float64)
-        tensor = torch.as_tensor(values).detach()
+        tensor = as_torch(values).detach()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must be real numbers, not {values!r}") from None
     if tensor.is_complex():
@@ -35,7 +45,7 @@ def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> In
     for name, values in (parameters or {}).items():
         if name == "t":
             raise ValueError("no parameter may be called 't', which is the time")
-        tensor = torch.as_tensor(values) if hasattr(values, "dtype") else None
+        tensor = as_torch(values) if hasattr(values, "dtype") else None
         if tensor is None or tensor.is_floating_point() or tensor.is_complex():
             tensor = real_tensor(values, f"parameter {name!r}")
         leading = tuple(tensor.shape[: len(cells)]) if tensor.ndim else (1,) * len(cells)

@@ -257,7 +257,7 @@ class ReactionDiffusion:
                 equations.fault = None
                 if on_step is not None:
                     with failing_together(comm):
-                        wants_stop = on_step(self) is True
+                        wants_stop = _is_true(on_step(self))
                     if comm.allreduce(wants_stop):
                         ts.setConvergedReason(stop)
             except Exception as error:
@@ -284,6 +284,11 @@ class ReactionDiffusion:
         # -ts_exact_final_time interpolate goes back after the last step.
         self.state.from_vec(u)
         self.time = ts.getSolveTime()
+
+
+def _is_true(result: Any) -> bool:
+    """Take NumPy's and torch's True too, but not whatever else a logging call may return."""
+    return (result.item() if getattr(result, "ndim", None) == 0 else result) is True
 
 
 def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:

@@ -7,8 +7,10 @@ from typing import Any
 from petsc4py import PETSc
 
 from petsctorch.bridge.streams import one_stream
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.field import Field
 from petsctorch.models.equations import Equations
+from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.database import needs_entries, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
 
@@ -21,7 +23,9 @@ _DEFAULTS = {
     "pc_type": "python",
     "pc_python_type": "petsctorch.BlockJacobi",
 }
-_EXPLICIT_METHODS = {"euler", "rk", "ssp"}
+_EXPLICIT_METHODS = {"euler", "rk", "ssp", "glee"}  # These ignore an implicit function.
+# These need a linear problem in a KAIJ matrix, or a system split in parts.
+_UNFIT_METHODS = {"irk", "mprk", "basicsymplectic"}
 
 
 @contextlib.contextmanager
@@ -31,11 +35,16 @@ def time_stepper(
     """Yield a TS, yet to read its options, and a copy of `state`; then destroy all. Collective."""
     database = PETSc.Options(prefix)
     with contextlib.ExitStack() as stack:
+        stack.callback(free_dropped_objects, state.grid.comm)
         stack.enter_context(one_stream(equations.device))
         stack.callback(equations.destroy)
         stack.enter_context(with_defaults(prefix, options))
         no_matrix = {"pc_type": "none"} if database.hasName("snes_mf") else {}
         stack.enter_context(with_defaults(prefix, _DEFAULTS | no_matrix))
+        method = database.getString("ts_type")
+        with failing_together(state.grid.comm):
+            if method in _UNFIT_METHODS:
+                raise ValueError(f"-ts_type {method} does not apply to reaction and diffusion")
         dmda = stack.enter_context(dm_if_needed(state.grid, state.dof, prefix, equations.device))
         ts = PETSc.TS().create(state.grid.comm)
         stack.callback(ts.destroy)
@@ -45,7 +54,7 @@ def time_stepper(
         ts.setErrorIfStepFails(False)
         if dmda is not None:
             ts.setDM(dmda)
-        if database.getString("ts_type") in _EXPLICIT_METHODS:
+        if method in _EXPLICIT_METHODS:
             equations.attach_explicitly(ts)
         else:
             matrix_free = any(map(database.hasName, ("snes_mf", "snes_mf_operator")))

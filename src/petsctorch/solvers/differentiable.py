@@ -1,6 +1,7 @@
 """A KSP solve that torch can differentiate."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.tensor import export
 from petsctorch.bridge.vec import as_vec
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.database import as_options, needs_entries, reason_name, with_defaults
@@ -47,6 +49,7 @@ class _System:
         grid, prefix = self.grid, self.prefix
         solution = torch.zeros(rhs.shape, dtype=rhs.dtype, device=rhs.device)
         with contextlib.ExitStack() as stack:
+            stack.callback(free_dropped_objects, grid.comm)
             stack.enter_context(one_stream(rhs.device))
 
             def owned(thing: Any) -> Any:
@@ -67,15 +70,23 @@ class _System:
             if dmda is not None:
                 ksp.getPC().setDM(dmda)
             ksp.setFromOptions()
-            x = vec(solution)
-            (ksp.solve if forward is None else ksp.solveTranspose)(vec(rhs), x)
+            x, b = vec(solution), vec(rhs)
+            (ksp.solve if forward is None else ksp.solveTranspose)(b, x)
+            converged, norm = ksp.is_converged, ksp.norm
+            # A method such as preonly reports success without a look at the residual.
+            if ksp.getConvergedReason() == PETSc.KSP.ConvergedReason.CONVERGED_ITS:
+                residual = owned(b.duplicate())
+                (matrix.mult if forward is None else matrix.multTranspose)(x, residual)
+                residual.axpy(-1.0, b)
+                norm = residual.norm()
+                converged = norm <= max(math.sqrt(ksp.rtol) * b.norm(), ksp.atol)
             export(x, "r")  # Uploads it, if a solver without GPU code left it on the host.
             with failing_together(grid.comm):
-                if not ksp.is_converged:
+                if not converged:
                     reason = reason_name(PETSc.KSP.ConvergedReason, ksp.getConvergedReason())
                     raise NotConvergedError(
                         f"the {'forward' if forward is None else 'adjoint'} solve ended with "
-                        f"{reason} after {ksp.its} iterations, at a residual of {ksp.norm:.3g}"
+                        f"{reason} after {ksp.its} iterations, at a residual of {norm:.3g}"
                     )
             return solution, {} if forward is None else matrix.coefficient_gradients(
                 x, vec(forward)
@@ -145,6 +156,8 @@ def solve_stencil(
             value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=SCALAR)
             for value in coefficients.values()
         ]
+        if not 0 <= rtol < 1:
+            raise ValueError(f"rtol must be at least 0 and below 1, not {rtol}")
         chosen = {"ksp_rtol": rtol} | as_options(options)
     dof = rhs.shape[-1] if rhs.ndim > grid.dim else 1
     return _Solve.apply(_System(grid, tuple(coefficients), dof, prefix, chosen), rhs, *values)

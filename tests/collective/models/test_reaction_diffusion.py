@@ -151,6 +151,7 @@ def gray_scott_by_scipy():
     [
         "",
         "-ts_type rk",
+        "-ts_type glee -ts_glee_type 35 -ts_adapt_type none -ts_time_step 0.25",
         "-ts_type rosw",
         "-ts_type bdf -ts_bdf_order 4",
         "-snes_mf",
@@ -172,7 +173,7 @@ def test_every_kind_of_solver_gives_the_solution(gray_scott_by_scipy, options):
     before = PETSc.Options().getAll()
     statistics = model.solve(10.0, rtol=1e-7, atol=1e-7)
     np.testing.assert_allclose(whole(model).ravel(), gray_scott_by_scipy, atol=3e-5)
-    assert (statistics.linear_iterations == 0) == ("rk" in options)
+    assert (statistics.linear_iterations == 0) == ("rk" in options or "glee" in options)
     assert PETSc.Options().getAll() == before
 
 
@@ -206,6 +207,24 @@ def test_multigrid_leases_one_dmda_for_all_runs(sizes, periodic):
     assert (second.hits, second.misses, second.leased) == (first.hits + 1, first.misses, 0)
 
 
+def test_some_ranks_may_give_one_number_for_their_cells(comm):
+    grid, states = pt.Grid(12), []
+    by_cell = np.full(12, 0.1)
+    by_cell[-1] = 0.5
+    own = by_cell[::-1][grid.slices]
+    for diffusion in (own, 0.1 if comm.rank else own):
+        model = pt.ReactionDiffusion(grid, None, species=1, diffusion=diffusion, initial=torch.exp)
+        model.solve(0.01, dt=0.01)
+        states.append(model.state.array)
+    np.testing.assert_array_equal(*states)
+
+
+def test_values_that_fit_both_cells_and_species_are_refused(comm):
+    grid = pt.Grid(2 * comm.size)
+    with pytest.raises(ValueError, match="fits both"):
+        pt.ReactionDiffusion(grid, None, species=2, diffusion=1, initial=np.array([1.0, 2.0]))
+
+
 def decaying(reaction, **options):
     return pt.ReactionDiffusion(pt.Grid(9), reaction, species=2, diffusion=0, initial=1, **options)
 
@@ -236,9 +255,10 @@ def test_an_exception_on_one_rank_is_raised_on_all(comm):
     assert model.time > 0
 
 
-def test_one_rank_can_stop_all(comm):
+@pytest.mark.parametrize("truth", [bool, np.bool_, torch.tensor])
+def test_one_rank_can_stop_all(comm, truth):
     model = decaying(None, options="-ts_type beuler")
-    model.solve(1.0, dt=0.125, on_step=lambda model: comm.rank == 0 and model.time > 0.3)
+    model.solve(1.0, dt=0.125, on_step=lambda model: truth(comm.rank == 0 and model.time > 0.3))
     assert model.time == 0.375
 
 
@@ -270,6 +290,7 @@ def test_a_checkpoint_resumes_the_same_run(shared_path):
         ({"lengths": 0}, ValueError, "lengths must be positive"),
         ({"time": 2}, ValueError, "the model is at t = 2"),
         ({"scheme": "imex", "options": "-ts_type bdf"}, ValueError, "needs -ts_type arkimex"),
+        ({"options": "-ts_type irk"}, ValueError, "irk does not apply"),
     ],
 )
 def test_bad_arguments_are_named_on_all_ranks(changes, error, words):

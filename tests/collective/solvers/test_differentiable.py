@@ -1,9 +1,12 @@
+import gc
+
 import pytest
 import torch
 from mpi4py import MPI
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.memory.probes import live_heap
 
 
 def random_system(nx, ny, dof):
@@ -83,3 +86,24 @@ def test_a_bad_right_hand_side_on_one_rank_is_refused_on_all(comm):
     grid = pt.Grid(30)
     with pytest.raises(ValueError, match="rhs has shape"):
         pt.solve_stencil(grid, {0: 1}, torch.ones(grid.shape[0] + (comm.rank == 0), dtype=SCALAR))
+
+
+def test_a_method_that_tests_no_residual_must_still_solve():
+    grid, laplacian = pt.Grid(30), {0: 2.0, 1: -1.0, -1: -1.0}
+    rhs = torch.ones(grid.shape, dtype=SCALAR)
+    with pytest.raises(pt.NotConvergedError, match="forward"):
+        pt.solve_stencil(grid, laplacian, rhs, options="-ksp_type preonly -pc_type jacobi")
+    x = pt.solve_stencil(grid, laplacian, rhs, options="-ksp_type preonly -pc_type redundant")
+    i = torch.arange(1, 31, dtype=SCALAR)[grid.slices]
+    torch.testing.assert_close(x, i * (31 - i) / 2)
+
+
+def test_repeated_solves_leave_nothing_behind():
+    grid = pt.Grid(30)
+    rhs, heap = torch.ones(grid.shape, dtype=SCALAR), []
+    for _ in range(3):
+        for _ in range(10):
+            pt.solve_stencil(grid, {0: 2.0}, rhs, options="-pc_type none")
+        gc.collect()
+        heap.append(live_heap() or 0)
+    assert grid.comm.allreduce(heap[2] - heap[1], max) < 10 * 1000
