@@ -10,6 +10,7 @@ from petsc4py import PETSc
 
 from petsctorch.grid.communicators import petsc_comm
 from petsctorch.grid.limits import require_indexable
+from petsctorch.memory.estimate import dmda_bytes
 from petsctorch.runtime.partition import (
     Ownership,
     grid_sizes,
@@ -25,11 +26,6 @@ _BOUNDARIES = {
     for name in ("none", "ghosted", "mirror", "periodic", "twist")
 }
 _STENCILS = {"star": _Stencil.STAR, "box": _Stencil.BOX}
-
-# Measured: the scatter's and the local-to-global map's indices, and the objects around them.
-_INDEX_BYTES = np.dtype(PETSc.IntType).itemsize
-_BYTES_PER_POINT = 4 + 5 * _INDEX_BYTES
-_FIXED_BYTES = 24_000
 
 
 class DMDASpec(NamedTuple):
@@ -50,7 +46,7 @@ class DMDASpec(NamedTuple):
         """Return the cost on a rank that owns `extents`; by default on the fullest rank."""
         extents = map(max, self.ownership_ranges) if extents is None else extents
         points = math.prod(n + 2 * self.stencil_width for n in extents)
-        return _FIXED_BYTES + _BYTES_PER_POINT * points
+        return dmda_bytes(points, np.dtype(PETSc.IntType).itemsize)
 
 
 def normalise(

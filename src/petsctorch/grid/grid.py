@@ -16,6 +16,7 @@ from petsctorch.grid.limits import require_indexable
 from petsctorch.runtime.partition import (
     grid_sizes,
     partition,
+    periodic_axes,
     require_room_for_ghosts,
     whole_number,
 )
@@ -50,7 +51,7 @@ class Grid:
         with failing_together(comm):
             self.sizes = grid_sizes(sizes)
             self.dim = len(self.sizes)
-            self.periodic = _per_axis(periodic, self.dim)
+            self.periodic = periodic_axes(periodic, self.dim)
             require_indexable(self.sizes, 1)
             self.ownership_ranges = partition(self.sizes, comm.size, proc_sizes, ownership_ranges)
         require_same(
@@ -180,10 +181,3 @@ class Grid:
 
     def __repr__(self) -> str:
         return f"Grid({self.sizes}, periodic={self.periodic}, proc_sizes={self.proc_sizes})"
-
-
-def _per_axis(periodic: Any, dim: int) -> tuple[bool, ...]:
-    flags = tuple(periodic) if isinstance(periodic, Iterable) else (periodic,) * dim
-    if len(flags) != dim or any(flag not in (False, True) for flag in flags):
-        raise ValueError(f"periodic must be True, False or {dim} of those, not {periodic!r}")
-    return tuple(map(bool, flags))

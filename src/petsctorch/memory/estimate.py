@@ -26,6 +26,7 @@ class MemoryEstimate:
     field: int
     plain: int
     light: int
+    index_bytes: int
 
 
 def dmda_bytes(ghosted_points: int, index_bytes: int) -> int:
@@ -40,34 +41,34 @@ def memory_estimate(
     dof: int = 1,
     ghost: int = 1,
     fields: int = 1,
-    periodic: bool = False,
+    periodic: bool | Iterable[bool] = False,
     scalar_bytes: int = 8,
-    index_bytes: int = 4,
+    index_bytes: int | None = None,
 ) -> MemoryEstimate:
-    """Estimate the memory per rank of `fields` arrays on a grid of `sizes` points, in (x, y, z)."""
+    """Estimate the memory per rank of `fields` arrays on a grid of `sizes` points, in (x, y, z).
+
+    PETSc's integers take `index_bytes`: by default 4, or 8 if the grid is too large for that.
+    """
     sizes = partition.grid_sizes(sizes)
-    counts = {
-        "dof": dof,
-        "fields": fields,
-        "scalar_bytes": scalar_bytes,
-        "index_bytes": index_bytes,
-    }
-    for name, value in counts.items():
+    wraps = partition.periodic_axes(periodic, len(sizes))
+    for name, value in {"dof": dof, "fields": fields, "scalar_bytes": scalar_bytes}.items():
         partition.whole_number(name, value, 1)
+    unknowns = math.prod(sizes) * int(dof)
+    if index_bytes is None:
+        index_bytes = 4 if unknowns < 2**31 else 8
+    if unknowns.bit_length() >= 8 * partition.whole_number("index_bytes", index_bytes, 1):
+        raise ValueError(f"{unknowns:,} unknowns are too many for indices of {index_bytes} bytes")
     partition.whole_number("ghost", ghost, 0)
     if partition.whole_number("ranks", ranks, 1) > MOST_RANKS:
         raise ValueError(f"the estimate goes up to {MOST_RANKS:,} ranks, not {ranks:,}")
     ownership = partition.partition(sizes, ranks)
-    partition.require_room_for_ghosts(ownership, [periodic] * len(sizes), ghost)
+    partition.require_room_for_ghosts(ownership, wraps, ghost)
 
     owned = tuple(map(max, ownership))
     # A Field has ghosts on every side. A DMDA has none beyond an edge that does not wrap.
     with_ghosts = math.prod(
-        max(
-            n + ghost * (2 if periodic else (i > 0) + (i < len(axis) - 1))
-            for i, n in enumerate(axis)
-        )
-        for axis in ownership
+        max(n + ghost * (2 if wrap else (i > 0) + (i < len(axis) - 1)) for i, n in enumerate(axis))
+        for axis, wrap in zip(ownership, wraps, strict=True)
     )
     point = dof * scalar_bytes
     dmda = dmda_bytes(with_ghosts, index_bytes)
@@ -82,4 +83,5 @@ def memory_estimate(
         field=field,
         plain=dmda + fields * (global_vec + local_vec),
         light=fields * field,
+        index_bytes=index_bytes,
     )

@@ -34,6 +34,14 @@ def grid_sizes(sizes: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(whole_number("each of sizes", size, 1) for size in listed)
 
 
+def periodic_axes(periodic: Any, dim: int) -> tuple[bool, ...]:
+    """Return whether each axis wraps, given that for all or for each."""
+    flags = tuple(periodic) if isinstance(periodic, Iterable) else (periodic,) * dim
+    if len(flags) != dim or any(flag not in (False, True) for flag in flags):
+        raise ValueError(f"periodic must be True, False or {dim} of those, not {periodic!r}")
+    return tuple(map(bool, flags))
+
+
 def split_evenly(size: int, parts: int) -> tuple[int, ...]:
     """Return `parts` counts that sum to `size`; the first ones take the remainder."""
     share, remainder = divmod(size, parts)
@@ -81,6 +89,8 @@ def partition(
     ownership_ranges: Sequence[Sequence[int]] | None = None,
 ) -> Ownership:
     """Return the checked `ownership_ranges`, or those that a DMDA would choose."""
+    if not isinstance(proc_sizes, Iterable | None):
+        raise TypeError(f"proc_sizes must list the ranks along each axis, not be {proc_sizes!r}")
     if ownership_ranges is not None:
         given = _checked_ownership(sizes, ranks, ownership_ranges)
         counts = tuple(map(len, given))
