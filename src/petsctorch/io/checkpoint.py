@@ -59,17 +59,19 @@ def save_checkpoint(
         header = Header(
             sizes=list(grid.sizes),
             periodic=list(grid.periodic),
-            origin=[0.0] * grid.dim if origin is None else list(map(float, origin)),
-            spacing=[1.0] * grid.dim if spacing is None else list(map(float, spacing)),
+            origin=_per_axis("origin", origin, [0.0] * grid.dim),
+            spacing=_per_axis("spacing", spacing, [1.0] * grid.dim),
             time=None if time is None else float(time),
             metadata=dict(metadata or {}),
             fields=_stored_fields(fields, components or {}),
         )
         encoded = header.encoded()
         parts = _parts(header, {name: field.to_host() for name, field in fields.items()})
-        xdmf = Path(path).with_suffix(".xdmf")
-        if xdmf == Path(path):
+        if Path(path).suffix == ".xdmf":
             raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
+        # The numbers in run.0001 and run.0002 are no extension: each needs a file of its own.
+        is_hdf5 = Path(path).suffix.lower() in (".h5", ".hdf5", ".hdf")
+        xdmf = Path(path).with_suffix(".xdmf") if is_hdf5 else Path(f"{os.fspath(path)}.xdmf")
         if comm.rank == 0:
             require_writable(path)
             require_writable(xdmf)
@@ -155,6 +157,13 @@ def _common_grid(fields: Mapping[str, Field]) -> Grid:
     if len(grids) != 1:
         raise ValueError(f"a checkpoint holds fields of one grid, but these lie on {len(grids)}")
     return grids.pop()
+
+
+def _per_axis(name: str, given: Sequence[float] | None, default: list[float]) -> list[float]:
+    try:
+        return default if given is None else list(map(float, given))
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must list a number for each axis, not be {given!r}") from None
 
 
 def _stored_fields(

@@ -2,10 +2,20 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+# A partial file's name says which host and process is writing it.
+_HOST = f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+_PARTIAL = re.compile(r"\..+\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}\.partial")
+_ABANDONED_SECONDS = 3600
+_SWEEP_SECONDS = 60
+_last_swept: dict[Path, float] = {}
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:
@@ -32,7 +42,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield Path(path)
         return
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name[:64]}.{os.urandom(4).hex()}.partial")
+    _remove_abandoned(target.parent)
+    writer = f"{_HOST}-{os.getpid()}-{os.urandom(4).hex()}"
+    partial = target.with_name(f".{target.name[:48]}.{writer}.partial")
     try:
         yield partial
         with open(partial, "rb") as file:
@@ -42,6 +54,29 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the partial files of killed writers, which may be as large as a checkpoint."""
+    now = time.time()
+    if now - _last_swept.get(folder, 0) < _SWEEP_SECONDS:  # It may hold thousands of frames.
+        return
+    _last_swept[folder] = now
+    with contextlib.suppress(OSError):
+        for found in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):
+            partial = folder / found[0]
+            with contextlib.suppress(OSError):
+                is_old = now - partial.stat().st_mtime > _ABANDONED_SECONDS
+                if _has_ended(int(found[2])) if found[1] == _HOST else is_old:
+                    partial.unlink()
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 def _is_special(path: str | os.PathLike[str]) -> bool:

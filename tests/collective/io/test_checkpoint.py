@@ -213,3 +213,13 @@ def test_a_disk_that_fills_on_one_rank_fails_on_all_and_loses_nothing(saved, ran
     WORLD.Barrier()
     assert path.read_bytes() == intact
     assert sorted(file.name for file in path.parent.iterdir()) == ["state.h5", "state.xdmf"]
+
+
+def test_numbered_checkpoints_each_get_their_own_xdmf(comm, shared_path):
+    fields = {"q": pt.Grid(6).field()}
+    pt.save_checkpoint(shared_path / "run.0001", fields)
+    assert (shared_path / "run.0001.xdmf").exists()
+    with pytest.raises(TypeError, match="spacing must list a number for each axis"):
+        pt.save_checkpoint(shared_path / "run.0002", fields, spacing=0.1)
+    with pytest.raises(TypeError, match="proc_sizes must list"):
+        pt.Grid(6, proc_sizes=comm.size)
