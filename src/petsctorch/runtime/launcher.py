@@ -1,6 +1,8 @@
 """What the MPI launcher says about this process, read without starting MPI."""
 
+import contextlib
 import os
+from pathlib import Path
 
 # Open MPI, MPICH and its kin, PMIx, Slurm.
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -21,6 +23,17 @@ def _leading_number(names: tuple[str, ...]) -> int | None:
 def launcher_rank() -> int | None:
     """Return this process's rank, or None if no launcher started it."""
     return _leading_number(_RANK)
+
+
+def launcher_process() -> int:
+    """Return the id of the process that started this rank, above any wrapper or monitor."""
+    process = os.getppid()
+    mark = next((f"\0{name}=".encode() for name in _RANK if name in os.environ), None)
+    with contextlib.suppress(OSError):  # Only Linux says, and only of the user's own processes.
+        while mark and mark in b"\0" + Path(f"/proc/{process}/environ").read_bytes():
+            status = Path(f"/proc/{process}/stat").read_bytes()
+            process = int(status.rpartition(b")")[2].split()[1])
+    return process
 
 
 def rank_on_node() -> int:

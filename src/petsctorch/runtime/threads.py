@@ -3,7 +3,7 @@
 import functools
 import os
 
-from petsctorch.runtime.launcher import ranks_on_node
+from petsctorch.runtime.launcher import launcher_process, ranks_on_node
 
 
 def _cores_of(process: int) -> int:
@@ -16,7 +16,7 @@ def _cores_of(process: int) -> int:
 def cores_of_job() -> int:
     """Return how many cores the job may use on this node."""
     # A bound rank sees only its own cores; the launcher above it sees the whole job's.
-    return max(_cores_of(0), _cores_of(os.getppid()))
+    return max(_cores_of(0), _cores_of(launcher_process()))
 
 
 def cores_per_rank() -> int:
