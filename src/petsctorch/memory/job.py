@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from petsctorch.memory.deadlock import DeadlockWatch
 from petsctorch.memory.journal import VERSION, Journal, journal_path, read_journal
 from petsctorch.memory.line_profile import LineProfile
 from petsctorch.memory.monitor import fork_rank, monitor
@@ -45,6 +46,7 @@ class Job:
         place = "." if os.access(".", os.W_OK) else tempfile.gettempdir()
         self._folder = Path(records or Path(place, f"petsctorch-memory-{self._id}")).absolute()
         self._claim = self._folder / f"publisher-{self._id}"
+        self._deadlock = DeadlockWatch(self._folder / f"idle-{self._id}", self._rank, self._size)
 
     def run(self, script: str, functions: Sequence[str], publish: Callable[[Report], int]) -> int:
         """Return the exit code, once in the rank's own process and once in its monitor.
@@ -65,10 +67,11 @@ class Job:
             started=time.time(),
         )
         if process := fork_rank():
-            code = monitor(process, journal)
+            code = monitor(process, journal, self._deadlock)
             if code:
                 self._publish_failure(publish)
                 return code if code > 0 else 128 - code
+            self._deadlock.mark_ended()  # `os._exit` skips `on_end`.
             return self._publish_success(publish) if self._rank == 0 else 0
 
         recorder = Recorder(journal, script)
@@ -82,6 +85,8 @@ class Job:
             # The abort that follows would leave the monitor no time.
             if code and self._size > 1:
                 self._publish_failure(publish)
+            else:
+                self._deadlock.mark_ended()
 
         return run_script(script, self._command[1:], on_end=on_end)
 
@@ -147,6 +152,7 @@ class Job:
             )
         code = publish(report)
         if self._keep:
+            self._deadlock.remove()
             self._claim.write_text("done")
         else:
             self._remove_records()

@@ -12,6 +12,7 @@ import sys
 import time
 
 from petsctorch.memory import probes
+from petsctorch.memory.deadlock import DeadlockWatch
 from petsctorch.memory.journal import Journal
 
 SAMPLE_SECONDS = 0.1
@@ -51,7 +52,7 @@ def _wait_unless_child_ends(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def monitor(rank: int, journal: Journal) -> int:
+def monitor(rank: int, journal: Journal, deadlock: DeadlockWatch) -> int:
     """Sample the process until it ends; return its exit code, or minus its fatal signal."""
 
     def forward(number: int, _: object) -> None:
@@ -65,6 +66,7 @@ def monitor(rank: int, journal: Journal) -> int:
     started = time.process_time()
     written = written_peak = shared_at = 0
     written_at = pss_seconds = 0.0
+    awaited: list[int] = []
     while not (ended := os.wait4(rank, os.WNOHANG))[0]:
         rss, peak = _rss_and_peak(rank)
         now = journal.seconds()
@@ -81,10 +83,18 @@ def monitor(rank: int, journal: Journal) -> int:
                 journal.write("shares", rss=rss, pss=pss, uss=uss)
                 shared_at = rss
                 pss_seconds += time.thread_time() - start
+        if sys.platform == "linux" and (awaited := deadlock.awaited_ranks(rank)):
+            finding = f"the script ended on rank {awaited[0]} while others wait for it in MPI"
+            print(f"petsctorch memory: {finding}; ending the job", file=sys.stderr, flush=True)
+            journal.write("note", text=finding)
+            journal.write("abandoned")
+            os.kill(rank, signal.SIGKILL)
+            ended = os.wait4(rank, 0)
+            break
         _wait_unless_child_ends(min(SAMPLE_SECONDS, now / 20 + 0.02))
 
     _, status, usage = ended
-    code = os.waitstatus_to_exitcode(status)
+    code = 1 if awaited else os.waitstatus_to_exitcode(status)
     cost = time.process_time() - started
     journal.write("exit", code=code, peak_rss=probes.peak_in(usage), cost=cost)
     for number, handler in previous.items():

@@ -125,7 +125,7 @@ class Recorder:
         self._stopped = True
         raised_in = [(f, line) for f, line in traceback.walk_tb(sys.exc_info()[2]) if _is_users(f)]
         frame, line = raised_in[-1] if raised_in else (None, 0)
-        if code and frame:
+        if frame:
             self.journal.write("at", place=(frame.f_code.co_filename, line), grew=0)
         start = time.thread_time()
         pss, uss = probes.pss_and_uss()

@@ -89,7 +89,7 @@ def _require_version(version: object, path: Path) -> None:
 def _status(kinds: dict[str, list[Record]]) -> tuple[str, int | None]:
     # What the script itself said comes first: a signal after that is the launcher tidying up.
     codes = [record["code"] for record in kinds["end"] + kinds["exit"]]
-    if not codes:
+    if not codes or kinds["abandoned"]:
         return ("unfinished" if kinds["start"] else "no record"), None
     if codes[0] < 0:
         names = {number.value: number.name for number in signal.Signals}

@@ -29,6 +29,8 @@ class Section:
 
 def printable(text: str) -> str:
     """Show control characters and undecodable bytes as escapes, so that text stays text."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.expandtabs(4))
 
 
@@ -75,6 +77,13 @@ def headlines(report: Report) -> list[str]:
         lines.append(f"Rank {rank['rank']} {what}")
     if len(troubled) > 3:
         lines.append(f"{_count(len(troubled) - 3, 'more rank')} did not finish.")
+    # The others may have been waiting for it.
+    left = [rank for rank in report["ranks"] if rank["status"] == "finished" and rank["last_line"]]
+    if left and troubled and troubled[0]["status"] == "unfinished":
+        line = left[0]["last_line"]
+        lines.append(
+            f"Rank {left[0]['rank']} had ended; last seen at {_where(line)}: {line['source']}"
+        )
     if report["peak_rss"]:
         worst = report["ranks"][report["worst_rank"]]
         lines.append(

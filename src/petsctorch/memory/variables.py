@@ -27,8 +27,10 @@ _LEAVES = (
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _BUILT_IN = (bytes, bytearray, dict, list, tuple, set)
 _LARGE = 1 << 16
+# Asking just any object for its buffer could have effects: one of PETSc's would mark a Vec changed.
+_WITH_BUFFER = {("array", "array"), ("matplotlib.backends._backend_agg", "RendererAgg")}
 # Their objects lead to a great many others, and to no data of the user's.
-_NOT_ENTERED = ("numba", "llvmlite", "logging", "rich", "matplotlib", "_pytest", "torch._")
+_NOT_ENTERED = ("numba", "llvmlite", "logging", "rich", "_pytest", "torch._")
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Search:
             if kind in _BUILT_IN and sys.getsizeof(value) > _LARGE:
                 description = f"{kind.__name__} of {len(value):,}"
                 yield Array(name, "python", description, 0, sys.getsizeof(value))
+            elif (str(kind.__module__), kind.__name__) in _WITH_BUFFER:
+                yield Array(name, "python", kind.__name__, 0, memoryview(value).nbytes)
             elif issubclass(kind, self._tensor):
                 yield from _storage(name, value)
             elif issubclass(kind, self._petsc):

@@ -9,6 +9,9 @@ from importlib.machinery import SourceFileLoader
 
 from petsctorch.runtime.launcher import launcher_rank
 
+# A script may run a script in turn, as under `petsctorch memory petsctorch claw`.
+_awaiting_end: list[Callable[[int], object]] = []
+
 
 def run_script(
     path: str, arguments: Sequence[str] = (), *, on_end: Callable[[int], object] = bool
@@ -42,16 +45,17 @@ def run_script(
     sys.argv = [path, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(location))
+    _awaiting_end.append(on_end)
     try:
         exec(compile(source, location, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
-        on_end(code := _exit_code(request))
+        _awaiting_end.pop()(code := _exit_code(request))
         return _end_job_unless_zero(code)
     except BaseException as error:
         code = 130 if isinstance(error, KeyboardInterrupt) else 1
-        on_end(code)
+        _awaiting_end.pop()(code)
         return _report(error, code)
-    on_end(0)
+    _awaiting_end.pop()(0)
     return 0
 
 
@@ -76,7 +80,9 @@ def _end_job_unless_zero(code: int) -> int:
     # A rank that has started MPI would wait for the others in its exit handlers. One that has
     # not simply exits, and the launcher ends the rest.
     if code and launcher_rank() is not None and {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
-        from petsctorch.runtime.together import abort_job
+        from petsctorch.runtime.together import abort_job, can_abort_job
 
+        while _awaiting_end and can_abort_job():
+            _awaiting_end.pop()(code)
         abort_job(code)
     return code

@@ -86,9 +86,14 @@ def require_same(comm: MPI.Intracomm, call: str, **arguments: Any) -> None:
                 )
 
 
+def can_abort_job() -> bool:
+    """Say whether MPI is running, on more than one rank."""
+    return MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1
+
+
 def abort_job(code: int = 1) -> None:
     """End every rank now, if there is more than one."""
-    if MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
+    if can_abort_job():
         sys.stdout.flush()
         sys.stderr.flush()
         MPI.COMM_WORLD.Abort(code)

@@ -1,12 +1,13 @@
 """`petsctorch memory` on real scripts whose sizes are known."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
-from support.launch import ROOT, kill_tree, launch, petsctorch
+from support.launch import ROOT, kill_tree, launch, petsctorch, python
 
 MIB = 2**20
 
@@ -167,6 +168,58 @@ def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, sa
     assert run.stdout.count("last phase: outer / assembly; last seen at sim.py:9") == 1
 
 
+IMPATIENT = """
+import sys
+from petsctorch.cli.main import main
+from petsctorch.memory import deadlock
+deadlock.PATIENCE_SECONDS = 0.5
+sys.exit(main())
+"""
+
+LEAVING_EARLY = """import sys, time
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank: sys.exit()
+start = time.monotonic()
+while time.monotonic() < start + 1.5: pass
+print("worked alone", flush=True)
+MPI.COMM_WORLD.barrier()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
+def test_a_rank_may_leave_early_until_the_others_wait_for_it(tmp_path):
+    (tmp_path / "sim.py").write_text(LEAVING_EARLY)
+    run = python(IMPATIENT, "memory", "sim.py", ranks=2, cwd=tmp_path, check=False, timeout=60)
+    assert run.returncode == 1 and "worked alone" in run.stdout
+    assert "Rank 1 had ended; last seen at sim.py:3" in run.stdout
+    assert "ended on rank 1 while others wait for it" in run.stderr
+
+
+def test_a_script_within_a_script_is_reported_where_it_failed(tmp_path):
+    (tmp_path / "inner.py").write_text(
+        "import array; from mpi4py import MPI\n"
+        "numbers = array.array('d', [1]) * 2**20\n"
+        "assert MPI.COMM_WORLD.rank == 0\n"
+        "MPI.COMM_WORLD.barrier()"
+    )
+    outer = "from petsctorch.runtime.script import run_script; run_script('inner.py')"
+    failed = report_of(tmp_path, outer, ranks=2, check=False)[1]["ranks"][1]
+    assert failed["last_line"]["line"] == 3
+    assert failed["last"]["objects"][0] == {
+        "variable": "numbers",
+        "description": "array",
+        "count": 1,
+        "bytes": 8 * MIB,
+    }
+
+
+def test_a_script_missing_on_one_rank_is_named(tmp_path):
+    code = "import sys; from petsctorch.cli import main, memory; memory._SECONDS_FOR_FIRST_RANK = 0"
+    code += "; sys.exit(main.main())"
+    run = python(code, "memory", "absent.py", env={"PMI_RANK": 1}, cwd=tmp_path, check=False)
+    assert run.returncode == 1 and "cannot read the script absent.py" in run.stderr
+
+
 def test_the_report_can_be_built_after_everything_was_killed(tmp_path):
     (tmp_path / "sim.py").write_text(
         "import time, petsctorch as pt\n"
@@ -297,3 +350,15 @@ def test_bad_arguments_are_refused_before_the_run(tmp_path, arguments, cause):
         (tmp_path / name).write_text("print('ran')")
     run = petsctorch("memory", *arguments, cwd=tmp_path, check=False)
     assert run.returncode and cause in run.stderr and not run.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="binds a process to a core")
+def test_a_bound_rank_sees_the_cores_of_the_job_past_its_monitor(tmp_path):
+    (tmp_path / "sim.py").write_text(
+        "import os; from petsctorch.runtime.threads import cores_of_job\n"
+        "for process in 0, os.getppid():\n"
+        "    os.sched_setaffinity(process, [min(os.sched_getaffinity(process))])\n"
+        "print('cores', cores_of_job())"
+    )
+    run = petsctorch("memory", "sim.py", ranks=1, cwd=tmp_path)
+    assert f"cores {len(os.sched_getaffinity(0))}\n" in run.stdout

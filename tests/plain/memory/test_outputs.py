@@ -31,15 +31,16 @@ def journal(rank, census, host="node", place=None):
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
+        self.tags, self.attributes, self._pieces = [], set(), []
         self.feed(source)
+        self.text = "".join(self._pieces)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.attributes |= {name for name, _ in attributes}
 
     def handle_data(self, text):
-        self.text += text
+        self._pieces.append(text)
 
 
 def test_a_thousand_ranks_fit_on_a_screen():
@@ -52,7 +53,7 @@ def test_a_thousand_ranks_fit_on_a_screen():
     assert len(lines) < 70 and max(map(len, lines)) <= 100
     assert lines[1].startswith("Rank 123 was killed by SIGKILL")
     assert lines[2] == "Rank 500 left no record" and "Worst rank: 699 on node69" in lines[3]
-    assert Page(outputs.as_html(report)).tags.count("details") == 1000
+    assert outputs.as_html(report).count("<details") == 1000
 
 
 def test_names_and_source_lines_stay_text(tmp_path):
