@@ -5,9 +5,16 @@ from typing import Any, Literal
 import torch
 from petsc4py import PETSc
 
-from petsctorch.runtime.device import CUDA_TYPES, cuda_option, petsc_device, usable_device
+from petsctorch.runtime.device import (
+    CUDA_TYPES,
+    cuda_option,
+    petsc_device,
+    petsc_has_cuda,
+    usable_device,
+)
 
 HOST = torch.device("cpu")
+PETSC_HAS_CUDA = petsc_has_cuda()
 
 
 def vec_type_for(device: torch.device) -> str:

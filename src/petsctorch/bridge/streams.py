@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 
+from petsctorch.bridge.devices import PETSC_HAS_CUDA
 from petsctorch.runtime import libpetsc
-from petsctorch.runtime.device import petsc_has_cuda
 
-_PETSC_HAS_CUDA = petsc_has_cuda()
 _NOTHING_TO_ORDER = contextlib.nullcontext()
 
 
 def _two_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream] | None:
     """Return PETSc's stream and torch's, or None unless there are two."""
-    if not _PETSC_HAS_CUDA or device.type != "cuda":
+    if not PETSC_HAS_CUDA or device.type != "cuda":
         return None
     context, handle_at = ctypes.c_void_p(), ctypes.POINTER(ctypes.c_void_p)()
     libpetsc.call("PetscDeviceContextGetCurrentContext", ctypes.byref(context))
@@ -67,7 +66,7 @@ def _visiting(petscs: torch.cuda.Stream, torchs: torch.cuda.Stream) -> Iterator[
 
 def on_one_stream(method: Callable[..., Any]) -> Callable[..., Any]:
     """Run a method under `one_stream(self.device)`."""
-    if not _PETSC_HAS_CUDA:
+    if not PETSC_HAS_CUDA:
         return method
 
     @functools.wraps(method)

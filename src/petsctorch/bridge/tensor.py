@@ -9,7 +9,7 @@ from petsc4py import PETSc
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import from_dlpack
 
-from petsctorch.bridge.devices import HOST, device_of
+from petsctorch.bridge.devices import HOST, PETSC_HAS_CUDA, device_of
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
@@ -52,10 +52,10 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
 
 def export_on(device: torch.device, vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
     """As `export`, for a matrix on `device`. PETSc copies a CUDA Vec for one on the host."""
-    if device.type == "cpu":
-        return _export_host(vec, mode) if vec.getType().endswith("cuda") else export(vec, mode)
+    if PETSC_HAS_CUDA and device == HOST and vec.getType().endswith("cuda"):
+        return _export_host(vec, mode)
     tensor = export(vec, mode)
-    if tensor.device != device:
+    if PETSC_HAS_CUDA and tensor.device != device:
         raise ValueError(
             f"the matrix is on {device}, but the Vec is on {tensor.device}; "
             "take Vecs from the matrix's createVecs(), or give them the type cuda"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from petsc4py import PETSc
 
-from petsctorch.bridge.devices import allocator_of, device_of, vec_type_for
+from petsctorch.bridge.devices import PETSC_HAS_CUDA, allocator_of, device_of, vec_type_for
 from petsctorch.bridge.messages import Route, Swap
 from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.tensor import export
@@ -17,7 +17,7 @@ from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.halo import Halo
 from petsctorch.memory import ledger
-from petsctorch.runtime.device import petsc_has_cuda, usable_device
+from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
 
 
@@ -64,7 +64,7 @@ class TensorField(Field):
             target.copy_(values.detach())
 
     def _new_vec_type(self) -> str:
-        return vec_type_for(self.device) if petsc_has_cuda() else super()._new_vec_type()
+        return vec_type_for(self.device) if PETSC_HAS_CUDA else super()._new_vec_type()
 
     def _write_to(self, vec: PETSc.Vec) -> None:
         with one_stream(device_of(vec)):
