@@ -17,6 +17,7 @@ from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._narrow import FIXED_POINT_ONE, narrowest_safe, storage_dtypes
 from petsctorch.kernels._pages import allocate
 from petsctorch.kernels._tiles import LANES, deinterleave, interleave
+from petsctorch.kernels._torch.lapack import inv_ex
 
 FAULT = "singular, not finite, or has a zero in its diagonal part"
 
@@ -190,7 +191,7 @@ def _woodbury_core(piece: Piece) -> tuple[Tensor | None, Tensor]:
         return None, torch.ones(len(piece.u), dtype=torch.bool)
     update = piece.core @ (piece.v.mT @ (piece.u / piece.diagonal[..., None]))
     identity = torch.eye(update.shape[-1], dtype=update.dtype, device=update.device)
-    inverse, info = torch.linalg.inv_ex(identity + update)
+    inverse, info = inv_ex(identity + update)
     # Rounding seldom leaves an exact zero pivot in a sum that should have cancelled.
     growth = (inverse.abs() @ (identity.abs() + update.abs())).sum(2)
     regular = (growth < 0.1 / torch.finfo(update.dtype).eps).all(1) & (info == 0)

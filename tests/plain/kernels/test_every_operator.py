@@ -99,3 +99,20 @@ def test_compression_does_not_take_scaled_blocks_for_symmetric(dtype, scale):
     blocks, x = torch.rand(4, 6, 6, dtype=dtype), torch.rand(4, 6, 1, dtype=dtype)
     compressed = LowRankBlockDiagonal.from_dense(blocks * scale)
     assert_close(compressed @ x / scale, blocks @ x)
+
+
+def test_large_blocks_are_factored_right_on_two_threads():
+    n, threads = 200, torch.get_num_threads()
+    blocks, x = (random(4, 2, n, n) + n * torch.eye(n)).flip(2), random(4, 2, n)
+    torch.set_num_threads(2)
+    try:
+        operators = [
+            BlockDiagonal(blocks),
+            BlockDiagonal(blocks, factor="inverse"),
+            BlockTridiagonal(-1.0, blocks, -1.0),
+            LowRankBlockDiagonal(blocks, x * 0 + 1, blocks.flip(2) / n, diagonal=1.0),
+        ]
+    finally:
+        torch.set_num_threads(threads)
+    for operator in operators:
+        assert_close(operator.solve(operator @ x), x)

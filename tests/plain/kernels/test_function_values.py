@@ -102,6 +102,12 @@ def test_large_broadcasts_are_folded(case, batch, b_batch):
     assert_same(case.ours(*expanded), expected)
 
 
+@pytest.mark.parametrize("case", MAIN, ids=str)
+def test_every_argument_may_be_expanded(case):
+    tensors = [t.expand(5, *t.shape) for t in case.inputs((), 34)]
+    assert_same(case.ours(*tensors), case.expected(*tensors))
+
+
 @pytest.mark.parametrize("case", APPLIES, ids=str)
 @pytest.mark.parametrize("columns", [7, 500])
 def test_many_right_hand_sides(case, columns):

@@ -8,6 +8,7 @@ from petsctorch.kernels._coefficients import FULL_KIND, compile_time_size
 from petsctorch.kernels._cpu.line_factor import factor_lines
 from petsctorch.kernels._cpu.line_solve import solve_lines
 from petsctorch.kernels._cpu.threads import run_split
+from petsctorch.kernels._cpu.tiles import TYPE_NAMES, address
 from petsctorch.kernels._line_pack import LinePack
 
 
@@ -26,7 +27,7 @@ def factor(
         *_describe(pack),
         *((c.data_ptr(), c.stride(0), c.ndim - 1) for c in (lower, diagonal, upper)),
         report.data_ptr(),
-        _address(corners),
+        address(corners),
     )
 
 
@@ -41,19 +42,15 @@ def solve(
         *_describe(pack),
         (b.data_ptr(), b.stride(0), b.stride(-1)),
         (0, 0, 0) if out is None else (out.data_ptr(), out.stride(0), out.stride(-1)),
-        _address(ends),
+        address(ends),
         columns,
         transpose,
     )
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _constants(pack: LinePack, like: Tensor) -> tuple[Any, ...]:
     tiles, length, _, lanes = pack.inverses.shape
-    names = [str(t.dtype).removeprefix("torch.") for t in (like, pack.inverses, pack.lower)]
+    names = [TYPE_NAMES[t.dtype] for t in (like, pack.inverses, pack.lower)]
     return *names, lanes, compile_time_size(pack.size, tiles * length * lanes)
 
 
@@ -62,4 +59,4 @@ def _describe(pack: LinePack) -> tuple[tuple[int, ...], ...]:
     coupling_step = 0 if pack.has_constant_couplings else pack.lower.stride(1)
     held = pack.lines, pack.starts, pack.inverses, pack.scales, pack.lower, pack.upper
     sizes = pack.size, pack.inverses.shape[1], pack.step, entries, coupling_step
-    return sizes, tuple(map(_address, held))
+    return sizes, tuple(map(address, held))

@@ -1,11 +1,11 @@
 """Inverses."""
 
-import torch
 from torch import Tensor
 
 from petsctorch.kernels._functions.product import bmm
 from petsctorch.kernels._functions.results import given
 from petsctorch.kernels._functions.routine import Routine
+from petsctorch.kernels._torch.lapack import inv_ex
 
 
 def inverse(A: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -28,7 +28,7 @@ class _Inverse(Routine):
     fault = "singular or not finite"
 
     def plain(self, a: Tensor) -> Tensor:
-        return torch.linalg.inv_ex(a)[0]
+        return inv_ex(a)[0]
 
     def gradients(
         self, needed: list[bool], grad: Tensor, a: Tensor, inverses: Tensor, info: Tensor

@@ -8,6 +8,7 @@ from petsctorch.kernels._functions.product import bmm, outer_sum
 from petsctorch.kernels._functions.results import Result, dense, factor_results, given
 from petsctorch.kernels._functions.routine import Routine
 from petsctorch.kernels._functions.triangular import solve_triangular
+from petsctorch.kernels._torch import lapack
 
 
 def lu_factor(A: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,7 @@ class _LUFactor(Routine):
         return lu, dense(a.shape[:-1], torch.int32), info
 
     def plain(self, a: Tensor) -> Tensor:
-        return torch.linalg.lu_factor_ex(a)[0]
+        return lapack.lu_factor_ex(a)[0]
 
     def gradients(
         self, needed: list[bool], grad: Tensor, a: Tensor, lu: Tensor, pivots: Tensor, info: Tensor

@@ -1,9 +1,8 @@
 """Inverses by torch's own routine."""
 
-import torch
 from torch import Tensor
 
-from petsctorch.kernels._torch.lu import call_lapack
+from petsctorch.kernels._torch.lapack import inv_ex
 from petsctorch.kernels._torch.pieces import flag_non_finite, piecewise
 
 
@@ -11,7 +10,7 @@ from petsctorch.kernels._torch.pieces import flag_non_finite, piecewise
 def inverse(a: Tensor, out: Tensor, info: Tensor) -> None:
     # Torch fills `out` with the identity before it reads a.
     source = a.clone() if a.data_ptr() == out.data_ptr() else a
-    call_lapack(torch.linalg.inv_ex, source, (out, info))
+    inv_ex(source, (out, info))
     # A block with an infinite pivot has a finite inverse, and a finite one may overflow.
     flag_non_finite(source, info)
     flag_non_finite(out.select(-2, 0), info)

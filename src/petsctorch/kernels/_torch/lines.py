@@ -6,6 +6,7 @@ from torch import Tensor
 from petsctorch.kernels._coefficients import FULL_KIND, promoted
 from petsctorch.kernels._line_pack import LinePack
 from petsctorch.kernels._narrow import fixed_point_scale, write_narrow
+from petsctorch.kernels._torch.lapack import inv_ex
 
 
 def factor(
@@ -32,7 +33,7 @@ def factor(
             carried = inverse @ before
             block = block - below @ carried
             coupling = torch.maximum(_norm(below), _norm(before))
-        inverse, info = torch.linalg.inv_ex(block)
+        inverse, info = inv_ex(block)
         norm, block_norm, before = _norm(inverse), _norm(block), above
         _store_inverse(pack, k, inverse)
 

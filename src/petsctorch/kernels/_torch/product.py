@@ -8,7 +8,7 @@ from petsctorch.kernels._torch.pieces import piecewise
 
 @piecewise("dense", "dense", "dense", factors=2)
 def bmm(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if out.dim() == a.dim() == b.dim() == 3 and a.size(0) == b.size(0):
+    if out.dim() == a.dim() == b.dim() == 3 and out.size(0) == a.size(0) == b.size(0):
         torch.bmm(a, b, out=out)
     elif a.shape[:-2] != b.shape[:-2] or a.shape[:-2] != out.shape[:-2]:
         # Unlike matmul, einsum never expands a broadcast operand.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from petsctorch.kernels._coefficients import DIAGONAL_KIND, FULL_KIND, promoted
 from petsctorch.kernels._split_rows import Pattern, Segment, SplitRows, sorted_pattern
+from petsctorch.kernels._torch.lapack import inv_ex
 
 NEEDS_LEVELS = True
 
@@ -100,7 +101,7 @@ def factor(
     for span, done in zip(itertools.pairwise(edges), itertools.pairwise(cuts), strict=True):
         blocks = diagonal[slice(*span)]
         row_sums[slice(*span)] = blocks.abs().sum(1)
-        inverses, info = torch.linalg.inv_ex(blocks)
+        inverses, info = inv_ex(blocks)
         blocks.copy_(inverses.masked_fill_(info[:, None, None] != 0, torch.nan))
         pivots, below, above, targets = updates[:, slice(*done)]
         lower, upper = (promoted(couplings[at], 1, FULL_KIND, size) for at in (below, above))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels._tiles import Tiles, deinterleave, interleave
+from petsctorch.kernels._torch.lapack import lu_factor_ex
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
@@ -21,7 +22,7 @@ def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
         rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
         entries = lower[:, rows, columns]
     else:
-        packed, swaps, info = _lu_factor(blocks)
+        packed, swaps, info = lu_factor_ex(blocks)
         if tiles.pivots is not None:
             permutation = torch.lu_unpack(packed, swaps, unpack_data=False)[0].real.argmax(1)
             tiles.pivots.copy_(interleave(permutation, tiles.lanes))
@@ -33,14 +34,6 @@ def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
         entries = packed.flatten(1)
     tiles.values.copy_(interleave(entries, tiles.lanes))
     return (info != 0) | ~entries.isfinite().all(1) | ~blocks.isfinite().flatten(1).all(1)
-
-
-def _lu_factor(blocks: Tensor) -> tuple[Tensor, ...]:
-    if blocks.is_cpu and blocks.shape[-1] >= 128 and torch.get_num_threads() > 1:
-        # MKL can fail when torch's threads each start a threaded factorisation of a large block.
-        results = zip(*map(torch.linalg.lu_factor_ex, blocks), strict=True)
-        return tuple(torch.stack(result) for result in results)
-    return tuple(torch.linalg.lu_factor_ex(blocks))
 
 
 def measure(blocks: Tensor) -> tuple[Tensor, Tensor]:
