@@ -34,7 +34,7 @@ TABLE: dict[str, Row] = {
     "lines": Row(numba=48, triton=32),
     "lu": Row(numba=32, triton=32),
     "product": Row(numba=16, triton=16),
-    "stencil": Row(numba=ANY_SIZE, triton=32),
+    "stencil": Row(numba=1024, triton=32),  # The kernel keeps 108 points' weights on the stack.
     "sparse_blocks": Row(numba=ANY_SIZE, triton=ANY_SIZE),
     "sweeps": Row(numba=ANY_SIZE, triton=32),
     "low_rank": Row(numba=ANY_SIZE, triton=ANY_SIZE),

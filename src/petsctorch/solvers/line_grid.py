@@ -72,6 +72,8 @@ def find_layout(pc: PETSc.PC, mat: PETSc.Mat, settings: Mapping[str, Any]) -> tu
         )
     if stencil := stencil_of(mat):
         raise ValueError(f"{flag} is {sizes}, but the stencil's grid is {stencil.layout.sizes}")
+    if not rows:  # The subdomain of a rank with no rows.
+        sizes = (*sizes[:-1], 0)
     if math.prod(sizes) * size != rows:
         raise ValueError(
             f"{flag} {sizes} with {size} rows at each point makes {math.prod(sizes) * size} rows, "
@@ -79,7 +81,7 @@ def find_layout(pc: PETSc.PC, mat: PETSc.Mat, settings: Mapping[str, Any]) -> tu
         )
     if max(settings["periodic"], default=0) >= len(sizes):
         raise ValueError(f"{PERIODIC.flag(prefix)} names an axis that a grid of {sizes} lacks")
-    plane = rows // sizes[-1]
+    plane = size * math.prod(sizes[:-1])
     edges = [(2 * int(start) + plane) // (2 * plane) for start in mat.getOwnershipRanges()]
     splits = [*([n] for n in sizes[:-1]), [b - a for a, b in itertools.pairwise(edges)]]
     periodic = [axis in settings["periodic"] for axis in range(len(sizes))]
@@ -92,7 +94,7 @@ def _layouts_in_reach(pc: PETSc.PC, mat: PETSc.Mat) -> Iterator[tuple[Layout, in
     # The DM is on the matrix at top level, and on the PC at Galerkin levels and in fieldsplit.
     for dm in (mat.getDM(), pc.getDM()):
         if dm and dm.getType() == PETSc.DM.Type.DA and dm.comm.size == pc.comm.size:
-            yield Layout.of_dmda(dm), dm.getDof()  # type: ignore[arg-type, attr-defined]
+            yield Layout.of_dmda(dm), dm.getDof()
 
 
 class WholePlanes:

@@ -17,6 +17,7 @@ from petsctorch.memory import ledger
 from petsctorch.solvers import stencil_aij
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.stencil_halo import Offset, Pieces
+from petsctorch.solvers.subdomains import offer_subdomains
 
 _PATTERN_ATTRIBUTE = "petsctorch_stencil_pattern"
 
@@ -50,15 +51,16 @@ class Stencil:
     def become_context_of(self, mat: PETSc.Mat, comm: Any) -> PETSc.Mat:
         """Make `mat` a new Mat with this context. Collective."""
         mat.create(comm)
-        mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)  # type: ignore[arg-type]
+        mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)
         mat.setType(PETSc.Mat.Type.PYTHON)
         mat.setPythonContext(self)
         mat.setVecType(vec_type_for(self.device))
         mat.setUp()
+        offer_subdomains(mat)
         self.layout.attach_to(mat)
         if mat.comm.size > 1:
             points = self.pieces.halo_points().astype(PETSc.IntType)
-            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)  # type: ignore[arg-type]
+            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
             self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
             self._halo.setType(vec_type_for(self.device))
             pattern = mat.createVecRight()
@@ -173,12 +175,12 @@ class Stencil:
             other.coefficients[offset].copy_(coefficient)
 
     def getDiagonalBlock(self, mat: PETSc.Mat) -> PETSc.Mat:
-        return self._as_aij(mat, owned_only=True)
+        return self.assembled(mat, owned_only=True)
 
     def createSubMatrix(
         self, mat: PETSc.Mat, rows: PETSc.IS, columns: PETSc.IS, out: PETSc.Mat | None
     ) -> PETSc.Mat:
-        part = self._as_aij(mat, owned_only=False).createSubMatrix(rows, columns, out)
+        part = self.assembled(mat).createSubMatrix(rows, columns, out)
         if out is None:
             points = (rows.getIndices() - mat.getOwnershipRange()[0]) // self.dof
             fields = points.size // self.layout.points
@@ -227,7 +229,8 @@ class Stencil:
             return coefficient.diagonal(dim1=-2, dim2=-1)
         return coefficient[..., None] if kind == SCALAR_KIND else coefficient
 
-    def _as_aij(self, mat: PETSc.Mat, *, owned_only: bool) -> PETSc.Mat:
+    def assembled(self, mat: PETSc.Mat, *, owned_only: bool = False) -> PETSc.Mat:
+        """Return the AIJ copy that stock PCs share, with the present values."""
         aij, state = self._assembled.get(owned_only, (None, None))
         if aij is None or state != mat.stateGet():
             aij = self.to_aij(mat, aij, owned_only)

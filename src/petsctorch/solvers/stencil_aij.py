@@ -9,7 +9,7 @@ from petsc4py import PETSc
 from petsctorch.bridge.devices import aij_type_for, device_of
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.kernels._coefficients import DIAGONAL_KIND, FULL_KIND, Term, promoted
-from petsctorch.kernels._tiles import allocate
+from petsctorch.kernels._pages import allocate
 from petsctorch.runtime import libpetsc
 from petsctorch.solvers.stencil_halo import Pieces
 
@@ -41,9 +41,9 @@ def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) ->
         all_columns -= first
 
     aij = PETSc.Mat().create(PETSc.COMM_SELF if owned_only else mat.comm)
-    aij.setSizes(((last - first, None),) * 2, dof)  # type: ignore[arg-type]
+    aij.setSizes(((last - first, None),) * 2, dof)
     aij.setType(aij_type_for(device_of(mat)))
-    aij.setPreallocationCOO(all_rows.numpy(), all_columns.numpy())  # type: ignore[arg-type]
+    aij.setPreallocationCOO(all_rows.numpy(), all_columns.numpy())
     return aij
 
 

@@ -179,6 +179,29 @@ def test_it_works_inside_other_preconditioners(name, outer, prefixes):
     assert_solves(ksp)
 
 
+@every_pc
+def test_a_subdomain_may_have_no_rows(comm, name):
+    rows = 12 * (comm.rank == comm.size - 1)
+    mat = PETSc.Mat().createAIJ(((rows, 12),) * 2, bsize=DOF).setUp()
+    mat.assemble()
+    mat.setOption(PETSc.Mat.Option.NEW_NONZERO_ALLOCATION_ERR, False)
+    mat.shift(2)
+    assert_solves(new_ksp(mat, "-pc_type bjacobi -sub_pc_torch_grid 2,-1 " + ours(name, "sub_")))
+
+
+@every_pc
+@pytest.mark.parametrize("outer", ["bjacobi", "asm"])
+def test_a_bad_block_in_one_subdomain_fails_all(comm, name, outer):
+    mat, dmda = new_matrix(proc_sizes=(1, PETSc.DECIDE))
+    ksp = new_ksp(mat, f"-pc_type {outer} -sub_pc_torch_grid 13,-1 " + ours(name, "sub_"))
+    mat.setOption(PETSc.Mat.Option.KEEP_NONZERO_PATTERN, True)
+    mat.zeroRows([mat.size[0] - 2] if comm.rank == comm.size - 1 else [], diag=0.0)
+    x, b = mat.createVecs()
+    b.set(1.0)
+    ksp.solve(b, x)
+    assert ksp.getConvergedReason() == PC_FAILED
+
+
 def test_line_names_the_option_that_a_subdomain_lacks():
     ksp = new_ksp(new_matrix()[0], "-pc_type asm -pc_asm_overlap 0 " + ours("Line", "sub_"))
     with pytest.raises(PETSc.Error) as caught:

@@ -77,6 +77,13 @@ def test_rows_long_enough_for_the_fused_sweep_agree_with_aij(sizes, dof):
         mat.scale(2)
 
 
+def test_a_point_may_have_more_unknowns_than_a_thread_s_stack_holds():
+    mat = pt.StencilMatrix(pt.Grid((6,), periodic=True), {0: 3, 1: -1}, dof=50_000)
+    x = mat.createVecRight()
+    x.set(1)
+    np.testing.assert_array_equal((mat @ x).array, 2)
+
+
 def test_rows_are_those_of_the_dmda():
     grid = pt.Grid((7, 6), periodic=True)
     da = grid.field(dof=1, ghost=1).dmda()
@@ -135,7 +142,7 @@ def test_rewritten_coefficients_reach_the_product_and_the_refreshed_aij():
         other.to_aij(out=aij)
 
 
-@pytest.mark.parametrize("pc_type", ["jacobi", "bjacobi", "fieldsplit"])
+@pytest.mark.parametrize("pc_type", ["jacobi", "bjacobi", "fieldsplit", "asm"])
 def test_stock_preconditioners_follow_a_changed_matrix(pc_type):
     mat, _ = random_matrix(pt.Grid((6, 5), periodic=(False, True)))
     ksp, reference = PETSc.KSP().create(), PETSc.KSP().create()
