@@ -19,6 +19,7 @@ _LOOK_SECONDS = 0.25
 _MPI_CODE = re.compile(r"/(lib(mpi|open-pal|pmix|uc[pstm]|fabric|psm|mlx|ibverbs)|mca_)[^/]*$")
 # Waiting and working both pass through these.
 _ANYONES_CODE = re.compile(r"/(libc|libpthread|ld)[-.][^/]*$|\[vdso\]$")
+_PYTHON_MPI = re.compile(rb"/mpi4py/MPI\.|/petsc4py/lib/.*PETSc\.")
 _YIELD_BYTES = 32
 
 
@@ -28,17 +29,20 @@ class DeadlockWatch:
     def __init__(self, folder: Path, rank: int, size: int) -> None:
         self._folder, self._size = folder, size
         self._ended, self._waiting = folder / f"ended-{rank}", folder / f"waiting-{rank}"
+        self._without_mpi = folder / f"serial-{rank}"
         self._next_look = self._since = 0.0
         self._looks = self._in_mpi = 0
         self._traffic = ""
-        self._unmark(self._ended, self._waiting)
+        self._unmark(self._ended, self._waiting, self._without_mpi)
 
-    def mark_ended(self) -> None:
+    def mark_ended(self, *, without_mpi: bool = False) -> None:
         """Say that this rank's script is over."""
         if self._size > 1:
             with contextlib.suppress(OSError):
                 self._folder.mkdir(exist_ok=True)
                 self._ended.touch()
+                if without_mpi:
+                    self._without_mpi.touch()
 
     def remove(self) -> None:
         """Remove all ranks' files, once the job is over."""
@@ -66,7 +70,10 @@ class DeadlockWatch:
         return sorted(int(rank) for kind, _, rank in marks if kind == "ended")
 
     def _has_long_waited(self, process: int, now: float) -> bool:
-        in_mpi = _spins_in_mpi(process)
+        if _is_running(process):
+            in_mpi = _spins_in_mpi(process)
+        else:  # Starting MPI is a sleep, which never ends if one rank has left without doing so.
+            in_mpi = any(self._folder.glob("serial-*")) and _has_python_mpi(process)
         # MPI also reads and writes files. So does the recorder, but in a thread of its own.
         traffic = Path(f"/proc/{process}/task/{process}/io").read_text()
         if in_mpi is False or traffic != self._traffic:
@@ -85,11 +92,25 @@ class DeadlockWatch:
                 mark.unlink()
 
 
+def _is_running(process: int) -> bool:
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
+
+
+def _has_python_mpi(process: int | str) -> bool:
+    return bool(_PYTHON_MPI.search(Path(f"/proc/{process}/maps").read_bytes()))
+
+
+def never_started_mpi() -> bool:
+    """Say whether this process is known to have loaded neither mpi4py nor petsc4py."""
+    try:
+        return not _has_python_mpi("self")
+    except OSError:
+        return False
+
+
 def _spins_in_mpi(process: int) -> bool | None:
     """Say whether a child's main thread is running MPI's code; None if it may be anyone's."""
     files = Path(f"/proc/{process}")
-    if (files / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"R":
-        return False
     os.kill(process, signal.SIGSTOP)
     try:
         os.waitid(os.P_PID, process, os.WSTOPPED | os.WEXITED | os.WNOWAIT)

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from petsctorch.memory.deadlock import DeadlockWatch
+from petsctorch.memory.deadlock import DeadlockWatch, never_started_mpi
 from petsctorch.memory.journal import VERSION, Journal, journal_path, read_journal
 from petsctorch.memory.line_profile import LineProfile
 from petsctorch.memory.monitor import fork_rank, monitor
@@ -86,7 +86,7 @@ class Job:
             if code and self._size > 1:
                 self._publish_failure(publish)
             else:
-                self._deadlock.mark_ended()
+                self._deadlock.mark_ended(without_mpi=never_started_mpi())
 
         return run_script(script, self._command[1:], on_end=on_end)
 

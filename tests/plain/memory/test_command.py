@@ -180,7 +180,8 @@ LEAVING_EARLY = """import sys, time
 from mpi4py import MPI
 if MPI.COMM_WORLD.rank: sys.exit()
 start = time.monotonic()
-while time.monotonic() < start + 1.5: pass
+while time.monotonic() < start + 1: pass
+time.sleep(1)
 print("worked alone", flush=True)
 MPI.COMM_WORLD.barrier()
 """
@@ -193,6 +194,16 @@ def test_a_rank_may_leave_early_until_the_others_wait_for_it(tmp_path):
     assert run.returncode == 1 and "worked alone" in run.stdout
     assert "Rank 1 had ended; last seen at sim.py:3" in run.stdout
     assert "ended on rank 1 while others wait for it" in run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
+def test_a_rank_that_leaves_before_mpi_starts_ends_the_job(tmp_path):
+    (tmp_path / "sim.py").write_text(
+        "from petsctorch.runtime.launcher import launcher_rank\n"
+        "if launcher_rank(): import mpi4py.MPI"
+    )
+    run = python(IMPATIENT, "memory", "sim.py", ranks=2, cwd=tmp_path, check=False, timeout=60)
+    assert run.returncode == 1 and "ended on rank 0 while others wait" in run.stderr
 
 
 def test_a_script_within_a_script_is_reported_where_it_failed(tmp_path):
