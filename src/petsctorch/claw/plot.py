@@ -47,7 +47,14 @@ def html_plot(
 def _format_in(outdir: str) -> str:
     names = os.listdir(outdir)
     has_text = any(name.startswith("fort.q") for name in names)
-    return "petsc" if not has_text and any(n.startswith("claw.ptc") for n in names) else "ascii"
+    if not has_text and any(name.startswith("claw.ptc") for name in names):
+        return "petsc"
+    if not has_text and any(name.endswith(".hdf") for name in names):
+        raise ValueError(
+            f"{outdir} holds only HDF5 frames, which VisClaw cannot list: set output_format to "
+            f'["hdf5", "ascii"], or read each with Solution(frame, path=...)'
+        )
+    return "ascii"
 
 
 @contextmanager

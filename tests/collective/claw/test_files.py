@@ -250,3 +250,11 @@ def test_a_failed_write_leaves_the_old_frame(shared_path):
         solution.write(0, shared_path, "hdf5", options={"compression": "nonesuch"})
     assert os.listdir(shared_path) == ["claw0000.hdf"]
     np.testing.assert_array_equal(parallel.Solution(0, path=shared_path).q, solution.q)
+
+
+def test_plotting_hdf5_frames_says_what_to_do(shared_path):
+    claw = problem(parallel, 1)
+    claw.outdir, claw.output_format = str(shared_path), "hdf5"
+    claw.run()
+    with pytest.raises(ValueError, match="only HDF5 frames"):
+        parallel.plot.html_plot(claw.outdir)
