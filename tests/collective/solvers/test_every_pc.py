@@ -192,7 +192,7 @@ def test_a_subdomain_may_have_no_rows(comm, name):
 @every_pc
 @pytest.mark.parametrize("outer", ["bjacobi", "asm"])
 def test_a_bad_block_in_one_subdomain_fails_all(comm, name, outer):
-    mat, dmda = new_matrix(proc_sizes=(1, PETSc.DECIDE))
+    mat, _ = new_matrix(proc_sizes=(1, PETSc.DECIDE))
     ksp = new_ksp(mat, f"-pc_type {outer} -sub_pc_torch_grid 13,-1 " + ours(name, "sub_"))
     mat.setOption(PETSc.Mat.Option.KEEP_NONZERO_PATTERN, True)
     mat.zeroRows([mat.size[0] - 2] if comm.rank == comm.size - 1 else [], diag=0.0)

@@ -7,6 +7,7 @@ from petsc4py import PETSc
 
 from petsctorch.io.linear_system import load_matrix
 from petsctorch.solvers import trial
+from petsctorch.solvers.comparison import compare
 
 
 def solve(matrix, options):
@@ -42,6 +43,20 @@ def test_cg_iterations_match_pbjacobi(comm, shared_path, name, block_size):
 def test_the_default_method_stops_on_the_true_residual(comm, shared_path):
     outcome = solve(example(comm, shared_path, "bar", 3), {"pc_type": "gamg"})
     assert outcome.converged and outcome.relative_residual < 1.01e-8
+
+
+def test_a_comparison_runs_line_on_the_grid_of_the_options(comm, shared_path):
+    if comm.rank == 0:
+        weights = [[0, -1e4, 0], [-1, 20003, -1], [0, -1e4, 0]]
+        layers = pyamg.gallery.stencil_grid(weights, (11, 6), format="csr")
+        scipy.sparse.save_npz(shared_path / "a.npz", layers)
+    comm.Barrier()
+    matrix = load_matrix(shared_path / "a.npz", comm, block_size=1)
+    solution, rhs = matrix.createVecs()
+    rhs.set(1.0)
+    PETSc.Options()["pc_torch_grid"] = "6,11"
+    line = {tried.name: tried for tried in compare(matrix, rhs, solution)}["Line"]
+    assert line.outcome.converged and line.outcome.iterations <= 3
 
 
 def test_a_refused_option_leaves_the_database_as_it_was(comm, shared_path):
