@@ -29,4 +29,6 @@ def view_of(pc, folder):
     pc.view(viewer)
     viewer.destroy()
     PETSc.COMM_WORLD.barrier()
-    return (folder / "view").read_text()
+    text = (folder / "view").read_text()
+    PETSc.COMM_WORLD.barrier()  # The next view overwrites the file.
+    return text

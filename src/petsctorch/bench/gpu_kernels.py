@@ -1,5 +1,6 @@
 """Triton kernels on a GPU, against plain torch and the copy bandwidth."""
 
+import functools
 import statistics
 from collections.abc import Callable
 
@@ -12,18 +13,20 @@ from petsctorch.kernels._dispatch import forced
 _TITLE = "Kernels on a GPU"
 
 
+def seconds_per_call(call: Callable[[], object], calls: int) -> float:
+    """Time some calls with events on the current stream."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(calls):
+        call()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3 / calls
+
+
 def _seconds(call: Callable[[], object]) -> float:
     """Return the median time on the device, after calls that compile and capture graphs."""
-
-    def timed(calls: int) -> float:
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(calls):
-            call()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) / 1e3 / calls
-
+    timed = functools.partial(seconds_per_call, call)
     timed(2)
     calls = max(1, min(50, int(0.02 / timed(1))))
     return statistics.median(timed(calls) for _ in range(5))

@@ -36,8 +36,10 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
         raise ValueError("the Vec has no type yet; call its setFromOptions() or setUp()")
     if "kokkos" in kind:
         raise TypeError(f"petsc4py exports a {kind} Vec as host memory even where it is not")
-    if kind.endswith("hip"):
-        raise TypeError(f"a {kind} Vec cannot be viewed; of the GPU types only cuda can")
+    if kind.endswith(("hip", "cuda")):
+        if kind.endswith("hip"):
+            raise TypeError(f"a {kind} Vec cannot be viewed; of the GPU types only cuda can")
+        device_of(vec)  # Says so if torch lacks CUDA.
     try:
         tensor = (
             _export_complex(vec, mode) if SCALAR.is_complex else from_dlpack(vec.toDLPack(mode))

@@ -60,6 +60,11 @@ def missing_for_cuda(*, in_petsc: bool) -> list[str]:
     return missing
 
 
+def _require_cuda(asker: str, in_petsc: bool) -> None:
+    if missing := missing_for_cuda(in_petsc=in_petsc):
+        raise ValueError(f"{asker} needs CUDA, but {'; '.join(missing)}")
+
+
 def parsed_device(device: Any) -> torch.device:
     """Return the torch form of a CPU or CUDA device, which need not exist here."""
     import torch
@@ -84,8 +89,7 @@ def usable_device(device: Any, asker: str, *, in_petsc: bool) -> torch.device:
     wanted = parsed_device(device)
     if wanted.type == "cpu":
         return wanted
-    if missing := missing_for_cuda(in_petsc=in_petsc):
-        raise ValueError(f"{asker} needs CUDA, but {'; '.join(missing)}")
+    _require_cuda(asker, in_petsc)
     count = torch.cuda.device_count()
     if petsc_has_cuda():
         own = petsc_device()
@@ -110,6 +114,8 @@ def petsc_device() -> torch.device:
 
     from petsctorch.runtime import libpetsc
 
+    # With no driver, PETSc's first try at a device fails and its second crashes.
+    _require_cuda("a Vec of type cuda", True)
     # Told nothing, PETSc takes MPI to be GPU-aware, and aborts at its first use of a GPU if not.
     if _gpu_aware_option() is None and _mpi_claims_cuda() is False:
         libpetsc.variable("use_gpu_aware_mpi", ctypes.c_bool).value = False

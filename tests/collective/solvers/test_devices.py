@@ -146,6 +146,15 @@ def test_a_model_with_its_state_in_a_tensor_gives_the_same_result(shared_path):
     np.testing.assert_array_equal(elsewhere.state.array, plain.state.array)
 
 
+@without_cuda
+def test_a_matrix_with_cuda_vecs_names_what_is_missing():
+    mat = stencil_matrix().to_aij()
+    mat.setVecType("cuda")
+    for _ in range(2):  # PETSc itself would crash the second time.
+        with pytest.raises(ValueError, match="a Vec of type cuda needs CUDA, but"):
+            pt.BlockJacobi().setUp(set_up(mat, kind="none"))
+
+
 def test_a_bad_device_is_refused():
     with pytest.raises(ValueError, match="device must be auto, cpu, cuda or cuda:N, not 'gpu'"):
         pt.BlockJacobi(device="gpu")

@@ -16,13 +16,10 @@ from petsctorch.runtime.device import missing_for_cuda, usable_device
 def _milliseconds(call, device, repeats):
     import torch
 
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(repeats):
-        call()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / repeats
+    from petsctorch.bench.gpu_kernels import seconds_per_call
+
+    with torch.cuda.device(device):
+        return 1e3 * seconds_per_call(call, repeats)
 
 
 def race_with_pbjacobi(device, side, milliseconds=_milliseconds):
