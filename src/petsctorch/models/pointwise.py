@@ -147,7 +147,9 @@ class Pointwise:
         unlike[0][1], unlike[1][1] = y[0], time
         with torch.no_grad():
             first, again, among_others = (
-                self.rates(*cells, inputs)[1].nan_to_num() for cells in (alike, alike, unlike)
+                self.rates(*cells, inputs).nan_to_num(0, 0, 0) for cells in (alike, alike, unlike)
             )
-        if first.equal(again) and not torch.allclose(first, among_others, rtol=1e-9, atol=0):
+        # An iteration within the function may go on until all cells meet its tolerance.
+        allowed = 1e-6 * among_others.abs().max()
+        if first.equal(again) and (first[1] - among_others[1]).abs().max() > allowed:
             raise ValueError(MIXES_CELLS)
