@@ -75,6 +75,15 @@ def test_the_script_needs_only_torch_triton_and_numpy(tmp_path):
         "block_factors-float64-3": "passed",
         "incomplete_factors-float64-3": "skipped",
     }
+    # On a GPU the PETSc part follows, in a process of its own.
+    program = (
+        "import runpy, sys, time; report = {'checks': [], 'benchmarks': []}; "
+        "runpy.run_path(sys.argv[1])['add_petsc'](report, time.monotonic() + 60); "
+        "print(*(check['outcome'] for check in report['checks']))"
+    )
+    script = ROOT / "scripts/gpu-check"
+    finished = launch(sys.executable, "-c", program, script, env={"PYTHONPATH": tmp_path})
+    assert finished.stdout.split() == ["skipped"], finished.stderr
 
 
 @pytest.mark.triton

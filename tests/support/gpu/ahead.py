@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 from petsctorch.kernels._triton import launch
 
 _LARGEST_WITHOUT_SPILLS = 8
+# What every GPU gives a program. A kernel that wants more compiles, and fails only when loaded.
+_SHARED_BYTES = 48 << 10
 
 
 def _resources(binary):
@@ -32,6 +34,8 @@ def _inspected(compiled, arguments, constants):
     found = _resources(compiled.asm["cubin"])
     found["exchanges"] = compiled.asm["ttgir"].count("ttg.convert_layout")
     name = f"{compiled.name} {constants}"
+    found["shared_bytes"] = compiled.metadata.shared
+    assert found["shared_bytes"] <= _SHARED_BYTES, f"{name} needs too much shared memory: {found}"
     if constants.get("N", constants.get("R")) <= _LARGEST_WITHOUT_SPILLS:
         assert not found["spilled_bytes"], f"{name} spills registers: {found}"
     assert not re.search(r"arith\.muli .*i32>? loc", code), f"{name} multiplies 32-bit indices"

@@ -79,6 +79,8 @@ def _attempt(job, launched, binaries):
     if job.mode == "cuda":
         with _launches_into(launched):
             check(Trial("cuda", dtype, job.n, 1031))
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # The other processes share the GPU.
     elif job.mode == "interpret":
         from support.gpu.placement import following_devices
         from support.gpu.races import watching
@@ -94,7 +96,12 @@ def _attempt(job, launched, binaries):
 
 
 def run(job):
-    """Return a check's result, ready for JSON."""
+    """Return a check's result, ready for JSON, or None if it needs another process."""
+    if job.mode == "cuda" and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # After one check's stray access, every CUDA call fails.
+            return None
     start, launched, binaries = time.perf_counter(), set(), []
     result = {"name": job.name, "mode": job.mode, "outcome": "passed"}
     try:
