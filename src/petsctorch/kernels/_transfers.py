@@ -39,6 +39,9 @@ class CudaTransfers(Transfers):
     copies = 4
 
     def __init__(self, device: torch.device) -> None:
+        if not torch.cuda.is_available():
+            lack = "finds no GPU or driver" if torch.version.cuda else "was built without CUDA"
+            raise ValueError(f"batches cannot go to {device}: torch {torch.__version__} {lack}")
         super().__init__(device)
         self._uploads = torch.cuda.Stream(device)
 

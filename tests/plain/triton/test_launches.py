@@ -130,6 +130,14 @@ def test_batches_that_arrive_late_as_a_gpus_do_are_all_stored(monkeypatch):
     torch.testing.assert_close(stack[:40], blocks[:40])
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_batches_for_a_missing_gpu_are_refused_with_the_cause():
+    stack = torch.ones(3)
+    cause = "no GPU or driver" if torch.version.cuda else "built without CUDA"
+    with pytest.raises(ValueError, match=cause):
+        kernels.map_batches(torch.neg, stack, out=stack, budget=100, device="cuda")
+
+
 def test_the_benchmark_compares_like_with_like_on_one_device(monkeypatch):
     host_generator = torch.Generator
     monkeypatch.setattr(torch, "Generator", lambda _: host_generator())

@@ -1,6 +1,8 @@
 """Replay a long series of launches as one CUDA graph."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -32,11 +34,23 @@ class Replayer:
                 self._graph.replay()
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an older graph or a dropped CUDA Vec is an error within a capture, and ends it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _captured(launches: Callable[[], None]) -> Any:
     # torch.cuda.graph would wait for the device and empty the allocator's cache. A capture runs
     # nothing, so its stream needs no ordering; but it cannot be the default stream.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with _no_collection(), torch.cuda.stream(torch.cuda.Stream()):
         # Threads of MPI may call CUDA meanwhile.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
