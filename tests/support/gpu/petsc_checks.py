@@ -120,6 +120,7 @@ def other_streams_are_ordered(device):
     for stream in (torch.cuda.stream(torch.cuda.Stream(device)), _petsc_on_its_own_stream()):
         with stream:
             with pt.as_tensor(b) as values:
+                values *= 1  # CUDA loads a kernel at its first use, and may wait for the GPU then.
                 torch.cuda._sleep(_DELAY_CYCLES)
                 values *= 4
             assert not torch.cuda.current_stream(device).query(), "the host waited for the GPU"
