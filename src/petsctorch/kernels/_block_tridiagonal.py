@@ -53,11 +53,11 @@ class BlockTridiagonal(Operator):
     ) -> None:
         _check_diagonal(diagonal)
         self._grid, size = tuple(diagonal.shape[:-2]), diagonal.shape[-1]
-        if not isinstance(axis, int) or not -len(self._grid) <= axis < len(self._grid):
+        if not isinstance(axis, int | np.integer) or not -len(self._grid) <= axis < len(self._grid):
             raise ValueError(f"axis {axis!r} is not one of a grid of shape {self._grid}")
         storage_dtypes(precision, diagonal.dtype)
         super().__init__((*self._grid, size), diagonal.dtype, diagonal.device)
-        self._axis, self._periodic = axis % len(self._grid), periodic
+        self._axis, self._periodic = int(axis) % len(self._grid), periodic
         self._solver = LineSolver(
             self._grid, self._axis, size, periodic=periodic, precision=precision
         )
