@@ -1,14 +1,20 @@
 """Check the block operators against dense algebra."""
 
+import numpy as np
 import torch
 
 from petsctorch import kernels
 
 
+def _dense_solve(matrices, x):
+    # On several threads MKL breaks torch's batched solve from n = 150.
+    return torch.from_numpy(np.linalg.solve(matrices.numpy(), x.numpy()))
+
+
 def _solves(t, operator, blocks, columns=1, transposes=(False, True), **options):
     x = t.random(len(blocks), t.n, columns)
     for transpose in transposes:
-        expected = torch.linalg.solve(blocks.mT if transpose else blocks, x)
+        expected = _dense_solve(blocks.mT if transpose else blocks, x)
         flat = (values.flatten(0, 1).squeeze(1) for values in (expected, x))
         t.applies(operator.solve, *flat, transpose=transpose, **options)
 
@@ -59,7 +65,7 @@ def low_rank(t):
             t.put(u), t.put(s), t.put(v), diagonal=t.put(d), precision=precision
         )
         blocks, x = torch.diag_embed(d) + u @ s @ v.mT, t.random(count, size, 1)
-        t.applies(operator.solve, torch.linalg.solve(blocks, x), x, stored=precision)
+        t.applies(operator.solve, _dense_solve(blocks, x), x, stored=precision)
     t.applies(operator.multiply, blocks.mT @ x, x, transpose=True)
 
 
@@ -99,7 +105,7 @@ def _lines(t, lower, upper, *, transposes, columns=1, periodic=False, precision=
         return vectors.unflatten(1, (3, t.n)).transpose(0, 1).flatten(0, 2).squeeze(1)
 
     for transpose in transposes:
-        solution = on_grid(torch.linalg.solve(matrix.mT if transpose else matrix, x))
+        solution = on_grid(_dense_solve(matrix.mT if transpose else matrix, x))
         t.applies(operator.solve, solution, on_grid(x), transpose=transpose, stored=precision)
 
 
