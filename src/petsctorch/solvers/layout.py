@@ -31,11 +31,11 @@ class Layout:
     @classmethod
     def of_dmda(cls, da: PETSc.DMDA) -> "Layout":
         periodic = [kind == PETSc.DM.BoundaryType.PERIODIC for kind in da.getBoundaryType()]
-        return cls.of(da.getOwnershipRanges(), periodic, da.comm.rank)  # type: ignore[arg-type]
+        return cls.of(da.getOwnershipRanges(), periodic, da.comm.rank)
 
     @staticmethod
     def attached_to(mat: PETSc.Mat) -> "Layout | None":
-        return mat.getAttr(_ATTRIBUTE)  # type: ignore[return-value]
+        return mat.getAttr(_ATTRIBUTE)
 
     def attach_to(self, mat: PETSc.Mat) -> None:
         mat.setAttr(_ATTRIBUTE, self)
