@@ -28,6 +28,15 @@ _EXPLICIT_METHODS = {"euler", "rk", "ssp", "glee"}  # These ignore an implicit f
 _UNFIT_METHODS = {"irk", "mprk", "basicsymplectic"}
 
 
+def _defaults_under(database: PETSc.Options) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict(_DEFAULTS)
+    if database.hasName("snes_mf"):
+        defaults["pc_type"] = "none"  # There is no matrix to factor.
+    if not database.getString("snes_type", "newton").startswith("newton"):
+        defaults["snes_stol"] = 0  # Only for Newton does a short step mean convergence.
+    return defaults
+
+
 @contextlib.contextmanager
 def time_stepper(
     equations: Equations, state: Field, prefix: str, options: dict[str, Any]
@@ -39,8 +48,7 @@ def time_stepper(
         stack.enter_context(one_stream(equations.device))
         stack.callback(equations.destroy)
         stack.enter_context(with_defaults(prefix, options))
-        no_matrix = {"pc_type": "none"} if database.hasName("snes_mf") else {}
-        stack.enter_context(with_defaults(prefix, _DEFAULTS | no_matrix))
+        stack.enter_context(with_defaults(prefix, _defaults_under(database)))
         method = database.getString("ts_type")
         with failing_together(state.grid.comm):
             if method in _UNFIT_METHODS:

@@ -177,6 +177,13 @@ def test_every_kind_of_solver_gives_the_solution(gray_scott_by_scipy, options):
     assert PETSc.Options().getAll() == before
 
 
+def test_a_stalled_quasi_newton_solve_is_not_taken_for_converged():
+    models = [gray_scott.build(32, options=options) for options in ("", "-snes_type qn")]
+    for model in models:
+        model.solve(100.0)
+    np.testing.assert_allclose(*map(whole, models), atol=1e-4)
+
+
 def test_newton_converges_at_once_on_a_linear_problem():
     model = pt.ReactionDiffusion(
         pt.Grid(12), None, species=2, diffusion=1, initial=lambda x: x, options="-ksp_rtol 1e-12"
