@@ -13,6 +13,8 @@ from petsctorch.solvers import trial
 # A candidate is stopped once it has taken this many times the best time so far.
 _PATIENCE = 10
 _LEAST_SECONDS = 1.0
+# One pause of a busy machine during the warm-up must not cut a good candidate short.
+_LEAST_ITERATIONS = 200
 _WARM_UP_ITERATIONS = 3
 _SMALLEST_LOW_RANK_BLOCK = 8
 
@@ -107,7 +109,7 @@ def _measure(
     if math.isfinite(best_seconds):
         per_iteration = warm.solve_seconds / (warm.iterations + 1)
         patience = max(_LEAST_SECONDS, _PATIENCE * best_seconds)
-        allowed = min(allowed, math.ceil(patience / per_iteration))
+        allowed = min(allowed, max(_LEAST_ITERATIONS, math.ceil(patience / per_iteration)))
 
     # A copy has none of what the warm-up cached on the matrix, such as inverted blocks.
     fresh = matrix.duplicate(copy=True)

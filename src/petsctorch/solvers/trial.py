@@ -12,12 +12,10 @@ from petsc4py import PETSc
 
 from petsctorch.runtime.device import cuda_option, usable_device
 from petsctorch.runtime.together import failing_together
+from petsctorch.solvers.database import reason_name
 
 Options = Mapping[str, str]
 
-_REASONS = {
-    code: name for name, code in vars(PETSc.KSP.ConvergedReason).items() if isinstance(code, int)
-}
 _SECONDS_TO_MEET = 10
 
 
@@ -160,7 +158,7 @@ def timed_solve(ksp: PETSc.KSP, rhs: PETSc.Vec, solution: PETSc.Vec) -> Outcome:
     rtol, atol, _, _ = ksp.getTolerances()
     tolerance = max(rtol, atol / scale)
     code = ksp.getConvergedReason()
-    reason = _REASONS.get(code, str(code))
+    reason = reason_name(PETSc.KSP.ConvergedReason, code)
     # `preonly` always reports success, and a preconditioned norm can be far from the true one.
     believable = relative <= max(tolerance, math.sqrt(tolerance))
     if code > 0 and not believable:
