@@ -35,15 +35,20 @@ find_conda() {
     }
 }
 
-install_petsc() {
+create_with_conda() {
     local conda
+    conda=$(find_conda)
+    say "creating the environment in $home with ${conda##*/}: about a minute, once"
+    # Downloads are cached, so starting a half-made prefix again costs little.
+    rm -rf "$prefix"
+    CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+        "$conda" env create --quiet --prefix "$prefix" --file "$1"
+}
+
+install_petsc() {
     rm -f "$finished"/*
-    if conda=$(find_conda); then
-        say "creating the environment in $home with ${conda##*/}: about a minute, once"
-        # Downloads are cached, so starting a half-made prefix again costs little.
-        rm -rf "$prefix"
-        CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-            "$conda" env create --quiet --prefix "$prefix" --file "$root/environment.yml"
+    if find_conda >/dev/null; then
+        create_with_conda "$root/environment.yml"
     else
         say "found no micromamba, mamba or conda, any of which would set up in about a minute"
         "$root/scripts/build-petsc" "$prefix"
