@@ -29,9 +29,11 @@ def _parser() -> argparse.ArgumentParser:
         prog="petsctorch solve",
         description="Solve Ax = b, by default with GMRES and petsctorch.BlockJacobi to a relative "
         "residual of 1e-8. PETSc options, such as -ksp_type cg, may follow and override that.",
+        epilog="Every rank reads all of a Matrix Market or .npz file, so those may hold up to 100 "
+        "million entries. Of a PETSc binary file, which may be larger, each reads its own rows.",
     )
     add = parser.add_argument
-    add("matrix", metavar="MATRIX", help="Matrix Market (plain or gzipped), PETSc binary or .npz")
+    add("matrix", metavar="MATRIX", help="Matrix Market (or .mtx.gz), PETSc binary, .npz or .npy")
     add("--rhs", metavar="FILE", help=".npy, Matrix Market or PETSc binary (default: all ones)")
     add("--block-size", metavar="N", type=_block_size, help="default: the file's own, or 1")
     add("--output", metavar="FILE", help="save the solution: .npy, .mtx, or .bin for PETSc binary")

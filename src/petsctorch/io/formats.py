@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,21 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from petsctorch.io import matrix_market, numpy_files, petsc_binary
-from petsctorch.io.stored import FilePath, Stored
+from petsctorch.io.stored import FilePath, Stored, VectorStream
+from petsctorch.io.text import GZIP_START
 
-VectorWriter = Callable[[BinaryIO, np.ndarray, np.dtype], None]
+VectorWriter = Callable[[BinaryIO, VectorStream], None]
+
+_START_BYTES = 512
+# What people may well take for a matrix file, by how it starts.
+_UNREAD = {
+    rb"(?s).{257}ustar": "a tar archive; unpack it, and name the .mtx file in it",
+    rb"BZh[1-9]": "compressed with bzip2; unpack it, or use gzip",
+    rb"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
+    rb"MATLAB \d": "a MATLAB file; convert it with scipy.io.loadmat and scipy.sparse.save_npz",
+    rb"\x89HDF": "an HDF5 file; save it as Matrix Market, PETSc binary, .npz or .npy",
+}
 
 
 def open_stored(path: FilePath, *, vector: bool = False) -> Stored:
@@ -21,13 +34,16 @@ def open_stored(path: FilePath, *, vector: bool = False) -> Stored:
     if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise ValueError("every rank opens the file, so it cannot be a pipe or a device")
     with open(path, "rb") as file:
-        start = file.read(8)
-    gzipped = start.startswith(b"\x1f\x8b")
+        start = file.read(_START_BYTES)
+    gzipped = start.startswith(GZIP_START)
     if gzipped:
         with gzip.open(path) as unpacked:
-            start = unpacked.read(8)
+            start = unpacked.read(_START_BYTES)
     is_petsc = petsc_binary.index_type(start) is not None
     if not (is_petsc or start.startswith((b"\x93NUMPY", b"PK"))):
+        for signature, kind in _UNREAD.items():
+            if re.match(signature, start):
+                raise ValueError(f"it is {kind}")
         return matrix_market.open_matrix_market(path, vector=vector)
     if gzipped:
         raise ValueError("only Matrix Market files are read gzipped; gunzip this one first")
@@ -38,20 +54,24 @@ def open_stored(path: FilePath, *, vector: bool = False) -> Stored:
     return numpy_files.open_npy(path, vector=vector)
 
 
-def _write_npy(file: BinaryIO, values: np.ndarray, index: np.dtype) -> None:
-    np.save(file, values, allow_pickle=False)
+def _write_npy(file: BinaryIO, vector: VectorStream) -> None:
+    header = {"descr": vector.scalar.str, "fortran_order": False, "shape": (vector.size,)}
+    np.lib.format.write_array_header_1_0(file, header)
+    for piece in vector.pieces:
+        file.write(piece.astype(vector.scalar, copy=False).data)
 
 
-def _write_text(file: Any, values: np.ndarray, index: np.dtype) -> None:
-    is_complex = np.iscomplexobj(values)
+def _write_text(file: Any, vector: VectorStream) -> None:
+    is_complex = vector.scalar.kind == "c"
     field = "complex" if is_complex else "real"
-    file.write(f"%%MatrixMarket matrix array {field} general\n{len(values)} 1\n".encode())
-    np.savetxt(file, np.c_[values.real, values.imag] if is_complex else values, fmt="%.16e")
+    file.write(f"%%MatrixMarket matrix array {field} general\n{vector.size} 1\n".encode())
+    for piece in vector.pieces:
+        np.savetxt(file, np.c_[piece.real, piece.imag] if is_complex else piece, fmt="%.16e")
 
 
-def _write_gzipped_text(file: BinaryIO, values: np.ndarray, index: np.dtype) -> None:
+def _write_gzipped_text(file: BinaryIO, vector: VectorStream) -> None:
     with gzip.GzipFile("", "wb", fileobj=file) as packed:
-        _write_text(packed, values, index)
+        _write_text(packed, vector)
 
 
 _WRITERS: dict[str, VectorWriter] = {

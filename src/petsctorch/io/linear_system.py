@@ -1,6 +1,8 @@
 """Load a system's matrix and vectors into PETSc, and save its solution. All collective."""
 
+import collections
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import psutil
@@ -9,7 +11,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.io.formats import open_stored, vector_writer
-from petsctorch.io.stored import FilePath, Stored, naming_file
+from petsctorch.io.stored import FilePath, Stored, VectorStream, naming_file
 from petsctorch.runtime.atomic import replacing
 from petsctorch.runtime.launcher import ranks_on_node
 from petsctorch.runtime.together import failing_together
@@ -60,17 +62,41 @@ def load_vector(path: FilePath, matrix: PETSc.Mat) -> PETSc.Vec:
 
 
 def save_vector(path: FilePath, vector: PETSc.Vec) -> None:
-    """Write the vector through rank 0, in the format that the name's ending asks for."""
-    comm = vector.comm.tompi4py()
+    """Write the vector in the format that the name's ending asks for.
+
+    Rank 0 does the writing, and holds one other rank's values at a time.
+    """
+    comm = vector.comm.tompi4py().Dup()  # So that no message of the user's can be taken for ours.
+    try:
+        with failing_together(comm):
+            if comm.rank == 0:
+                _write_on_first_rank(path, vector, comm)
+            elif comm.recv(source=0):
+                comm.Send(vector.array_r, dest=0)
+    finally:
+        comm.Free()
+
+
+def _write_on_first_rank(path: FilePath, vector: PETSc.Vec, comm: MPI.Intracomm) -> None:
     counts = np.diff(vector.getOwnershipRanges())
-    with failing_together(comm):
+    waiting = collections.deque(range(1, comm.size))
+
+    def pieces() -> Iterator[np.ndarray]:
+        yield vector.array_r
+        while waiting:
+            piece = np.empty(counts[waiting[0]], PETSc.ScalarType)
+            comm.send(True, dest=waiting[0])
+            comm.Recv(piece, source=waiting.popleft())
+            yield piece
+
+    scalar = np.result_type(PETSc.ScalarType, np.float64)
+    try:
         write = vector_writer(path)
-        values = np.empty(0 if comm.rank else vector.size, PETSc.ScalarType)
-    comm.Gatherv(vector.array_r, None if comm.rank else (values, counts))
-    with failing_together(comm), naming_file(path):
-        if comm.rank == 0:
-            with replacing(path) as partial, open(partial, "wb") as file:
-                write(file, values.astype(np.result_type(values, np.float64)), counts.dtype)
+        with naming_file(path), replacing(path) as partial, open(partial, "wb") as file:
+            write(file, VectorStream(vector.size, scalar, np.dtype(PETSc.IntType), pieces()))
+    finally:
+        for rank in waiting:
+            comm.send(False, dest=rank)
 
 
 def _check_matrix(stored: Stored, block_size: int, ranks: int) -> None:

@@ -4,11 +4,8 @@ SciPy's reader is not used: it reads `1.5D-03` as 1.5 without complaint, refuses
 mark, and would put the whole matrix on every rank.
 """
 
-import codecs
 import contextlib
 import functools
-import gzip
-import io
 import re
 import warnings
 from collections.abc import Iterator
@@ -19,9 +16,9 @@ import numpy as np
 import scipy.sparse
 
 from petsctorch.io.stored import FilePath, Stored, require_within_limit
+from petsctorch.io.text import LONGEST_LINE, open_text, with_marked_exponents, with_plain_letters
 
 _CHUNK_CHARACTERS = 1 << 21
-_LONGEST_LINE = 1 << 16
 # Beyond what the entries need. This stops a small gzip file that unpacks without end.
 _SPARE_CHARACTERS = 1 << 23
 _CHARACTERS_PER_ENTRY = 256
@@ -34,10 +31,6 @@ _MIRROR: dict[str, Any] = {
     "skew-symmetric": np.negative,
     "hermitian": np.conjugate,
 }
-# Fortran writes D or Q for E, and may separate with commas. Old DOS tools end with Ctrl-Z.
-_PLAIN = str.maketrans("DdQq,\x1a\xa0", "eeee   ")
-# Fortran drops the letter before an exponent of three digits: 1.5-100.
-_BARE_EXPONENT = re.compile(r"(?<=[0-9.])(?=[-+][0-9]{3}(?![0-9.]))")
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class _Header:
 
 def open_matrix_market(path: FilePath, *, vector: bool) -> Stored:
     """Read the header of a plain or gzipped file. With `vector`, a single row is a column."""
-    with _text(path) as text:
+    with open_text(path) as text:
         header = _read_header(text)
     transpose = vector and header.shape[0] == 1
     return Stored(
@@ -67,21 +60,10 @@ def open_matrix_market(path: FilePath, *, vector: bool) -> Stored:
     )
 
 
-@contextlib.contextmanager
-def _text(path: FilePath) -> Iterator[TextIO]:
-    with open(path, "rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        start = stream.peek(2)[:2]
-        wide = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-        wide |= {b"%\0": "utf-16-le", b"\0%": "utf-16-be"}
-        # Comments may be in any encoding.
-        yield io.TextIOWrapper(stream, encoding=wide.get(start, "utf-8-sig"), errors="replace")
-
-
 def _read_header(text: TextIO) -> _Header:
     banner: list[str] = []
     characters = number = 0
-    while line := text.readline(_LONGEST_LINE):
+    while line := text.readline(LONGEST_LINE):
         number += 1
         characters += len(line)
         if characters > _SPARE_CHARACTERS:
@@ -131,7 +113,7 @@ def _header(banner: list[str], size_line: str, lines: int) -> _Header:
 
 def _read_rows(path: FilePath, transpose: bool, start: int, stop: int) -> scipy.sparse.csr_array:
     kept = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
-    with _text(path) as text:
+    with open_text(path) as text:
         header = _read_header(text)
         for rows, columns, values in _entries(text, header):
             if transpose:
@@ -178,14 +160,14 @@ def _entries(text: TextIO, header: _Header) -> Iterator[tuple[np.ndarray, ...]]:
 def _chunks(text: TextIO, header: _Header) -> Iterator[tuple[list[str], int]]:
     """Yield whole lines, with the number of the first."""
     first_line, characters = header.lines + 1, 0
-    while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(_LONGEST_LINE):
+    while chunk := text.read(_CHUNK_CHARACTERS) + text.readline(LONGEST_LINE):
         characters += len(chunk)
         if characters > _SPARE_CHARACTERS + _CHARACTERS_PER_ENTRY * header.entries:
             raise ValueError(f"it holds far more text than {header.entries:,} entries need")
         lines = chunk.split("\n")
-        if len(lines[-1]) >= _LONGEST_LINE:
+        if len(lines[-1]) >= LONGEST_LINE:
             number = first_line + len(lines) - 1
-            raise ValueError(f"line {number} is longer than {_LONGEST_LINE:,} characters")
+            raise ValueError(f"line {number} is longer than {LONGEST_LINE:,} characters")
         if _looks_cut(lines):
             raise ValueError(
                 f"the file is truncated: it stops within line {first_line + len(lines) - 1}, "
@@ -227,10 +209,10 @@ def _table(lines: list[str], width: int) -> np.ndarray:
 def _parse(lines: list[str], first_line: int, width: int) -> np.ndarray:
     with contextlib.suppress(ValueError):
         return _table(lines, width)
-    text = "\n".join(lines).translate(_PLAIN)
+    text = with_plain_letters("\n".join(lines))
     with contextlib.suppress(ValueError):
         return _table(text.split("\n"), width)
-    plain = _BARE_EXPONENT.sub("e", text).split("\n")
+    plain = with_marked_exponents(text).split("\n")
     with contextlib.suppress(ValueError):
         return _table(plain, width)
 
@@ -251,7 +233,9 @@ def _parse(lines: list[str], first_line: int, width: int) -> np.ndarray:
 
 
 def _line_of(lines: list[str], first_line: int, entry: int) -> int:
-    filled = [n for n, line in enumerate(lines) if line.translate(_PLAIN).partition("%")[0].strip()]
+    filled = [
+        n for n, line in enumerate(lines) if with_plain_letters(line).partition("%")[0].strip()
+    ]
     return first_line + filled[entry]
 
 
@@ -264,6 +248,9 @@ def _check_numbers(table: np.ndarray, header: _Header, lines: list[str], first_l
         faults[f"lies outside the {rows:,} × {columns:,} matrix"] = (indices < 0) | (
             indices > [float(rows), float(columns)]
         )
+        if header.symmetry == "skew-symmetric":
+            on_diagonal = indices[:, :1] == indices[:, 1:]
+            faults["cannot be in a skew-symmetric matrix"] = on_diagonal & (table[:, 2:] != 0)
     for cause, faulty in faults.items():
         if faulty.any():
             number = _line_of(lines, first_line, int(faulty.any(axis=1).argmax()))

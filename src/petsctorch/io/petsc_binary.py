@@ -15,9 +15,9 @@ from typing import BinaryIO
 import numpy as np
 import scipy.sparse
 
-from petsctorch.io.stored import FilePath, Stored, as_column
+from petsctorch.io.stored import FilePath, Stored, VectorStream, as_column
 
-_MATRIX, _VECTOR = 1211216, 1211214
+_MATRIX, _VECTOR, _INDEX_SET = 1211216, 1211214, 1211218
 # PETSc numbers all its kinds of stored object in this range.
 _CLASS_IDS = range(1211211, 1211231)
 _DENSE = -1
@@ -58,10 +58,11 @@ def open_petsc_binary(path: FilePath, *, vector: bool) -> Stored:
     raise ValueError(f"this PETSc binary file holds no {'vector' if vector else 'matrix'}")
 
 
-def write_vector(file: BinaryIO, values: np.ndarray, index: np.dtype) -> None:
-    """Write a vector as `VecView` does in a build with this index type."""
-    file.write(np.array([_VECTOR, len(values)], index.newbyteorder(">")).tobytes())
-    file.write(values.astype(values.dtype.newbyteorder(">")).data)
+def write_vector(file: BinaryIO, vector: VectorStream) -> None:
+    """Write a vector as `VecView` does."""
+    file.write(np.array([_VECTOR, vector.size], vector.index.newbyteorder(">")).tobytes())
+    for piece in vector.pieces:
+        file.write(piece.astype(vector.scalar.newbyteorder(">")).data)
 
 
 def _block_size(path: FilePath) -> int:
@@ -91,8 +92,11 @@ def _records(file: BinaryIO) -> Iterator[_Record]:
             columns, entries = map(int, _read(file, offset + 2 * index.itemsize, index, 2))
         elif kind == _VECTOR:
             columns, entries = 1, _DENSE
+        elif kind == _INDEX_SET and rows >= 0:
+            offset += (2 + rows) * index.itemsize
+            continue
         else:
-            return
+            raise ValueError(f"it holds an object of class {kind}, which cannot be read or skipped")
         if min(rows, columns, entries - _DENSE) < 0:
             raise ValueError(f"the header is damaged: {rows} × {columns} with {entries} entries")
         body = offset + (4 if kind == _MATRIX else 2) * index.itemsize
@@ -111,7 +115,7 @@ def _scalar_type(file: BinaryIO, size: int, index: np.dtype, values: int, count:
     if needed > size:
         raise ValueError(
             f"the file is truncated: its header announces {count:,} values, which need "
-            f"{needed:,} bytes in double precision, but it has {size:,}"
+            f"{needed:,} bytes, but it has {size:,} (single precision is not read)"
         )
     for scalar in (np.dtype(">f8"), np.dtype(">c16")):
         end = values + scalar.itemsize * count

@@ -1,18 +1,18 @@
-"""What every reader of a matrix or vector file offers, and how it names a fault."""
+"""What the readers and writers of matrix and vector files share, and how they name a fault."""
 
 import contextlib
 import gzip
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
 
 # For the formats that every rank must read from end to end.
-ENTRY_LIMIT = 100_000_000
+_ENTRY_LIMIT = 100_000_000
 
 FilePath = str | os.PathLike[str]
 
@@ -31,11 +31,21 @@ class Stored:
     symmetric: bool = False
 
 
+@dataclass(frozen=True)
+class VectorStream:
+    """A vector to write, in consecutive pieces, with the types that the file is to have."""
+
+    size: int
+    scalar: np.dtype
+    index: np.dtype
+    pieces: Iterable[np.ndarray]
+
+
 def require_within_limit(entries: int, kind: str) -> None:
     """Refuse a file that is too large for a format that cannot be read in parts."""
-    if entries > ENTRY_LIMIT:
+    if entries > _ENTRY_LIMIT:
         raise ValueError(
-            f"{entries:,} entries are too many: the limit for {kind} is {ENTRY_LIMIT:,}; "
+            f"{entries:,} entries are too many: the limit for {kind} is {_ENTRY_LIMIT:,}; "
             "PETSc binary files may be larger"
         )
 

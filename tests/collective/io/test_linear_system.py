@@ -133,3 +133,16 @@ def test_a_missing_file_or_folder_fails_on_every_rank(comm, shared_path, identit
         load_matrix(shared_path / "absent.mtx", comm)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         save_vector(shared_path / "absent" / "x.npy", identity.createVecLeft())
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.bin"])
+def test_no_rank_holds_the_whole_solution_to_save_it(comm, shared_path, name):
+    share = 100_000
+    vector = PETSc.Vec().createMPI((share, None), comm=comm)
+    vector.set(1.0)
+    tracemalloc.start()
+    save_vector(shared_path / name, vector)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2.5 * vector.array_r.nbytes
+    assert (shared_path / name).stat().st_size > comm.size * vector.array_r.nbytes

@@ -1,8 +1,10 @@
 """The readers against SciPy, on clean, re-saved and damaged files."""
 
+import bz2
 import gzip
 import io
 import re
+import tarfile
 import zipfile
 
 import numpy as np
@@ -11,10 +13,11 @@ import scipy.io
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
+from support.damage import damaged, memory_capped
 
 from petsctorch.io import matrix_market
 from petsctorch.io.formats import open_stored, vector_writer
-from petsctorch.io.stored import naming_file
+from petsctorch.io.stored import VectorStream, naming_file
 
 CLEAN = """%%MatrixMarket matrix coordinate real general
 % a comment
@@ -55,6 +58,7 @@ def written_by(save, *arguments, **options):
 RESAVED = {
     "clean": CLEAN,
     "gzipped": gzip.compress(CLEAN.encode()),
+    "gzipped in parts": gzip.compress(CLEAN[:60].encode()) + gzip.compress(CLEAN[60:].encode()),
     "windows": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
     "windows, gzipped": gzip.compress(b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode()),
     "powershell": CLEAN.encode("utf-16"),
@@ -112,7 +116,8 @@ def test_npz_in_every_layout(tmp_path, layout):
 def test_petsc_files_from_any_build(tmp_path, index, scalar):
     a = MEANT * (1 + 2j if scalar == ">c16" else 1)
     vector = np.array([1211214, 3], index).tobytes() + a[2].astype(scalar).tobytes()
-    path = saved(tmp_path, petsc_bytes(a, index, scalar) + vector)
+    index_set = np.array([1211218, 2, 0, 1], index).tobytes()
+    path = saved(tmp_path, index_set + petsc_bytes(a, index, scalar) + vector)
     np.testing.assert_array_equal(read(path, parts=4), a)
     np.testing.assert_array_equal(read(path, vector=True, parts=2)[:, 0], a[2])
 
@@ -131,7 +136,8 @@ def test_a_vector_may_be_a_row_or_a_column(tmp_path, shape):
 @pytest.mark.parametrize("factor", [1, 1j])
 def test_written_vectors_read_back_exactly(tmp_path, ending, factor):
     x = factor * np.random.default_rng(0).normal(size=7)
-    path = saved(tmp_path, written_by(vector_writer(f"x{ending}"), x, np.dtype("i4")))
+    stream = VectorStream(7, x.dtype, np.dtype("i4"), np.split(x, [3, 3]))
+    path = saved(tmp_path, written_by(vector_writer(f"x{ending}"), stream))
     np.testing.assert_array_equal(read(path, vector=True)[:, 0], x)
 
 
@@ -151,17 +157,57 @@ def test_a_file_cut_at_any_byte_is_refused(tmp_path, content):
             read(saved(tmp_path, content[:length]))
 
 
-@pytest.mark.parametrize("content", WHOLE.values(), ids=WHOLE)
-def test_an_altered_byte_gives_a_matrix_or_one_line(tmp_path, content):
-    for position in range(len(content)):
-        altered = bytearray(content)
-        altered[position] ^= 0x55
-        path = saved(tmp_path, bytes(altered))
-        try:
-            with naming_file(path):
-                open_stored(path).read_rows(0, 3)
-        except (ValueError, OSError) as error:
-            assert str(error).startswith(f"{path}: ") and "\n" not in str(error)
+def zipped(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def read_or_refuse(folder, content):
+    """Return the matrix, or None after an error of one line that names the file."""
+    path = saved(folder, content)
+    try:
+        with memory_capped(), naming_file(path):
+            stored = open_stored(path)
+            # As the loader does, which has its own tests of other shapes.
+            if not 0 < stored.shape[0] == stored.shape[1] <= stored.entries:
+                return None
+            return stored.read_rows(0, stored.shape[0]).toarray()
+    except (ValueError, OSError) as error:
+        assert str(error).startswith(f"{path}: ") and "\n" not in str(error)
+        return None
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_an_altered_file_gives_a_matrix_or_one_line(tmp_path, kind):
+    found = [read_or_refuse(tmp_path, content) for content in damaged(WHOLE[kind], 400)]
+    matrices = [matrix for matrix in found if matrix is not None]
+    assert len(matrices) < 200
+    if kind in ("gzip", "npz"):  # The others have no checksum.
+        assert all(np.array_equal(matrix, MEANT) for matrix in matrices)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
+def test_wrong_arrays_in_a_sound_archive_give_a_matrix_or_one_line(tmp_path, layout):
+    content = written_by(scipy.sparse.save_npz, scipy.sparse.csr_array(MEANT).asformat(layout))
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for name, member in members.items():
+        # Most of a member is its header, so the values get their own share of the damage.
+        values = [member[:128] + altered for altered in damaged(member[128:], 15)]
+        for altered in [*damaged(member, 15), *values]:
+            matrix = read_or_refuse(tmp_path, zipped(members | {name: altered}))
+            assert matrix is None or matrix.shape == (3, 3)
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">f4", "<f2", ">i2", "?"])
+def test_numpy_files_in_any_type_and_order(tmp_path, dtype):
+    a = np.asfortranarray([[1, 1], [0, 1]], dtype)
+    arrays = {"data": a[a != 0], "indices": np.array([0, 1, 1], ">i8"), "indptr": [0, 2, 3]}
+    for content in written_by(np.save, a) + written_by(np.save, a[0]), npz_with(**arrays):
+        np.testing.assert_array_equal(read(saved(tmp_path, content), parts=2), a)
 
 
 def npz_with(**changes):
@@ -171,10 +217,8 @@ def npz_with(**changes):
 
 def npz_announcing(shape):
     header = {"descr": "<f8", "fortran_order": False, "shape": shape}
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("data.npy", written_by(np.lib.format.write_array_header_1_0, header))
-    return file.getvalue()
+    data = written_by(np.lib.format.write_array_header_1_0, header)
+    return zipped({"data.npy": data, "format.npy": written_by(np.save, b"csr")})
 
 
 REFUSED = {
@@ -201,10 +245,21 @@ REFUSED = {
     r"damaged \(.*ind": npz_with(indices=[0, 7]),
     r"not a matrix from scipy": written_by(np.savez, a=MEANT),
     r"truncated: an array of shape \(1000000000000,\)": npz_announcing((10**12,)),
+    r"indptr decreases": npz_with(indptr=[0, 10**8, 0]),
+    r"indices holds float64": npz_with(indices=[0.5, 1]),
+    r"far outside": npz_with(format="dia", data=[[1.0, 1]], offsets=[2**40]),
+    r"more than an array of shape \(2, 2\)": WHOLE["npy"].replace(b"(3, 3)", b"(2, 2)"),
+    r"within an array's header": b"\x93NUMPY\2\0\xff\xff\xff\xff",
+    r"line 4.* skew-symmetric": CLEAN.replace("general", "skew-symmetric"),
+    r"zip archive of \['a.mtx'\]": zipped({"a.mtx": CLEAN}),
+    r"tar archive": gzip.compress(tarfile.TarInfo("a/a.mtx").tobuf() + CLEAN.encode()),
+    r"bzip2": bz2.compress(CLEAN.encode()),
+    r"MATLAB file": written_by(scipy.io.savemat, {"a": MEANT}),
+    r"object of class 1211221": np.array([1211221, 0], ">i4").tobytes() + WHOLE["petsc"],
 }
 
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_bad_file_is_named_with_its_cause(tmp_path, cause):
-    with pytest.raises(ValueError, match=f"system: .*{cause}"):
+    with memory_capped(), pytest.raises(ValueError, match=f"system: .*{cause}"):
         read(saved(tmp_path, REFUSED[cause]))
