@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 START = (1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0057)
 DURATION = 321.8122
 
@@ -21,3 +23,7 @@ def rates(y: Sequence[Any]) -> list[Any]:
         binding - 1.81 * y7,
         -binding + 1.81 * y7,
     ]
+
+
+def rhs(y: torch.Tensor) -> torch.Tensor:
+    return torch.stack(rates(y.unbind(-1)), dim=-1)

@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,12 +35,20 @@ def leave_job() -> None:
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
 
 
+def mpiexec(ranks: int) -> list[str]:
+    """Return the words that start a command on `ranks` ranks."""
+    if not shutil.which("mpiexec"):
+        raise NotImplementedError("it needs petsctorch[petsc], and an mpiexec on the PATH")
+    return ["mpiexec", "-n", str(ranks)]
+
+
 def in_new_process(module: str, function: str, *, ranks: int = 0, **arguments: Any) -> Any:
     """Return `module.function(**arguments)` from a new process, or from rank 0 of `ranks`.
 
-    Arguments and result travel as JSON, dataclasses as dictionaries.
+    Arguments and result travel as JSON, dataclasses as dictionaries. Raises NotImplementedError if
+    this installation cannot run it.
     """
-    launcher = ["mpiexec", "-n", str(ranks)] if ranks else []
+    launcher = mpiexec(ranks) if ranks else []
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         task = json.dumps([module, function, arguments, str(result)])
@@ -52,18 +61,25 @@ def in_new_process(module: str, function: str, *, ranks: int = 0, **arguments: A
         )
         if finished.returncode:
             raise ChildProcessError(f"{module}.{function} ended with code {finished.returncode}")
-        return json.loads(result.read_text())
+        refusal, value = json.loads(result.read_text())
+    if refusal:
+        raise NotImplementedError(refusal)
+    return value
 
 
 def _serve(module: str, function: str, arguments: dict[str, Any], result: str) -> None:
-    with naming_missing_extra():
-        if launcher_rank() is not None:
-            from petsctorch.runtime.together import abort_on_uncaught_exception
+    refusal = value = None
+    try:
+        with naming_missing_extra():
+            if launcher_rank() is not None:
+                from petsctorch.runtime.together import abort_on_uncaught_exception
 
-            abort_on_uncaught_exception()
-        value = getattr(importlib.import_module(module), function)(**arguments)
+                abort_on_uncaught_exception()
+            value = getattr(importlib.import_module(module), function)(**arguments)
+    except (ModuleNotFoundError, NotImplementedError) as error:
+        refusal = str(error)
     if not launcher_rank():
-        Path(result).write_text(json.dumps(value, default=dataclasses.asdict))
+        Path(result).write_text(json.dumps([refusal, value], default=dataclasses.asdict))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 import torch
 
 from petsctorch import kernels
+from petsctorch.bench._peak import peak_growth
 from petsctorch.bench._table import Table
-from petsctorch.memory.probes import malloc_trim, peak_rss, rss
 
 _MIB = 1 << 20
 
@@ -31,15 +30,6 @@ def run(quick: bool) -> list[Table]:
             [over_budget(1 if quick else 64)],
         ),
     ]
-
-
-def peak_growth(call: Callable[[], object]) -> int:
-    """Return by how many bytes resident memory rises during a call. Needs Linux."""
-    malloc_trim()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = rss()
-    call()
-    return peak_rss() - before
 
 
 def _calls(mebibytes: int) -> Any:

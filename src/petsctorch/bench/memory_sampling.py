@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from petsctorch.bench._launch import mpiexec
 from petsctorch.bench._table import Table
 
 # Long calls that hold the GIL, short ones that allocate, and plain Python, while memory grows.
@@ -46,7 +47,7 @@ def _seconds(command: list[str], folder: Path) -> tuple[float, float]:
 
 def run(quick: bool) -> list[Table]:
     script, rounds = (["job.py", "16", "2"], 1) if quick else (["job.py", "64", "100"], 8)
-    python = ["mpiexec", "-n", "2", sys.executable]
+    python = [*mpiexec(2), sys.executable]
     watched = [*python, "-m", "petsctorch", "memory", "--json", "report.json", *script]
     plain, sampled, shares = [], [], []
     with tempfile.TemporaryDirectory() as name:

@@ -14,10 +14,6 @@ from petsctorch.bench._timing import time_in_turn
 _ATOL_PER_RTOL = 1e-3
 
 
-def _rhs(y: torch.Tensor) -> torch.Tensor:
-    return torch.stack(_hires.rates(y.unbind(-1)), dim=-1)
-
-
 def _scipy(starts: np.ndarray, method: str, rtol: float) -> np.ndarray:
     def rhs(_: float, y: np.ndarray) -> list[float]:
         return _hires.rates(y.tolist())  # Python's floats are faster than NumPy's scalars.
@@ -31,7 +27,7 @@ def _scipy(starts: np.ndarray, method: str, rtol: float) -> np.ndarray:
 def _ours(starts: np.ndarray, rtol: float, **options: Any) -> np.ndarray:
     atol = rtol * _ATOL_PER_RTOL
     return pt.integrate_cells(
-        _rhs, starts, _hires.DURATION, rtol=rtol, atol=atol, **options
+        _hires.rhs, starts, _hires.DURATION, rtol=rtol, atol=atol, **options
     ).numpy()
 
 

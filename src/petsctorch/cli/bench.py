@@ -2,8 +2,8 @@
 
 import argparse
 import ast
-import dataclasses
 import json
+import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -62,11 +62,16 @@ def main(argv: list[str]) -> int:
     results = {}
     for name in [arguments.name] if arguments.name else summaries:
         module = f"petsctorch.bench.{name.replace('-', '_')}"
-        tables = [Table(**table) for table in in_new_process(module, "run", quick=arguments.quick)]
-        results[name] = [dataclasses.asdict(table) for table in tables]
+        try:
+            results[name] = in_new_process(module, "run", quick=arguments.quick)
+        except NotImplementedError as refusal:
+            print(f"petsctorch bench: {name} cannot run here: {refusal}", file=sys.stderr)
+            if arguments.name:
+                return 1
+            continue
         if not arguments.json:
-            for table in tables:
-                _print(table)
+            for table in results[name]:
+                _print(Table(**table))
     if arguments.json:
         print(json.dumps({"version": 1, "quick": arguments.quick, "benchmarks": results}, indent=1))
     return 0
