@@ -15,10 +15,12 @@ from petsctorch.runtime import libpetsc
 # Their numbers in PETSc's MatOperation, and its code for an error in a library that it called.
 _CREATE_SUBMATRICES, _INCREASE_OVERLAP = 40, 41
 _ERROR_IN_LIBRARY = 76
+# Releases renumber the operations. On an unknown one, PETSc refuses asm, and nothing crashes.
+_NUMBERS_ARE_KNOWN = (3, 24) <= PETSc.Sys.getVersion()[:2] <= (3, 26)
 
 
 def offer_subdomains(mat: PETSc.Mat) -> None:
-    for operation, callback in _CALLBACKS.items():
+    for operation, callback in _CALLBACKS.items() if _NUMBERS_ARE_KNOWN else ():
         libpetsc.call("MatSetOperation", mat, operation, callback)
 
 
