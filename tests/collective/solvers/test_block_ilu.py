@@ -7,6 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from petsc4py import PETSc
+from support.block_pcs import view_of
+from support.build import IS_COMPLEX, SINGLE, WIDE
 from support.matrices import block_sparse, distributed, gathered, scattered
 
 import petsctorch as pt
@@ -47,16 +49,6 @@ def assert_same(pc, other, rtol=1e-12):
     for transpose in (False, True):
         expected = applied(other, transpose)
         assert np.linalg.norm(applied(pc, transpose) - expected) <= rtol * np.linalg.norm(expected)
-
-
-def viewed(pc, folder):
-    viewer = PETSc.Viewer().createASCII(str(folder / "view.txt"))
-    pc.view(viewer)
-    viewer.destroy()
-    pc.comm.barrier()
-    text = (folder / "view.txt").read_text()
-    pc.comm.barrier()
-    return text
 
 
 def star_matrix(side, size, coupling, seed=0):
@@ -103,7 +95,7 @@ def test_couplings_keep_no_zeros(shared_path, backend, kind, coupling, stored):
     dense = star_matrix(6, 3, coupling)
     pc = block_ilu(distributed(dense, 3, kind), backend)
     assert_same(pc, petsc_ilu(distributed(dense, 3, "baij")))
-    assert f"couplings stored as {stored}" in viewed(pc, shared_path)
+    assert f"couplings stored as {stored}" in view_of(pc, shared_path)
 
 
 @pytest.mark.parametrize("coupling", [np.eye(5), np.eye(5) + 0.1])
@@ -158,7 +150,7 @@ def test_colours_give_the_ilu_of_the_red_black_matrix(shared_path, comm, backend
     pc = block_ilu(mat, backend, ordering="colours")
     product = (diagonal + lower) @ np.linalg.solve(diagonal, diagonal + upper)
     np.testing.assert_allclose(product @ applied(pc), x, atol=1e-12)
-    assert "in 2 colours" in viewed(pc, shared_path)
+    assert "in 2 colours" in view_of(pc, shared_path)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -213,6 +205,7 @@ def test_the_star_kernels_agree_with_the_general_ones(
     assert_same(pc, block_ilu(mat.to_aij(), **settings))
 
 
+@pytest.mark.skipif(IS_COMPLEX, reason="complex numbers take the plain torch path")
 def test_a_large_star_stencil_takes_no_indices(capfd, comm):
     grid = pt.Grid((64, 64 * comm.size), periodic=True, proc_sizes=(1, comm.size))
     centre = np.broadcast_to([[5.0, 1], [0, 6]], (64, 64, 2, 2))
@@ -275,7 +268,7 @@ def test_narrow_storage_is_smaller_and_spares_hard_blocks(shared_path, backend):
     mat = distributed(dense, 3)
     narrow = block_ilu(mat, backend, precision="adaptive")
     assert_same(narrow, block_ilu(mat, backend), 1e-6)
-    assert all(name in viewed(narrow, shared_path) for name in ("in float32", "in float64"))
+    assert all(f"in {name}" in view_of(narrow, shared_path) for name in (SINGLE, WIDE))
 
 
 def test_adaptive_stays_wide_where_errors_grow_along_the_sweep(comm):

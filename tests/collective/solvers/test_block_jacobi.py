@@ -4,6 +4,7 @@ import scipy.linalg
 import torch
 from petsc4py import PETSc
 from support.block_pcs import applied, set_up, view_of
+from support.build import IS_COMPLEX, WIDE
 from support.matrices import block_sparse, distributed
 
 import petsctorch as pt
@@ -138,8 +139,12 @@ def test_adaptive_shrinks_and_stays_accurate_on_hard_blocks(shared_path):
     x = random.standard_normal(720)
     errors = (applied(adaptive, dense @ x) - x).reshape(-1, 5)
     assert np.abs(errors).max() < 1e-2
-    assert "128 in 16-bit, 16 in float64" in view_of(adaptive, shared_path)
-    assert adaptive.getPythonContext().nbytes < 0.5 * full.getPythonContext().nbytes
+    # Complex numbers have no 16-bit format.
+    narrowest, share = ("complex64", 0.6) if IS_COMPLEX else ("16-bit", 0.5)
+    view = view_of(adaptive, shared_path)
+    assert f"128 in {narrowest}" in view
+    assert f"16 in {WIDE}" in view
+    assert adaptive.getPythonContext().nbytes < share * full.getPythonContext().nbytes
 
 
 @pytest.mark.parametrize("size", ["matrix", 1])

@@ -94,7 +94,7 @@ def test_a_method_that_tests_no_residual_must_still_solve():
     with pytest.raises(pt.NotConvergedError, match="forward"):
         pt.solve_stencil(grid, laplacian, rhs, options="-ksp_type preonly -pc_type jacobi")
     x = pt.solve_stencil(grid, laplacian, rhs, options="-ksp_type preonly -pc_type redundant")
-    i = torch.arange(1, 31, dtype=SCALAR)[grid.slices]
+    i = torch.arange(1, 31).to(SCALAR)[grid.slices]
     torch.testing.assert_close(x, i * (31 - i) / 2)
 
 

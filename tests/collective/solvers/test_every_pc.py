@@ -224,9 +224,10 @@ def test_it_works_inside_newton_and_time_stepping(name):
         mat.copy(preconditioner, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)
         preconditioner.setDiagonal(2 * u + shift, addv=True)
 
-    PETSc.Options().insertString(ours(name) + "-ts_type beuler -ts_time_step 1e3 -ts_max_steps 4")
+    PETSc.Options().insertString(ours(name) + "-ts_type beuler -ts_max_steps 4")
     ts = PETSc.TS().create()
     ts.setDM(dmda)
+    ts.setTimeStep(1e3)
     ts.setIFunction(residual)
     ts.setIJacobian(update, jacobian)
     ts.setFromOptions()

@@ -79,7 +79,8 @@ def solve(mat, options, da=None):
     ksp = PETSc.KSP().create(mat.comm)
     if da:
         ksp.setDM(da)
-        ksp.setDMActive(PETSc.KSP.DMActive.ALL, False)
+        what = [PETSc.KSP.DMActive.ALL] if PETSc.Sys.getVersion() >= (3, 25) else []
+        ksp.setDMActive(*what, False)
     ksp.setOperators(mat)
     ksp.setFromOptions()
     x, b = mat.createVecs()

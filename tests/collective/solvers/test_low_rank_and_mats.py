@@ -4,9 +4,11 @@ import scipy.linalg
 import torch
 from petsc4py import PETSc
 from support.block_pcs import applied, set_up, view_of
+from support.build import SINGLE
 from support.matrices import distributed, gathered, scattered, uneven_counts
 
 import petsctorch as pt
+from petsctorch.bridge.scalars import SCALAR
 
 COUNT, SIZE = 6, 24
 RANDOM = np.random.default_rng(0)
@@ -20,7 +22,7 @@ DENSE = scipy.linalg.block_diag(*BLOCKS)
 
 def own(comm, array):
     edges = np.cumsum([0, *uneven_counts(COUNT, comm.size, empty_rank=True)])
-    return torch.from_numpy(array[edges[comm.rank] : edges[comm.rank + 1]])
+    return torch.from_numpy(array[edges[comm.rank] : edges[comm.rank + 1]].astype(PETSc.ScalarType))
 
 
 def operator_of_kind(comm, kind):
@@ -42,7 +44,8 @@ def test_is_exact_on_a_diagonal_plus_low_rank(kind, options, shared_path):
     pc = set_up(distributed(coupled, SIZE, kind), name="LowRank", **options)
     assert_inverts(pc, DENSE)
     assert "ranks 3 to 3" in view_of(pc, shared_path)
-    assert pc.getPythonContext().nbytes <= 0.4 * pc.getOperators()[0].getLocalSize()[0] * SIZE * 8
+    dense_bytes = pc.getOperators()[0].getLocalSize()[0] * SIZE * PETSc.ScalarType().itemsize
+    assert pc.getPythonContext().nbytes <= 0.4 * dense_bytes
 
 
 def test_cg_needs_fewer_iterations_as_the_tolerance_falls():
@@ -96,7 +99,7 @@ def test_supplied_factors_are_shared_or_narrowed(comm, shared_path):
     assert_inverts(shared, DENSE)
     assert_inverts(narrow, DENSE, atol=1e-3)
     assert shared.getPythonContext().nbytes == 0
-    assert "6 in float32" in view_of(narrow, shared_path)
+    assert f"6 in {SINGLE}" in view_of(narrow, shared_path)
     operator.update(own(comm, U), own(comm, 2 * S), own(comm, V), diagonal=own(comm, 2 * D))
     mat.assemble()
     assert_inverts(shared, 2 * DENSE)
@@ -104,6 +107,6 @@ def test_supplied_factors_are_shared_or_narrowed(comm, shared_path):
 
 
 def test_a_wrong_dtype_on_one_rank_is_refused_on_all(comm):
-    blocks = torch.eye(2, dtype=torch.float64 if comm.rank else torch.float32)
+    blocks = torch.eye(2, dtype=SCALAR if comm.rank else torch.float32)
     with pytest.raises(TypeError, match="float32"):
         pt.as_mat(pt.kernels.BlockDiagonal(blocks, factor=None))

@@ -1,0 +1,15 @@
+"""What kind of PETSc is installed, found without starting it, so that both tiers can ask."""
+
+from pathlib import Path
+
+import petsc4py
+import pytest
+
+_CONFIG = petsc4py.get_config()
+_HEADER = Path(_CONFIG["PETSC_DIR"], _CONFIG["PETSC_ARCH"], "include", "petscconf.h")
+
+IS_COMPLEX = "#define PETSC_USE_COMPLEX" in _HEADER.read_text()
+# How -ksp_view names full and narrow storage.
+WIDE, SINGLE = ("complex128", "complex64") if IS_COMPLEX else ("float64", "float32")
+
+needs_real_petsc = pytest.mark.skipif(IS_COMPLEX, reason="refused on a complex PETSc")
