@@ -13,7 +13,7 @@ from mpi4py import MPI
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.io.checkpoint_header import Header, StoredField, write_header
-from petsctorch.io.hdf5 import StrPath, read_part, reading_hdf5, write_hdf5
+from petsctorch.io.hdf5 import StrPath, holds_values, read_part, reading_hdf5, write_hdf5
 from petsctorch.io.parts import Part
 from petsctorch.io.xdmf import describe_in_xdmf
 from petsctorch.runtime.atomic import replacing, require_writable
@@ -101,11 +101,7 @@ def load_checkpoint(
     require_same(comm, "load_checkpoint", path=os.fspath(path), fields=fields and list(fields))
     header = read_header(path, comm)
     if fields is None:
-        grid = Grid(header.sizes, periodic=header.periodic, comm=comm)
-        fields = {
-            name: grid.field(len(f.components), f.ghost, stencil=f.stencil, dtype=f.dtype)
-            for name, f in header.fields.items()
-        }
+        fields = _new_fields(path, header, comm)
     with failing_together(comm):
         _require_fit(path, header, fields)
         on_host = {name: field.to_host() for name, field in fields.items()}
@@ -140,14 +136,24 @@ def read_header(path: StrPath, comm: MPI.Intracomm) -> Header:
         for name, field in header.fields.items():
             for dataset in (file[name] for name in field.datasets(name)):
                 if not (
-                    isinstance(dataset, h5py.Dataset)
-                    and dataset.shape == tuple(header.sizes[::-1])
+                    holds_values(dataset, tuple(header.sizes[::-1]))
                     and dataset.dtype.name == field.dtype
-                    and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
-                    and not (dataset.external or dataset.is_virtual)
+                    and isinstance(dataset.attrs.get("checksum"), np.integer)
                 ):
                     raise ValueError(f"{path} is damaged: {dataset.name} does not match its header")
     return header
+
+
+def _new_fields(path: StrPath, header: Header, comm: MPI.Intracomm) -> dict[str, Field]:
+    try:
+        grid = Grid(header.sizes, periodic=header.periodic, comm=comm)
+        return {
+            name: grid.field(len(f.components), f.ghost, stencil=f.stencil, dtype=f.dtype)
+            for name, f in header.fields.items()
+        }
+    except ValueError as error:
+        error.args = (f"cannot make the fields of {path}: {error}",)
+        raise
 
 
 def _common_grid(fields: Mapping[str, Field]) -> Grid:

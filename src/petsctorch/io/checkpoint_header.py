@@ -9,11 +9,13 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
-from petsctorch.runtime.partition import grid_sizes, whole_number
+from petsctorch.runtime.partition import grid_sizes, periodic_axes, whole_number
 
 _FORMAT = b"petsctorch checkpoint"
 _VERSION = 1
 _MOST_BYTES = 1 << 20
+# Wider ghosts than this, and than the grid, are taken for a false claim on memory.
+_ANY_GRIDS_GHOST = 64
 
 
 @dataclass
@@ -43,22 +45,28 @@ class Header:
 
     def __post_init__(self) -> None:
         dim = len(grid_sizes(self.sizes))
-        for name in ("periodic", "origin", "spacing"):
+        periodic_axes(self.periodic, dim)
+        for name in ("origin", "spacing"):
             values = getattr(self, name)
             if len(values) != dim or not all(map(math.isfinite, values)):
                 raise ValueError(f"{name} must have {dim} finite entries, not {values}")
         if self.time is not None and not math.isfinite(self.time):
             raise ValueError(f"time must be finite, not {self.time}")
+        if not isinstance(self.metadata, dict):
+            raise TypeError(f"metadata must be a dictionary, not {self.metadata!r:.40}")
         if not self.fields:
             raise ValueError("a checkpoint needs at least one field")
         for name, field in self.fields.items():
+            if not (isinstance(field.components, list) and field.components):
+                raise ValueError(f"field {name!r} has the components {field.components!r:.40}")
             for text in (name, *field.components):
                 _require_plain_name(text)
             if len(set(field.components)) != len(field.components):
                 raise ValueError(f"the components of {name!r} repeat a name: {field.components}")
             if np.dtype(field.dtype).kind not in "biufc":
                 raise ValueError(f"field {name!r} holds {field.dtype}, which is not a number")
-            whole_number("ghost", field.ghost, 0)
+            if whole_number("ghost", field.ghost, 0) > max(*self.sizes, _ANY_GRIDS_GHOST):
+                raise ValueError(f"ghost width {field.ghost} is too wide for sizes {self.sizes}")
 
     def encoded(self) -> bytes:
         try:
@@ -71,7 +79,10 @@ class Header:
 
     @classmethod
     def read(cls, file: h5py.File) -> Self:
-        if not np.array_equal(file.attrs.get("format"), _FORMAT):
+        # A tool that copies a file may store its text as another kind of string.
+        if not any(
+            np.array_equal(file.attrs.get("format"), f) for f in (_FORMAT, _FORMAT.decode())
+        ):
             raise ValueError(f"{file.filename} is an HDF5 file, but not a petsctorch checkpoint")
         if not np.array_equal(version := file.attrs.get("version"), _VERSION):
             raise ValueError(
@@ -82,7 +93,7 @@ class Header:
             found = json.loads(file.attrs["header"])
             fields = {name: StoredField(**field) for name, field in found.pop("fields").items()}
             return cls(**found, fields=fields)
-        except (AttributeError, TypeError, ValueError) as error:
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
             raise ValueError(f"{file.filename} has a damaged header: {error}") from None
 
 

@@ -21,6 +21,9 @@ from petsctorch.runtime.together import failing_together
 
 StrPath = str | os.PathLike[str]
 
+# The 1.8 format is the oldest with checksums on its metadata.
+CHECKSUMMED = ("v108", "v108")
+
 
 def write_hdf5(
     path: StrPath,
@@ -84,8 +87,7 @@ def _lay_out(
         raise OSError(f"cannot write {partial}: HDF5 needs a regular file, not a device or pipe")
     offsets = {}
     with _ForgivingFile(partial, "x+") as raw:
-        # The 1.8 format is the oldest with checksums on its metadata.
-        with h5py.File(raw, "w", libver=("v108", "v108")) as file:
+        with h5py.File(raw, "w", libver=CHECKSUMMED) as file:
             for name, part in parts.items():
                 creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
                 creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -113,6 +115,31 @@ def _fill(partial: Path, parts: Mapping[str, Part], offsets: dict[str, int]) -> 
         os.fsync(descriptor)
 
 
+def open_hdf5(path: StrPath) -> h5py.File:
+    """Open a file to read it. Not collective."""
+    try:
+        # Many parallel file systems have no locks, and writers only ever replace the file.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+        # The program has it open too, and HDF5 insists on the same setting for both.
+        return h5py.File(path, "r")
+
+
+def holds_values(dataset: Any, shape: tuple[int, ...]) -> bool:
+    """Say whether this is a dataset of that shape whose values are all there, in its own file.
+
+    A chunked one can claim any shape, and gives zeros for what was never written.
+    """
+    return (
+        isinstance(dataset, h5py.Dataset)
+        and dataset.shape == shape
+        and dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
+        and not (dataset.external or dataset.is_virtual)
+    )
+
+
 @contextlib.contextmanager
 def reading_hdf5(path: StrPath, comm: MPI.Intracomm) -> Iterator[h5py.File]:
     """Open a file on every rank, for a body that makes no collective call. Collective.
@@ -124,8 +151,7 @@ def reading_hdf5(path: StrPath, comm: MPI.Intracomm) -> Iterator[h5py.File]:
             kind = "not a regular file" if os.path.exists(path) else "missing"
             raise FileNotFoundError(f"cannot read {path}: it is {kind}")
         try:
-            # Many parallel file systems have no locks, and writers only ever replace the file.
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 yield file
         except PermissionError:
             raise PermissionError(f"cannot read {path}: permission denied") from None

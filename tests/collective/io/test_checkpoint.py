@@ -3,6 +3,7 @@ import json
 import resource
 import tracemalloc
 from contextlib import contextmanager
+from pathlib import Path
 from xml.etree import ElementTree
 
 import h5py
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
+from support.damage import damaged, memory_capped
 from support.grids import grid_arguments, numbered
 
 import petsctorch as pt
@@ -101,16 +103,15 @@ def test_a_damaged_file_is_refused_or_harmless(saved):
     path, field = saved
     intact = path.read_bytes()
     expected = field.array.copy()
-    random = np.random.default_rng(0)
-    damaged = [b"", intact[:100], intact[:-1], b"x,y\n1,2\n"]
-    for place in [intact.index(np.float64(70).tobytes()), *random.integers(len(intact), size=25)]:
-        flipped = intact[place] ^ 1 << int(random.integers(8))
-        damaged.append(intact[:place] + bytes([flipped]) + intact[place + 1 :])
-    for number, content in enumerate(damaged):
+    value = intact.index(np.float64(70).tobytes())
+    refused = [b"", intact[:100], intact[:-1], b"x,y\n1,2\n"]
+    refused.append(intact[:value] + b"\1" + intact[value + 1 :])
+    for number, content in enumerate([*refused, *damaged(intact, 150 // WORLD.size**2)]):
         on_first_rank(lambda: path.write_bytes(content))  # noqa: B023
         field.array = -1
         try:
-            assert pt.load_checkpoint(path, {"q": field}).time == 0.1
+            with memory_capped():
+                assert pt.load_checkpoint(path, {"q": field}).time == 0.1
         except (OSError, ValueError) as error:
             assert "state.h5" in str(error) and "\n" not in str(error)
             assert (field.array == -1).all()
@@ -123,6 +124,11 @@ def edit_header(file, **changes):
     file.attrs["header"] = json.dumps(json.loads(file.attrs["header"]) | changes)
 
 
+def edit_field(file, **changes):
+    field = json.loads(file.attrs["header"])["fields"]["q"]
+    edit_header(file, fields={"q": field | changes})
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -131,6 +137,12 @@ def edit_header(file, **changes):
         (lambda file: file.attrs.update(header="[1]"), "damaged header"),
         (lambda file: edit_header(file, sizes=[40000, 40000]), "does not match its header"),
         (lambda file: file.pop("fields/q/1"), "damaged"),
+        (lambda file: file["fields/q/1"].attrs.update(checksum="none"), "does not match its"),
+        (lambda file: edit_header(file, metadata=[1]), "metadata must be a dictionary"),
+        (lambda file: edit_header(file, time=10**400), "damaged header"),
+        (lambda file: edit_field(file, ghost=30000), "ghost width 30000 is too wide"),
+        (lambda file: edit_field(file, components=[]), "has the components"),
+        (lambda file: edit_field(file, stencil="round"), r"fields of .*state\.h5: .*'round'"),
     ],
 )
 def test_an_edited_file_is_refused(saved, edit, message):
@@ -139,7 +151,7 @@ def test_an_edited_file_is_refused(saved, edit, message):
             edit(file)
 
     on_first_rank(apply)
-    with pytest.raises((OSError, ValueError), match=message):
+    with memory_capped(), pytest.raises((OSError, ValueError), match=message):
         pt.load_checkpoint(saved[0])
 
 
@@ -151,9 +163,32 @@ def test_a_compressed_big_endian_copy_loads(saved):
             old = file.pop("fields/q/0")
             new = file.create_dataset("fields/q/0", data=old[...], dtype=">f8", compression="gzip")
             new.attrs.update(old.attrs)
+            file.attrs.update({name: file.attrs[name].decode() for name in ("format", "header")})
 
     on_first_rank(repack)
     np.testing.assert_array_equal(pt.load_checkpoint(path).fields["q"].array, field.array)
+
+
+def test_version_1_still_loads():
+    found = pt.load_checkpoint(Path(__file__).parents[2] / "samples" / "checkpoint-1.h5")
+    state, points = found.fields["state"], np.arange(12).reshape(3, 4, 1)
+    expected = {
+        "state": np.arange(24).reshape(3, 4, 2) / 7,
+        "mask": -points.astype("i2"),
+        "wave": (points * (1 + 2j)).astype("c8"),
+    }
+    for name, values in expected.items():
+        np.testing.assert_array_equal(
+            found.fields[name].array, values[state.grid.slices], strict=True
+        )
+    assert (state.grid.periodic, state.ghost, state.stencil) == ((True, False), 1, "star")
+    assert (found.time, found.origin, found.spacing) == (0.1, (1, 2), (0.5, 0.25))
+    assert (found.metadata, found.components["state"]) == ({"step": 30, "name": "é"}, ["u", "v"])
+
+
+def test_a_file_that_the_program_has_open_loads(saved):
+    with h5py.File(saved[0]):
+        assert pt.load_checkpoint(saved[0]).time == 0.1
 
 
 def test_fields_that_do_not_fit_are_refused(saved):
