@@ -43,11 +43,20 @@ class OwnedDimension(Dimension):
     def delta(self) -> float:
         return self._whole.delta
 
+    # PyClaw's own formulas, for the cells in question alone.
     def centers_with_ghost(self, num_ghost: int) -> np.ndarray:
-        return self._whole.centers_with_ghost(num_ghost)[self._start : self._stop + 2 * num_ghost]
+        cells = np.arange(self._start - num_ghost, self._stop + num_ghost)
+        beyond = cells - self._whole.num_cells
+        past_upper = self._whole.upper + self.delta * (beyond + 0.5)
+        return np.where(beyond < 0, self._at(cells + 0.5), past_upper)
 
     def nodes_with_ghost(self, num_ghost: int) -> np.ndarray:
-        return self._whole.nodes_with_ghost(num_ghost)[self._start : self._stop + 2 * num_ghost + 1]
+        whole, width = self._whole, num_ghost * self.delta
+        below = np.linspace(whole.lower - width, whole.lower - self.delta, num_ghost)
+        above = np.linspace(whole.upper + self.delta, whole.upper + width, num_ghost)
+        first, last = self._start - num_ghost, self._stop + num_ghost
+        within = self._at(np.arange(max(first, 0), min(last, whole.num_cells) + 1))
+        return np.hstack((below[self._start :], within, above[: max(last - whole.num_cells, 0)]))
 
 
 class Patch(serial.Patch):

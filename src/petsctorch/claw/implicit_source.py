@@ -62,12 +62,12 @@ class ImplicitSource:
         self._model: ReactionDiffusion | None = None
         self._model_layout: object = None
 
-    def before(self, solver: Any, state: State, time: float) -> None:
+    def _before_step(self, solver: Any, state: State, time: float) -> None:
         """Advance q in place through the first half of the solver's step. Collective."""
         self._react(state, time, solver.dt / 2)
         self._diffuse(solver, state, time, solver.dt / 2)
 
-    def after(self, solver: Any, state: State, time: float) -> None:
+    def _after_step(self, solver: Any, state: State, time: float) -> None:
         """Advance it through the second half of the step that began at `time`. Collective."""
         self._diffuse(solver, state, time + solver.dt / 2, solver.dt / 2)
         self._react(state, time + solver.dt / 2, solver.dt / 2)

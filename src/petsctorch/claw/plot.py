@@ -11,6 +11,8 @@ from petsc4py import PETSc
 from petsctorch.claw.solution import Solution
 from petsctorch.runtime.together import failing_together, mpi_comm
 
+__all__ = ["html_plot", "interactive_plot", "plot"]
+
 
 def plot(
     setplot: Any = None,

@@ -1,11 +1,12 @@
 """Move slabs of a shared array, of shape (values, nx, ny, nz), to and from rank 0."""
 
-import math
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from petsctorch.grid.grid import Grid
+from petsctorch.runtime.together import failing_together
 
 _SLAB_VALUES = 1 << 17
 
@@ -13,12 +14,21 @@ _SLAB_VALUES = 1 << 17
 Box = tuple[tuple[int, int], ...]
 
 
-def slab_boxes(sizes: tuple[int, ...], values: int, axis: int) -> Iterator[Box]:
-    """Cut a patch across an axis into slabs of about 1 MiB, or of one layer if that is more."""
-    layers = max(1, _SLAB_VALUES * sizes[axis] // (values * math.prod(sizes)))
-    for start in range(0, sizes[axis], layers):
-        span = (start, min(start + layers, sizes[axis]))
-        yield tuple(span if other == axis else (0, size) for other, size in enumerate(sizes))
+def slab_boxes(sizes: tuple[int, ...], values: int, order: str = "F") -> Iterator[Box]:
+    """Cut a patch into boxes of up to 1 MiB, whose cells follow one another in this order."""
+    if order == "C":
+        yield from (box[::-1] for box in slab_boxes(sizes[::-1], values))
+        return
+    cuts = []
+    room = max(1, _SLAB_VALUES // values)
+    for size in sizes:
+        cuts.append(range(0, size, min(room, size)))
+        room = max(1, room // size)
+    for starts in itertools.product(*cuts[::-1]):
+        yield tuple(
+            (start, min(start + cut.step, cut.stop))
+            for start, cut in zip(starts[::-1], cuts, strict=True)
+        )
 
 
 def box_shape(values: int, box: Box) -> tuple[int, ...]:
@@ -26,7 +36,7 @@ def box_shape(values: int, box: Box) -> tuple[int, ...]:
     return (values, *(stop - start for start, stop in box))
 
 
-def part_of(holder: Box, wanted: Box) -> tuple[slice, ...]:
+def _part_of(holder: Box, wanted: Box) -> tuple[slice, ...]:
     """Return the index, in an array that holds one box, of the cells it shares with another."""
     return (
         slice(None),
@@ -37,14 +47,19 @@ def part_of(holder: Box, wanted: Box) -> tuple[slice, ...]:
     )
 
 
+def in_whole(box: Box) -> tuple[slice, ...]:
+    """Return the index of a box in an array over the whole patch."""
+    return (slice(None), *itertools.starmap(slice, box))
+
+
 def gather(partition: Grid, array: np.ndarray, box: Box) -> np.ndarray | None:
     """Return a box of the shared array on rank 0, and None elsewhere. Collective."""
-    pieces = partition.comm.gather(array[part_of(partition.ranges, box)])
+    pieces = partition.comm.gather(array[_part_of(partition.ranges, box)])
     if pieces is None:
         return None
     slab = np.empty(box_shape(len(array), box), order="F")
     for rank, piece in enumerate(pieces):
-        slab[part_of(box, partition.ranges_of(rank))] = piece
+        slab[_part_of(box, partition.ranges_of(rank))] = piece
     return slab
 
 
@@ -52,16 +67,16 @@ def scatter(partition: Grid, array: np.ndarray, box: Box, slab: np.ndarray | Non
     """Store rank 0's `slab` in a box of the shared array. Collective."""
     comm, pieces = partition.comm, None
     if slab is not None:
-        pieces = [slab[part_of(box, partition.ranges_of(rank))] for rank in range(comm.size)]
-    array[part_of(partition.ranges, box)] = comm.scatter(pieces)
+        pieces = [slab[_part_of(box, partition.ranges_of(rank))] for rank in range(comm.size)]
+    array[_part_of(partition.ranges, box)] = comm.scatter(pieces)
 
 
 def gather_whole(partition: Grid, array: np.ndarray) -> np.ndarray | None:
     """Return a copy of the whole shared array on rank 0, and None elsewhere. Collective."""
-    everything = tuple((0, size) for size in partition.sizes)
-    whole = None if partition.comm.rank else np.empty(box_shape(len(array), everything), order="F")
-    for box in slab_boxes(partition.sizes, len(array), partition.dim - 1):
+    with failing_together(partition.comm):
+        whole = None if partition.comm.rank else np.empty((len(array), *partition.sizes), order="F")
+    for box in slab_boxes(partition.sizes, len(array)):
         slab = gather(partition, array, box)
         if whole is not None:
-            whole[part_of(everything, box)] = slab
+            whole[in_whole(box)] = slab
     return whole

@@ -14,7 +14,7 @@ from petsctorch.claw.fileio import formats
 from petsctorch.claw.fileio.frame import Frame
 from petsctorch.claw.fileio.team import Team
 from petsctorch.claw.geometry import Domain
-from petsctorch.claw.state import State
+from petsctorch.claw.state import State, stored
 from petsctorch.runtime.together import failing_together, mpi_comm, require_same
 
 _LOG = logging.getLogger("pyclaw.fileio")
@@ -115,7 +115,7 @@ def _request(
 
 
 def _require_cells(state: State, name: str) -> None:
-    array = state.for_reading(name)
+    array = stored(state, name)
     if array is None:
         raise ValueError(f"state.{name} cannot be written: it has not been set")
     if list(array.shape[1:]) != state.grid.num_cells:

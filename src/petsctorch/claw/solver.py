@@ -34,7 +34,7 @@ class Solver(serial.Solver):
         if "LMM" in getattr(self, "time_integrator", ""):
             raise ValueError(f"a split source needs a one-step method, not {self.time_integrator}")
         self.get_dt(time, tstart, tend, take_one_step)
-        source.before(self, state, time)
+        source._before_step(self, state, time)
         # SharpClaw must take its first slope again, now that q has changed, and with this dt.
         self.accept_step, self.dt_old, self._dt_is_chosen = True, self.dt, True
         try:
@@ -42,7 +42,7 @@ class Solver(serial.Solver):
         finally:
             self._dt_is_chosen = False
         if self.accept_reject_step(state):
-            source.after(self, state, time)
+            source._after_step(self, state, time)
         return result
 
     def get_dt(self, *arguments: Any) -> None:
@@ -53,7 +53,7 @@ class Solver(serial.Solver):
         require_parallel("solver", state, State)
         partition = state.patch.partition
         partition.halo(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
-        self.cfl.comm = partition.comm
+        self.cfl._comm = partition.comm
         super()._allocate_bc_arrays(state)
         ledger.register(self, "fields", _ghosted_bytes, allocator="numpy", label="PyClaw solver")
 

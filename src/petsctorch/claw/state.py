@@ -107,10 +107,6 @@ class State(pyclaw.State):
         ghosts.exchange(self.patch.partition, ghosted, num_ghost)
         return ghosted
 
-    def for_reading(self, name: str) -> np.ndarray:
-        """Return q, aux, p or F without taking a copy that it shares with other states."""
-        return self._values[name].stored
-
     def sum_F(self, i: int) -> float:
         """Return the sum of |F[i]| over the whole patch. Collective."""
         return self.patch.partition.comm.allreduce(super().sum_F(i))
@@ -121,7 +117,7 @@ class State(pyclaw.State):
 
     def get_aux_global(self) -> np.ndarray | None:
         """Return a copy of aux over the whole patch on rank 0, and None elsewhere. Collective."""
-        return gather_whole(self.patch.partition, self.for_reading("aux")) if self.num_aux else None
+        return gather_whole(self.patch.partition, stored(self, "aux")) if self.num_aux else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = type(self)(copy.deepcopy(self.patch), self.num_eqn, self.num_aux)
@@ -130,6 +126,11 @@ class State(pyclaw.State):
         twin.t, twin.index_capa, twin._num_ghost = self.t, self.index_capa, self._num_ghost
         twin.problem_data = copy.deepcopy(self.problem_data)
         return twin
+
+
+def stored(state: State, name: str) -> np.ndarray:
+    """Return q, aux, p or F for reading only, since other states may share it."""
+    return state._values[name].stored
 
 
 def interior(ghosted: np.ndarray, num_ghost: int) -> np.ndarray:

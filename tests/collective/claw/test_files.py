@@ -96,19 +96,6 @@ def test_a_frame_of_petclaws_is_read(shared_path, comm, index):
     assert solution.grid.mapc2p is stretched
 
 
-def test_fortran_clawpacks_binary_frames_are_read_through_pyclaw(shared_path, comm):
-    expected = problem(serial, 2).solution
-
-    def write():
-        expected.write(0, str(shared_path))
-        summary = shared_path / "fort.t0000"
-        summary.write_text(summary.read_text().replace("ascii", "binary64"))
-        (shared_path / "fort.b0000").write_bytes(expected.q.tobytes("F"))
-
-    on_first(comm, write)
-    np.testing.assert_array_equal(whole(parallel.Solution(0, path=shared_path).state), expected.q)
-
-
 @pytest.mark.parametrize("file_format", FORMATS)
 def test_a_restart_on_other_ranks_goes_on_where_the_run_stopped(shared_path, comm, file_format):
     def build(pyclaw):
@@ -163,6 +150,14 @@ def test_a_lambda_as_mapping_does_not_stop_the_output(shared_path, file_format):
     solution.grid.mapc2p = lambda x, y: (x, y + x)
     solution.write(0, shared_path, file_format)
     np.testing.assert_allclose(parallel.Solution(0, path=shared_path).q, solution.q, rtol=1e-8)
+
+
+def test_a_large_table_in_problem_data_comes_back_from_hdf5(shared_path):
+    solution = problem(parallel, 1).solution
+    solution.state.problem_data["table"] = table = np.arange(20_000.0)
+    solution.write(0, shared_path, "hdf5")
+    found = parallel.Solution(0, path=shared_path).problem_data
+    np.testing.assert_array_equal(found["table"], table)
 
 
 def test_hdf5_options_reach_h5py(shared_path):

@@ -13,6 +13,7 @@ from support.claw import RK4, outcome, problem, whole
 
 import petsctorch as pt
 import petsctorch.claw as parallel
+from petsctorch.claw.state import stored
 
 real_petsc = pytest.mark.skipif(PETSc.ScalarType is not np.float64, reason="PyClaw's q is float64")
 
@@ -69,7 +70,7 @@ def test_copies_share_aux_only_until_someone_could_notice(comm):
     first, second = (copy.deepcopy(state) for _ in "12") if comm.rank == 0 else (None, None)
     if first is None:
         return
-    assert first.for_reading("aux") is second.for_reading("aux")
+    assert stored(first, "aux") is stored(second, "aux")
     assert first.index_capa == 1
     first.aux[0] = -1
     state.aux[1] = -2

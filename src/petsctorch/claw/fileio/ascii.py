@@ -1,25 +1,24 @@
-"""Clawpack's text format: fort.t, fort.q and fort.a, with PyClaw's fort.pkl."""
+"""Clawpack's text format: fort.t, fort.q and fort.a, with PyClaw's fort.pkl.
+
+Fortran Clawpack's binary frames have the same headers, with the values of q in fort.b.
+"""
 
 import math
-import os
-import re
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TextIO
 
-import numpy as np
-from clawpack.pyclaw import Dimension
-
-from petsctorch.claw.fileio import metadata
+from petsctorch.claw.fileio import binary, metadata
 from petsctorch.claw.fileio.frame import Frame, reading
+from petsctorch.claw.fileio.lines import Lines, lines_of
 from petsctorch.claw.fileio.team import Header, Team, dimension
-from petsctorch.claw.slabs import box_shape
-from petsctorch.claw.state import State
+from petsctorch.claw.slabs import Box
+from petsctorch.claw.state import State, stored
 from petsctorch.runtime.atomic import replacing
 
 PREFIX = "fort"
 MARKER = _SUMMARY = "{prefix}.t{number}"
 _VALUES, _AUX, _METADATA = "{prefix}.q{number}", "{prefix}.a{number}", "{prefix}.pkl{number}"
-_WHOLE_END = re.compile(r"([eE][+-]\d\d+|[A-Za-z]{3}|\s)$")
+_BINARY_VALUES = "{prefix}.b{number}"
 
 
 def write(team: Team, frame: Frame) -> None:
@@ -59,80 +58,117 @@ def _write_patches(team: Team, path: Path, name: str) -> None:
             file.writelines(_real_line(d.lower, f"{d.name}low") for d in patch.dimensions)
             file.writelines(_real_line(d.delta, f"d{d.name}") for d in patch.dimensions)
             file.write("\n")
-            for _, slab in team.slabs_of(state, name):
-                # A line for each cell, and a blank one after each row and each plane.
-                layout = "%18.8e"
-                for count in slab.shape[:-1]:
-                    layout = layout * count + "\n"
-                file.write(layout * slab.shape[-1] % tuple(slab.ravel("F").tolist()))
+            for box, slab in team.slabs_of(state, name):
+                layout = _layout(box, len(slab), patch.num_cells_global)
+                file.write(layout % tuple(slab.ravel("F").tolist()))
 
 
-def stated_format(frame: Frame) -> str | None:
-    """Return the format that the frame's fort.t names, since binary frames have one too."""
-    with _open(frame.path(_SUMMARY)) as file:
-        words = [line.split()[0] for line in file if line.strip()]
-    return words[6] if len(words) > 6 else None
+def _layout(box: Box, values: int, cells: list[int]) -> str:
+    """Return a line for each cell, and a blank one after each row and each plane that ends."""
+    layout, has_ended = "%18.8e" * values, True
+    for (start, stop), size in zip(box, cells, strict=True):
+        layout = (layout + "\n" * has_ended) * (stop - start)
+        has_ended = has_ended and stop == size
+    return layout
 
 
-def read(team: Team, frame: Frame) -> None:
-    """Read a frame of PyClaw's, or of Fortran Clawpack's."""
-    with reading(path := frame.path(_SUMMARY)), _open(path) as file:
-        t = float(_first_word(file))
-        num_eqn, patches, num_aux, num_dim = (int(_first_word(file)) for _ in range(4))
+@dataclass(frozen=True)
+class _Summary:
+    t: float
+    num_eqn: int
+    patches: int
+    num_aux: int
+    num_dim: int
+    num_ghost: int
+    file_format: str
+
+
+def _read_summary(path: Path, file_format: str) -> _Summary:
+    with lines_of(path) as lines:
+        t = lines.real()
+        num_eqn, patches, num_aux, num_dim = (lines.integer() for _ in range(4))
         if min(num_eqn, patches, num_aux + 1) < 1 or num_dim not in (1, 2, 3):
             raise ValueError(
                 f"it announces {num_eqn} equations and {num_aux} aux fields on {patches} "
                 f"patches in {num_dim} dimensions"
             )
+        # Older releases of Clawpack write neither line.
+        ghost, *_ = lines.next_words() or ["0"]
+        file_format, *_ = lines.next_words() or [file_format]
+        if not ghost.isdecimal() or file_format not in ("ascii", *binary.SCALARS):
+            raise ValueError(
+                f"it announces {ghost[:20]!a} ghosts in the format {file_format[:20]!a}"
+            )
+    return _Summary(t, num_eqn, patches, num_aux, num_dim, int(ghost), file_format)
+
+
+def read(team: Team, frame: Frame, file_format: str = "ascii") -> None:
+    """Read a frame of PyClaw's or Fortran Clawpack's. What fort.t says overrules `file_format`."""
     with reading(path := frame.path(_METADATA)):
         described = metadata.loads(path.read_bytes())[0] if path.exists() else {}
-    with reading(path := frame.path(_VALUES)), _open(path) as file:
-        for _ in range(patches):
-            index, level, dimensions = _read_patch(file, num_dim, num_eqn)
-            header = Header(dimensions, t, num_eqn, num_aux, level, index, described)
-            _read_values(team, team.add_state(header), "q", file)
-    for path in frame.aux_paths(_AUX)[: bool(num_aux)]:
-        with reading(path), _open(path) as file:
+    summary = _read_summary(frame.path(_SUMMARY), file_format)
+    aux_path = next(iter(frame.aux_paths(_AUX)), None) if summary.num_aux else None
+    with reading(frame.path(_SUMMARY)):
+        # Each patch's header differs from this one only in its place.
+        common = Header(
+            [dimension("x", 0, 1, 1)],
+            summary.t,
+            summary.num_eqn,
+            summary.num_aux,
+            metadata=described,
+        )
+        if aux_path is None:
+            common.check_unset_aux()
+    read_patches = _read_text if summary.file_format == "ascii" else _read_binary
+    read_patches(team, frame, summary, common, aux_path)
+
+
+def _read_text(
+    team: Team, frame: Frame, summary: _Summary, common: Header, aux_path: Path | None
+) -> None:
+    with lines_of(path := frame.path(_VALUES)) as lines:
+        for _ in range(summary.patches):
+            header = _read_patch(lines, summary.num_dim, common)
+            _require_room(path, header.num_eqn, header.cells)
+            if aux_path:
+                _require_room(aux_path, header.num_aux, header.cells)
+            _fill_from_text(team, team.add_state(header), "q", lines)
+        lines.require_end()
+    if aux_path:
+        with lines_of(aux_path) as lines:
             for state in team.states:
-                cells = [d.num_cells for d in _read_patch(file, num_dim, num_aux)[2]]
+                cells = list(_read_patch(lines, summary.num_dim, common).cells)
                 if cells != state.patch.num_cells_global:
                     raise ValueError(f"it has {cells} cells, and q {state.patch.num_cells_global}")
-                _read_values(team, state, "aux", file)
+                _fill_from_text(team, state, "aux", lines)
+            lines.require_end()
 
 
-def _open(path: Path) -> TextIO:
-    return open(path, encoding="utf-8-sig", errors="replace")
+def _require_room(path: Path, values: int, cells: tuple[int, ...]) -> None:
+    # A digit and a space for each, at the least.
+    if 2 * values * math.prod(cells) > path.stat().st_size:
+        raise ValueError(f"{path.name} is too short for {values} values in each of {cells} cells")
 
 
-def _words(file: TextIO) -> list[str]:
-    for line in file:
-        # A number that was cut short would still read as one, so the last must have its exponent.
-        if (words := line.split()) and (line[-1] == "\n" or _WHOLE_END.search(line)):
-            return words
-    raise ValueError("it ends too early")
-
-
-def _first_word(file: TextIO) -> str:
-    return _words(file)[0]
-
-
-def _read_patch(file: TextIO, num_dim: int, values: int) -> tuple[int, int, list[Dimension]]:
-    index, level, *cells = (int(_first_word(file)) for _ in range(2 + num_dim))
-    if values * math.prod(cells) > os.fstat(file.fileno()).st_size:
-        raise ValueError(f"it is too short for {values} values in each of {cells} cells")
-    lowers, deltas = ([float(_first_word(file)) for _ in cells] for _ in range(2))
+def _read_patch(lines: Lines, num_dim: int, common: Header) -> Header:
+    index, level, *cells = (lines.integer() for _ in range(2 + num_dim))
+    lowers, deltas = ([lines.real() for _ in cells] for _ in range(2))
     axes = zip("xyz", lowers, deltas, cells, strict=False)
-    return index, level, [dimension(name, low, low + n * step, n) for name, low, step, n in axes]
+    dimensions = [dimension(name, low, low + n * step, n) for name, low, step, n in axes]
+    return replace(common, dimensions=dimensions, level=level, patch_index=index)
 
 
-def _read_values(team: Team, state: State, name: str, file: TextIO) -> None:
-    def read_slab(shape: tuple[int, ...]) -> np.ndarray:
-        words: list[str] = []
-        for _ in range(math.prod(shape[1:])):
-            cell = _words(file)
-            while len(cell) < shape[0]:  # Fortran wraps long lines.
-                cell += _words(file)
-            words += cell[: shape[0]]
-        return np.array(words, dtype=float)
+def _fill_from_text(team: Team, state: State, name: str, lines: Lines) -> None:
+    values = len(stored(state, name))
+    team.fill(state, name, lambda box: lines.cells(math.prod(b - a for a, b in box), values))
 
-    team.fill(state, name, lambda box: read_slab(box_shape(len(state.for_reading(name)), box)))
+
+def _read_binary(
+    team: Team, frame: Frame, summary: _Summary, common: Header, aux_path: Path | None
+) -> None:
+    with lines_of(frame.path(_VALUES)) as lines:
+        headers = [_read_patch(lines, summary.num_dim, common) for _ in range(summary.patches)]
+    files = [("q", frame.path(_BINARY_VALUES), summary.num_eqn)]
+    if aux_path:
+        files.append(("aux", aux_path, summary.num_aux))
+    binary.read(team, headers, files, summary.file_format, summary.num_ghost)

@@ -4,7 +4,7 @@ import importlib
 from dataclasses import replace
 from types import ModuleType
 
-from petsctorch.claw.fileio import ascii, through_pyclaw
+from petsctorch.claw.fileio import ascii, binary, through_pyclaw
 from petsctorch.claw.fileio.frame import Frame
 from petsctorch.claw.fileio.team import Team
 
@@ -34,16 +34,17 @@ def write(team: Team, frame: Frame, file_format: str) -> None:
 def read(team: Team, frame: Frame, file_format: str | None) -> None:
     """Read a frame. A format or prefix that is not given is taken from the files that exist."""
     file_format = file_format and _SYNONYMS.get(file_format, file_format)
-    if not file_format or file_format in _READABLE:
-        frame, file_format = _find(frame, [file_format] if file_format else list(_READABLE))
-        if file_format == "ascii":
-            file_format = ascii.stated_format(frame) or file_format
-    if file_format in _READABLE:
-        _module(file_format).read(team, frame)
-    elif file_format == "vtk":
-        raise ValueError(f"the vtk format is for viewing; restart from one of {_READABLE}")
-    else:
-        through_pyclaw.read(team, replace(frame, prefix=frame.prefix or ascii.PREFIX), file_format)
+    if file_format in binary.SCALARS:
+        frame, _ = _find(frame, ["ascii"])
+        ascii.read(team, frame, file_format)
+        return
+    if file_format and file_format not in _READABLE:
+        raise ValueError(
+            f"frames in the format {file_format!r} cannot be read; "
+            f"restart from one of {', '.join(_READABLE)} or binary"
+        )
+    frame, file_format = _find(frame, [file_format] if file_format else list(_READABLE))
+    _module(file_format).read(team, frame)
 
 
 def _find(frame: Frame, file_formats: list[str]) -> tuple[Frame, str]:

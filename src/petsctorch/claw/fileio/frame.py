@@ -36,9 +36,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"cannot read {path}: it lacks {error}") from error
-    except (ValueError, TypeError, IndexError, OverflowError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+    except MemoryError as error:
+        raise MemoryError(f"cannot read {path}: {error or 'out of memory'}") from error
     except OSError as error:
         if error.filename is not None:
             raise
         raise OSError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # A value of the wrong type may fail anywhere, in any way.
+        raise ValueError(f"cannot read {path}: {error}") from error

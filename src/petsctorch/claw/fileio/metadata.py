@@ -4,26 +4,32 @@ Every name in a pickle is loaded as an inert record. Numbers and NumPy arrays ar
 their records here, and anything else is left out.
 """
 
+import contextlib
 import io
 import pickle
+import pickletools
 import sys
 import types
 import warnings
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from petsctorch.claw.state import State
+from petsctorch.claw.state import State, stored
 
 _PROTOCOL = 4
+_CLAIMING_MEMORY = ("PUT", "LONG_BINPUT", "FRAME")
+# Of what petsctorch adds to Clawpack's layouts. Clawpack's own frames have no such key.
+_VERSION_KEY, _VERSION = "petsctorch_version", 1
 
 
 def describe(state: State) -> dict[str, Any]:
     """Return what a restart needs beside the arrays, as far as pickle can store it."""
     data = {key: value for key, value in state.problem_data.items() if _can_be_stored(value)}
-    if left_out := state.problem_data.keys() - data.keys():
-        warnings.warn(f"problem_data {sorted(left_out)} cannot be saved in a frame", stacklevel=1)
-    described = {"problem_data": data, "index_capa": int(state.index_capa)}
+    if left_out := [key for key in state.problem_data if key not in data]:
+        warnings.warn(f"problem_data {left_out} cannot be saved in a frame", stacklevel=1)
+    described = {_VERSION_KEY: _VERSION, "problem_data": data, "index_capa": int(state.index_capa)}
     # A lambda has no name to be stored under. Readers do without, as for Fortran Clawpack's files.
     if _can_be_stored(state.grid.mapc2p):
         described["mapc2p"] = state.grid.mapc2p
@@ -35,7 +41,7 @@ def describe_frame(states: list[State], main: str, with_aux: bool) -> dict[str, 
     first = states[0]
     return describe(first) | {
         "t": first.t,
-        "num_eqn": len(first.for_reading(main)),
+        "num_eqn": len(stored(first, main)),
         "nstates": len(states),
         "num_aux": first.num_aux,
         "num_dim": first.num_dim,
@@ -56,16 +62,42 @@ def dumps(*values: object) -> bytes:
     return b"".join(pickle.dumps(value, _PROTOCOL) for value in values)
 
 
-def loads(stored: bytes) -> list[dict[str, Any]]:
+def loads(pickles: bytes) -> list[dict[str, Any]]:
     """Return the dictionaries in some pickles, with only plain data and a known `mapc2p`."""
-    stream = io.BytesIO(stored)
-    dictionaries: list[dict[str, Any]] = []
-    try:
-        while not dictionaries or stream.tell() < len(stored):
-            dictionaries.append(_InertLoader(stream, encoding="latin1").load())
+    stream = io.BytesIO(pickles)
+    with _naming_damage():
+        dictionaries = [_load_next(stream, len(pickles))]
+        version = dictionaries[0].get(_VERSION_KEY, _VERSION)
+    if version != _VERSION:
+        raise ValueError(
+            f"it has frame format {version!r:.20}, but this release of petsctorch "
+            f"reads only format {_VERSION}"
+        )
+    with _naming_damage():
+        while stream.tell() < len(pickles):
+            dictionaries.append(_load_next(stream, len(pickles)))
         return [_cleaned(dictionary) for dictionary in dictionaries]
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
     except Exception as error:  # Damaged pickles raise errors of almost every kind.
-        raise ValueError(f"its metadata is damaged ({error})") from error
+        cause = " ".join(str(error).split())[:200]
+        raise ValueError(f"its metadata is damaged ({cause})") from error
+
+
+def _load_next(stream: io.BytesIO, size: int) -> Any:
+    # The loader allocates on the word of a length or a memo's index. This walk does not.
+    start = stream.tell()
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name in _CLAIMING_MEMORY and cast(int, argument) > size:
+            raise ValueError(f"{opcode.name} {argument} in {size} bytes")
+    stream.seek(start)
+    return _InertLoader(stream, encoding="latin1").load()
 
 
 class _Record(dict[Any, Any]):
@@ -103,8 +135,9 @@ def _cleaned(dictionary: dict[str, Any]) -> dict[str, Any]:
             warnings.warn(f"problem_data[{key!r}] was not restored: {error}", stacklevel=1)
     if isinstance(mapping, type) and issubclass(mapping, _Record):
         # Nothing is imported on a file's word: the script must have defined the function.
+        # It reaches the other ranks by its name, as it would reach a file.
         function = vars(sys.modules.get(mapping.module, object)).get(mapping.name)
-        if isinstance(function, types.FunctionType):
+        if isinstance(function, types.FunctionType) and _can_be_stored(function):
             cleaned["mapc2p"] = function
     if mapping is not None and "mapc2p" not in cleaned:
         warnings.warn("the frame's mapc2p is not defined here: set grid.mapc2p", stacklevel=1)

@@ -1,6 +1,7 @@
 """PetClaw's format: PETSc binary Vecs in natural order in claw.ptc, described by claw.pkl."""
 
 import math
+import operator
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ from petsctorch.claw.fileio import metadata
 from petsctorch.claw.fileio.frame import Frame, reading
 from petsctorch.claw.fileio.team import Header, Team, dimension
 from petsctorch.claw.slabs import box_shape
-from petsctorch.claw.state import State
+from petsctorch.claw.state import State, stored
 from petsctorch.runtime.atomic import replacing
 
 PREFIX = "claw"
@@ -43,6 +44,7 @@ def write(team: Team, frame: Frame) -> None:
     described = metadata.describe_frame(team.states, frame.main, frame.with_aux)
     patches = [
         {
+            "patch_index": patch.patch_index,
             "level": patch.level,
             "names": patch.name,
             "lower": patch.lower_global,
@@ -58,7 +60,7 @@ def write(team: Team, frame: Frame) -> None:
 
 
 def _length(state: State, name: str) -> int:
-    return len(state.for_reading(name)) * math.prod(state.patch.num_cells_global)
+    return len(stored(state, name)) * math.prod(state.patch.num_cells_global)
 
 
 def read(team: Team, frame: Frame) -> None:
@@ -68,19 +70,19 @@ def read(team: Team, frame: Frame) -> None:
         if not 0 < len(patches) == described["nstates"]:
             raise ValueError(f"it describes {len(patches)} of {described['nstates']} patches")
         headers = [_header(described, patch) for patch in patches]
-    with reading(path := frame.path(_VALUES)), open(path, "rb") as file:
-        for header in headers:
-            _enter_vec(file, header.num_eqn * math.prod(d.num_cells for d in header.dimensions))
-            _fill(team, team.add_state(header), "q", file)
-    for path in frame.aux_paths(_AUX)[: bool(headers[0].num_aux)]:
-        _read_aux(team, path)
-
-
-def _read_aux(team: Team, path: Path) -> None:
-    with reading(path), open(path, "rb") as file:
-        for state in team.states:
-            _enter_vec(file, _length(state, "aux"))
-            _fill(team, state, "aux", file)
+        aux_paths = frame.aux_paths(_AUX)[: bool(headers[0].num_aux)]
+        if not aux_paths:
+            headers[0].check_unset_aux()
+    files = dict(zip(("q", "aux"), [frame.path(_VALUES), *aux_paths], strict=False))
+    # All sizes are borne out before any memory is claimed for them.
+    starts = {name: _find_values(path, headers, name) for name, path in files.items()}
+    with reading(files["q"]):
+        states = [team.add_state(header) for header in headers]
+    for name, path in files.items():
+        with reading(path), open(path, "rb") as file:
+            for state, start in zip(states, starts[name], strict=True):
+                file.seek(start)
+                _fill(team, state, name, file)
 
 
 def _header(described: dict[str, Any], patch: dict[str, Any]) -> Header:
@@ -89,8 +91,23 @@ def _header(described: dict[str, Any], patch: dict[str, Any]) -> Header:
     dimensions = [
         dimension(*axis) for axis in zip(patch["names"], lowers, uppers, cells, strict=True)
     ]
-    num_eqn, num_aux, level = int(described["num_eqn"]), int(described["num_aux"]), patch["level"]
-    return Header(dimensions, float(described["t"]), num_eqn, num_aux, level, metadata=described)
+    counts = described["num_eqn"], described["num_aux"], patch["level"], patch.get("patch_index", 1)
+    num_eqn, num_aux, level, index = map(operator.index, counts)
+    return Header(dimensions, float(described["t"]), num_eqn, num_aux, level, index, described)
+
+
+def _find_values(path: Path, headers: list[Header], name: str) -> list[int]:
+    """Return where each patch's values start."""
+    starts = []
+    with reading(path), open(path, "rb") as file:
+        for header in headers:
+            length = (header.num_eqn if name == "q" else header.num_aux) * math.prod(header.cells)
+            _enter_vec(file, length)
+            starts.append(file.tell())
+            file.seek(length * _SCALAR.itemsize, os.SEEK_CUR)
+        if file.read(1):
+            raise ValueError("it holds more values than the frame has")
+    return starts
 
 
 def _enter_vec(file: BinaryIO, length: int) -> None:
@@ -98,17 +115,17 @@ def _enter_vec(file: BinaryIO, length: int) -> None:
     start = file.read(8)
     width = 4 if any(start[:4]) else 8
     start += file.read(2 * width - 8)
-    kind, stored = int.from_bytes(start[:width]), int.from_bytes(start[width:])
+    kind, found = int.from_bytes(start[:width]), int.from_bytes(start[width:])
     if kind != _VEC_CLASS_ID:
         raise ValueError("it does not hold a Vec in PETSc's binary format")
-    if stored != length:
-        raise ValueError(f"its Vec has {stored} values, and the frame needs {length}")
+    if found != length:
+        raise ValueError(f"its Vec has {found} values, and the frame needs {length}")
     if file.tell() + length * _SCALAR.itemsize > os.fstat(file.fileno()).st_size:
         raise ValueError(f"it ends before the last of its {length} values")
 
 
 def _fill(team: Team, state: State, name: str, file: BinaryIO) -> None:
-    values = len(state.for_reading(name))
+    values = len(stored(state, name))
     team.fill(
         state, name, lambda box: np.fromfile(file, _SCALAR, math.prod(box_shape(values, box)))
     )

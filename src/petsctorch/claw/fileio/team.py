@@ -4,6 +4,7 @@ No rank holds a whole array, and an error in rank 0's file work is raised on all
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +16,11 @@ from mpi4py import MPI
 from petsctorch.claw import slabs
 from petsctorch.claw.geometry import Patch
 from petsctorch.claw.slabs import Box
-from petsctorch.claw.state import State
+from petsctorch.claw.state import State, stored
 from petsctorch.runtime.together import failing_together
+
+# If no file holds aux, nothing bears out their number, and a false one would claim all memory.
+_MOST_UNSET_AUX = 256
 
 
 @dataclass
@@ -31,6 +35,32 @@ class Header:
     patch_index: int = 1
     # As `metadata.loads` returns it.
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        names = [dim.name for dim in self.dimensions]
+        if not 1 <= len(set(names)) == len(names) <= 3:
+            raise ValueError(f"a patch cannot have the dimensions {names}")
+        if self.num_eqn < 1 or self.num_aux < 0 or not math.isfinite(self.t):
+            raise ValueError(
+                f"it announces {self.num_eqn} equations and {self.num_aux} aux fields "
+                f"at time {self.t}"
+            )
+        capacity = self.metadata.get("index_capa", -1)
+        if not (isinstance(capacity, int) and capacity < self.num_aux):
+            raise ValueError(f"index_capa is {capacity!r:.20}, with {self.num_aux} aux fields")
+
+    @property
+    def cells(self) -> tuple[int, ...]:
+        """The number of cells along each axis."""
+        return tuple(dim.num_cells for dim in self.dimensions)
+
+    def check_unset_aux(self) -> None:
+        """Raise ValueError unless it is safe to make aux that no file is going to fill."""
+        if self.num_aux > _MOST_UNSET_AUX:
+            raise ValueError(
+                f"it announces {self.num_aux:,} aux fields, but they are not read from any file; "
+                f"at most {_MOST_UNSET_AUX} can be left unset"
+            )
 
 
 class Team:
@@ -61,21 +91,23 @@ class Team:
         self.comm.bcast((method.__name__, arguments))
         return method(*arguments, **only_here)
 
-    def slabs_of(self, state: State, name: str, axis: int = -1) -> Iterator[tuple[Box, np.ndarray]]:
-        """Yield the whole of q, aux or p in Fortran-ordered slabs, in order along an axis."""
-        for box in _boxes(state, name, axis):
+    def slabs_of(
+        self, state: State, name: str, order: str = "F"
+    ) -> Iterator[tuple[Box, np.ndarray]]:
+        """Yield the whole of q, aux or p in slabs that follow one another in this order."""
+        for box in _boxes(state, name, order):
             yield box, self._call_on_all(self._gather, self.states.index(state), name, box)
 
     def _gather(self, number: int, name: str, box: Box) -> np.ndarray | None:
         state = self.states[number]
-        return slabs.gather(state.patch.partition, state.for_reading(name), box)
+        return slabs.gather(state.patch.partition, stored(state, name), box)
 
     def fill(
-        self, state: State, name: str, read: Callable[[Box], np.ndarray], axis: int = -1
+        self, state: State, name: str, read: Callable[[Box], np.ndarray], order: str = "F"
     ) -> None:
-        """Fill q or aux with the slabs that `read` returns, in order along an axis."""
-        for box in _boxes(state, name, axis):
-            slab = read(box).reshape(slabs.box_shape(len(state.for_reading(name)), box), order="F")
+        """Fill q or aux with the slabs that `read` returns, for boxes in this order."""
+        for box in _boxes(state, name, order):
+            slab = read(box).reshape(slabs.box_shape(len(stored(state, name)), box), order="F")
             self._call_on_all(self._scatter, self.states.index(state), name, box, slab=slab)
 
     def _scatter(self, number: int, name: str, box: Box, slab: np.ndarray | None = None) -> None:
@@ -108,13 +140,12 @@ class Team:
         return state
 
 
-def _boxes(state: State, name: str, axis: int) -> Iterator[Box]:
-    sizes = state.patch.partition.sizes
-    return slabs.slab_boxes(sizes, len(state.for_reading(name)), axis % len(sizes))
+def _boxes(state: State, name: str, order: str) -> Iterator[Box]:
+    return slabs.slab_boxes(state.patch.partition.sizes, len(stored(state, name)), order)
 
 
 def dimension(name: str, lower: float, upper: float, cells: int) -> Dimension:
     """Return a dimension read from a file, or raise ValueError if it cannot be one."""
-    if not (cells > 0 and -np.inf < lower < upper < np.inf):
+    if not (cells > 0 and cells == int(cells) and 0 < upper - lower < np.inf):
         raise ValueError(f"{name} cannot have {cells} cells from {lower} to {upper}")
     return Dimension(lower, upper, cells, name=name)

@@ -6,6 +6,7 @@ import numpy as np
 
 from petsctorch.claw.fileio.frame import Frame
 from petsctorch.claw.fileio.team import Team
+from petsctorch.claw.state import stored
 from petsctorch.runtime.atomic import replacing
 
 PREFIX = "claw"
@@ -33,7 +34,7 @@ def write(team: Team, frame: Frame) -> None:
             f"CELL_DATA {cells}\nFIELD values {len(names)}\n".encode()
         )
         for name in names:
-            file.write(f"{name} {len(state.for_reading(name))} {cells} double\n".encode())
+            file.write(f"{name} {len(stored(state, name))} {cells} double\n".encode())
             for _, slab in team.slabs_of(state, name):
                 file.write(slab.ravel("F").astype(_SCALAR).data)
             file.write(b"\n")
