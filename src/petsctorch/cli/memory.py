@@ -1,7 +1,6 @@
 """`petsctorch memory`: report a script's memory per rank, compare reports, or estimate a grid's."""
 
 import argparse
-import contextlib
 import dataclasses
 import functools
 import json
@@ -10,15 +9,16 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from petsctorch.cli.petsc_options import parse_on_all_ranks, reserved_stdout
 from petsctorch.memory import outputs, sections
 from petsctorch.memory.estimate import memory_estimate
 from petsctorch.memory.job import Job
-from petsctorch.memory.report import Report, load_report
+from petsctorch.memory.report import Report
+from petsctorch.memory.saved import load_report
 from petsctorch.memory.units import format_size, parse_size
 from petsctorch.runtime.atomic import require_writable
 from petsctorch.runtime.launcher import launcher_rank
@@ -26,6 +26,7 @@ from petsctorch.runtime.launcher import launcher_rank
 _OVER_LIMIT = 3
 _SECONDS_FOR_FIRST_RANK = 5
 _STANDARD_OUTPUT = "-"
+_FOR_ESTIMATE = ("ranks", "dof", "ghost", "fields", "periodic", "index_bytes", "scalar_bytes")
 _USAGE = """petsctorch memory [FLAG ...] SCRIPT [ARGUMENT ...]
        petsctorch memory [FLAG ...] --from RECORDS_OR_JSON
        petsctorch memory [FLAG ...] --compare BEFORE AFTER
@@ -59,7 +60,6 @@ def _parser() -> argparse.ArgumentParser:
         "--function",
         metavar="NAME",
         action="append",
-        default=[],
         help="measure this function line by line: NAME in the script, or MODULE:NAME; repeatable",
     )
     add("--limit", metavar="SIZE", type=_size, help="exit with 3 if a rank's peak is over SIZE")
@@ -71,10 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--estimate", metavar="SIZES", type=_grid, help="estimate a grid's memory per rank")
     add = parser.add_argument_group("with --estimate").add_argument
     for name in ("ranks", "dof", "ghost", "fields"):
-        add(f"--{name}", metavar="N", type=int, default=1, help="default: 1")
-    add("--periodic", action="store_true", help="the grid wraps along every axis")
+        add(f"--{name}", metavar="N", type=int, help="default: 1")
+    add("--periodic", action="store_true", default=None, help="every axis wraps")
     add("--index-bytes", type=int, choices=(4, 8), help="default: 4, or 8 if the grid needs it")
-    add("--scalar-bytes", type=int, choices=(4, 8, 16), default=8, help="default: 8")
+    add("--scalar-bytes", type=int, choices=(4, 8, 16), help="default: 8")
     return parser
 
 
@@ -111,23 +111,20 @@ def main(argv: list[str]) -> int:
         if script:
             publish = functools.partial(_publish, arguments, out)
             return Job(arguments.command, arguments.records).run(
-                script, arguments.function, publish
+                script, arguments.function or [], publish
             )
         if arguments.estimate:
             return _estimate(arguments, out)
         if arguments.compare:
             return _compare(arguments, out)
-        report = load_report(arguments.saved)
-        with _naming_damage(arguments.saved):
-            return _publish(arguments, out, report)
+        return _publish(arguments, out, load_report(arguments.saved))
 
 
 def _checked(arguments: argparse.Namespace) -> str | None:
     """Refuse now what would fail after the run. Return the script's path, if there is one."""
     if bool(arguments.command) == bool(arguments.saved or arguments.compare or arguments.estimate):
         raise ValueError("give either a script, or one of --from, --compare and --estimate")
-    if arguments.html and (arguments.compare or arguments.estimate):
-        raise ValueError("--html goes with a script or with --from")
+    _refuse_idle_flags(arguments)
     script = arguments.command[0] if arguments.command else None
     if script and not os.path.isfile(script):
         # An installed Python program, such as petsctorch itself.
@@ -144,16 +141,19 @@ def _checked(arguments: argparse.Namespace) -> str | None:
     return script
 
 
-@contextlib.contextmanager
-def _naming_damage(*paths: Path) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError) as error:
-        names = " or ".join(map(str, paths))
-        raise ValueError(f"{names}: the report is damaged ({error!r})") from None
+def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
+    for names, partner, is_given in (
+        (("function", "records"), "a script", arguments.command),
+        (("html",), "a script or with --from", arguments.command or arguments.saved),
+        (("limit",), "a script, --from or --compare", not arguments.estimate),
+        (_FOR_ESTIMATE, "--estimate", arguments.estimate),
+    ):
+        for name in names:
+            if getattr(arguments, name) is not None and not is_given:
+                raise ValueError(f"--{name.replace('_', '-')} goes with {partner}")
 
 
-def _emit(arguments: argparse.Namespace, out: TextIO, data: str, text: Any) -> None:
+def _emit(arguments: argparse.Namespace, out: TextIO, data: str, text: Callable[[], str]) -> None:
     """Save or print the JSON, and print `text()` unless the JSON has standard output."""
     if arguments.json not in (None, _STANDARD_OUTPUT):
         outputs.save(arguments.json, data)
@@ -187,17 +187,17 @@ def _against_limit(report: Report, limit: int | None) -> int:
 
 def _compare(arguments: argparse.Namespace, out: TextIO) -> int:
     before, after = map(load_report, arguments.compare)
-    with _naming_damage(*arguments.compare):
-        data = json.dumps({"version": 1, "figures": sections.compare_reports(before, after)})
-        text = outputs.section_text(sections.comparison_section(before, after))
-        _emit(arguments, out, data + "\n", lambda: text)
-        return _against_limit(after, arguments.limit)
+    data = json.dumps({"version": 1, "figures": sections.compare_reports(before, after)})
+    section = sections.comparison_section(before, after)
+    _emit(arguments, out, data + "\n", lambda: outputs.section_text(section))
+    return _against_limit(after, arguments.limit)
 
 
 def _estimate(arguments: argparse.Namespace, out: TextIO) -> int:
-    names = ("ranks", "dof", "ghost", "fields", "periodic", "index_bytes", "scalar_bytes")
-    estimate = memory_estimate(arguments.estimate, **{n: getattr(arguments, n) for n in names})
-    fields = arguments.fields
+    given = {name: vars(arguments)[name] for name in _FOR_ESTIMATE}
+    given = {name: value for name, value in given.items() if value is not None}
+    estimate = memory_estimate(arguments.estimate, **given)
+    fields = given.get("fields", 1)
     rows = {
         "one DMDA": estimate.dmda,
         "one global Vec": estimate.global_vec,

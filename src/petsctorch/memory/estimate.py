@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from petsctorch.runtime import partition
 
-MOST_RANKS = 100_000
+_MOST_RANKS = 100_000
 _DMDA_FIXED_BYTES = 24_000
 
 
@@ -59,8 +59,8 @@ def memory_estimate(
     if unknowns.bit_length() >= 8 * partition.whole_number("index_bytes", index_bytes, 1):
         raise ValueError(f"{unknowns:,} unknowns are too many for indices of {index_bytes} bytes")
     partition.whole_number("ghost", ghost, 0)
-    if partition.whole_number("ranks", ranks, 1) > MOST_RANKS:
-        raise ValueError(f"the estimate goes up to {MOST_RANKS:,} ranks, not {ranks:,}")
+    if partition.whole_number("ranks", ranks, 1) > _MOST_RANKS:
+        raise ValueError(f"the estimate goes up to {_MOST_RANKS:,} ranks, not {ranks:,}")
     ownership = partition.partition(sizes, ranks)
     partition.require_room_for_ghosts(ownership, wraps, ghost)
 

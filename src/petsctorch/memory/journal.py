@@ -35,10 +35,24 @@ class Journal:
 
 
 def read_journal(path: Path) -> list[Record]:
-    """Return a journal's records, without any that a crash cut short."""
-    records = []
+    """Return a journal's records, and a note of any that are damaged. The last may be cut."""
+    records: list[Record] = []
+    damaged = 0
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):
-                records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict) and "kind" in record]
+            if record := _record(line):
+                records.append(record)
+            elif line.strip() and line.endswith(b"\n"):
+                damaged += 1
+    if damaged and records:
+        text = f"{damaged} damaged record(s) in {path.name} were left out"
+        records.append({"kind": "note", "seconds": records[-1]["seconds"], "text": text})
+    return records
+
+
+def _record(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and {"kind", "seconds"} <= record.keys() else None

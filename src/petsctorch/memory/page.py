@@ -83,8 +83,7 @@ def as_html(report: Report) -> str:
 
 
 def _owned(rank: Rank) -> dict[str, int]:
-    owners = rank["fullest"]["owners"] if rank["fullest"] else {}
-    return {name: max(0, entry["bytes"] or 0) for name, entry in owners.items()}
+    return {name: max(0, nbytes or 0) for name, nbytes in sections.owned(rank).items()}
 
 
 def _details(rank: Rank, is_open: bool, top: int, end: float) -> str:

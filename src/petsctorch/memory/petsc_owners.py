@@ -10,7 +10,7 @@ from typing import Any
 from petsctorch.memory import petsc_heap
 from petsctorch.memory.estimate import dmda_bytes
 from petsctorch.memory.petsc_heap import HeapObject
-from petsctorch.memory.petsc_hooks import library, running_petsc
+from petsctorch.memory.petsc_hooks import running_petsc
 from petsctorch.runtime import libpetsc
 
 _OWNER_OF_KIND = {"DM": "dmdas", "Mat": "mats", "Vec": "vecs"}
@@ -107,10 +107,9 @@ def _estimated() -> list[HeapObject]:
             indices = 0 if "dense" in kind else 1 / one.getBlockSize() ** 2 if "baij" in kind else 1
             objects.append(HeapObject("Mat", handle, int(entries * (scalar + indices * index))))
         elif kind == "da":
-            corners = [libpetsc.PetscInt() for _ in range(6)]
-            library().DMDAGetGhostCorners(ctypes.c_void_p(handle), *map(ctypes.byref, corners))
-            points = math.prod(number.value for number in corners[3:])
-            objects.append(HeapObject("DM", handle, dmda_bytes(points, index)))
+            dm = HeapObject("DM", handle)
+            dm.nbytes = dmda_bytes(math.prod(_integers("DMDAGetGhostCorners", dm, 6)[3:]), index)
+            objects.append(dm)
     return objects
 
 

@@ -1,7 +1,7 @@
-"""Build a report, as JSON values, from the ranks' journals; and read a saved one."""
+"""Build a report, as JSON values, from the ranks' journals."""
 
-import json
 import linecache
+import os
 import signal
 import statistics
 from collections import Counter, defaultdict
@@ -25,8 +25,9 @@ FIGURES = {
 }
 _TIMELINE_POINTS = 200
 _GROWTH_LINES = 8
-_LARGEST_REPORT = 1 << 30
-_LARGEST_JOB = 10_000_000
+# A record that claims more than these is taken for a damaged one.
+_MOST_ABSENT_RANKS = 100_000
+_LONGEST_FUNCTION = 100_000
 
 
 def build_report(journals: list[list[Record]], command: list[str]) -> Report:
@@ -55,35 +56,26 @@ def report_from_folder(folder: Path) -> Report:
     started = [records for records in journals if records and records[0]["kind"] == "start"]
     if not started:
         raise ValueError(f"{folder} holds no records of petsctorch memory")
+    for records in started:
+        require_version(records[0].get("version"), folder)
     try:
         latest = max((records[0] for records in started), key=lambda start: start["started"])
-        _require_version(latest["version"], folder)
         by_rank = {r[0]["rank"]: r for r in started if r[0]["job"] == latest["job"]}
-        size = min(max(latest["size"], max(by_rank) + 1), _LARGEST_JOB)
+        size = max(latest["size"], max(by_rank) + 1)
+        if size - len(by_rank) > _MOST_ABSENT_RANKS:
+            raise ValueError(f"they are those of {len(by_rank):,} of {size:,} ranks")
         return build_report([by_rank.get(rank, []) for rank in range(size)], latest["command"])
-    except (LookupError, TypeError) as error:
-        raise ValueError(f"{folder}: the records are damaged ({error!r})") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"one lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{folder}: the records are damaged ({cause})") from None
 
 
-def load_report(path: Path) -> Report:
-    """Read a saved report, or build one from a folder of records."""
-    if path.is_dir():
-        return report_from_folder(path)
-    if path.stat().st_size > _LARGEST_REPORT:
-        raise ValueError(f"{path} is over 1 GiB, the limit for a report")
-    try:
-        report = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is truncated, or is not JSON ({error})") from None
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a report from petsctorch memory --json")
-    _require_version(report.get("version"), path)
-    return report
-
-
-def _require_version(version: object, path: Path) -> None:
+def require_version(version: object, path: Path) -> None:
+    """Refuse a report, or records, in a format that a later release has introduced."""
     if version != VERSION:
-        raise ValueError(f"{path} has format version {version}; this petsctorch reads {VERSION}")
+        raise ValueError(
+            f"{path} has format version {version!r:.20}; this petsctorch reads {VERSION}"
+        )
 
 
 def _status(kinds: dict[str, list[Record]]) -> tuple[str, int | None]:
@@ -104,7 +96,7 @@ def _place(place: list[Any] | None) -> dict[str, Any] | None:
 
 
 def _source(path: str, line: int) -> str:
-    return linecache.getline(path, line).rstrip() if Path(path).is_file() else ""
+    return linecache.getline(path, line).rstrip() if os.path.isfile(path) else ""
 
 
 def _figures(
@@ -279,6 +271,8 @@ def _functions(journals: list[list[Record]]) -> list[dict[str, Any]]:
                 merged[tuple(record["function"])][record["line"]][rank] = record
     functions = []
     for (path, first, name), lines in sorted(merged.items()):
+        if max(lines) - first > _LONGEST_FUNCTION:
+            raise ValueError(f"{name} cannot reach from line {first} to line {max(lines)}")
         listing = []
         for number in range(first, max(lines) + 1):
             row: dict[str, Any] = {"line": number, "source": _source(path, number)}

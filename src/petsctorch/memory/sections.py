@@ -237,6 +237,12 @@ def _spread(figure: dict[str, int], sign: str) -> list[str]:
     return [*sizes, str(figure["max_rank"])]
 
 
+def owned(rank: Rank) -> dict[str, int | None]:
+    """Return each owner's bytes at the rank's fullest, without owners that a later release adds."""
+    census = rank["fullest"]
+    return {name: census["owners"][name]["bytes"] for name in OWNERS} if census else {}
+
+
 def _highest(report: Report) -> dict[str, int]:
     """Return each comparable figure's largest value on any rank or node."""
     values = defaultdict(list)
@@ -245,8 +251,8 @@ def _highest(report: Report) -> dict[str, int]:
     for rank in report["ranks"]:
         for name, label in FIGURES.items():
             values[label].append(rank[name])
-        for name, entry in (rank["fullest"] or {"owners": {}})["owners"].items():
-            values[f"owner: {OWNERS[name]}"].append(entry["bytes"])
+        for name, nbytes in owned(rank).items():
+            values[f"owner: {OWNERS[name]}"].append(nbytes)
         for phase in rank["phases"]:
             values[f"peak in phase: {phase['name']}"].append(phase["peak_rss"])
     known = {label: [size for size in sizes if size is not None] for label, sizes in values.items()}

@@ -9,6 +9,8 @@ import sys
 import pytest
 from support.launch import ROOT, kill_tree, launch, petsctorch, python
 
+from petsctorch.memory.saved import load_report
+
 MIB = 2**20
 
 PLAIN_PETSC = """
@@ -60,7 +62,7 @@ def report_of(folder, source, *arguments, flags=(), **options):
     (folder / "sim.py").write_text(source)
     command = ("memory", "--json", "report.json", *flags, "sim.py", *arguments)
     run = petsctorch(*command, cwd=folder, timeout=60, **options)
-    return run, json.loads((folder / "report.json").read_text())
+    return run, load_report(folder / "report.json")
 
 
 def mib(census, owner):
@@ -353,6 +355,7 @@ def test_owners_explain_a_simulation_with_torch(tmp_path):
         (("--json", "no/report.json", "sim.py"), "there is no folder"),
         (("--limit", "512", "sim.py"), "not a size with a unit"),
         (("--from", "sim.py"), "sim.py is truncated, or is not JSON"),
+        (("--ranks", 4, "sim.py"), "--ranks goes with --estimate"),
         (("--estimate", "64x64", "--ranks", 100_001), "up to 100,000 ranks"),
     ],
 )

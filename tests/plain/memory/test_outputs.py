@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from petsctorch.memory import outputs, probes
 from petsctorch.memory.census import take_census
-from petsctorch.memory.report import build_report, load_report
+from petsctorch.memory.report import build_report
+from petsctorch.memory.saved import load_report
 from petsctorch.memory.units import format_size, parse_size
 
 MARKUP = '</title><script>alert("x")</script>[bold]\x1b[2J\udcff'
