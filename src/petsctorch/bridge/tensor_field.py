@@ -47,7 +47,7 @@ class TensorField(Field):
                 dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
             super().__init__(grid, dof, ghost, stencil=stencil, dtype=dtype)
         agreed = {"dof": dof, "ghost": ghost, "stencil": stencil, "dtype": self.dtype.name}
-        require_same(grid.comm, "TensorField", **agreed, device=self.device.type)
+        require_same(grid.comm, "TensorField", grid=repr(grid), **agreed, device=self.device.type)
 
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         as_torch = torch.from_numpy(np.empty(0, dtype)).dtype

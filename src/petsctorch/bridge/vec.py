@@ -10,8 +10,9 @@ from petsc4py import PETSc
 
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.runtime.device import usable_device
-from petsctorch.runtime.together import failing_together, mpi_comm
+from petsctorch.runtime.together import failing_together, mpi_comm, require_same
 
 _SERIAL = MPI.COMM_WORLD.size == 1
 
@@ -74,6 +75,8 @@ def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PE
     else:
         with failing_together(ranks):
             _check(tensor, block_size)
+        require_same(ranks, "as_vec", block_size=block_size, device=tensor.device.type)
+        free_dropped_objects(ranks)
     if tensor.is_cuda:
         return _cuda_vec(tensor, block_size, comm)
     # NumPy's view also stops torch from moving the storage in a later resize_().

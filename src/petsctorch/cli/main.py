@@ -47,19 +47,32 @@ def main() -> int:
         return 1
 
 
-def _report(command: str, error: Exception) -> None:
-    if type(error).__module__ == "petsc4py.PETSc" and isinstance(error.__cause__, _EXPECTED):
+def _message(command: str, error: BaseException) -> str:
+    if isinstance(error, _EXPECTED):
+        return f"petsctorch {command}: error: {error}"
+    if _is_petscs(error) and error.__cause__ is None:
+        # A refused option, as a rule. Its last line is the cause, below the C call stack.
+        cause = str(error).splitlines()[-1].partition("] ")[2] or error
+        return f"petsctorch {command}: error: PETSc: {cause}"
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _is_petscs(error: BaseException) -> bool:
+    return type(error).__module__ == "petsc4py.PETSc"
+
+
+def _report(command: str, error: BaseException) -> None:
+    """Print the error, once if all ranks have it, and see that no rank is left waiting."""
+    if _is_petscs(error) and isinstance(error.__cause__, _EXPECTED):
         error = error.__cause__  # It passed through PETSc from a preconditioner.
-    together = sys.modules.get("petsctorch.runtime.together")
-    everywhere = together is not None and together.raised_everywhere(error)
+    message = _message(command, error)
+    if "petsctorch.runtime.together" not in sys.modules:  # Importing it would start MPI.
+        print(message, file=sys.stderr)
+        return
+    from petsctorch.runtime import leaving, together
+
+    everywhere = together.raised_everywhere(error) or leaving.all_leave_with(message)
     if not (everywhere and launcher_rank()):
-        if isinstance(error, _EXPECTED):
-            print(f"petsctorch {command}: error: {error}", file=sys.stderr)
-        elif type(error).__module__ == "petsc4py.PETSc" and error.__cause__ is None:
-            # A refused option, as a rule. Its last line is the cause, below the C call stack.
-            cause = str(error).splitlines()[-1].partition("] ")[2] or error
-            print(f"petsctorch {command}: error: PETSc: {cause}", file=sys.stderr)
-        else:
-            traceback.print_exception(error)
-    if together is not None and not everywhere:
+        print(message, file=sys.stderr)
+    if not everywhere:
         together.abort_job()

@@ -1,16 +1,23 @@
-"""State that lives exactly as long as a communicator.
+"""The communicators that grids and pools use."""
 
-Communicators are unhashable and their handles are reused after `Free`, so no dictionary can hold
-such state. An MPI attribute can, and its deletion is collective.
-"""
-
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.runtime.together import mpi_comm
+from petsctorch.runtime import leaving
+from petsctorch.runtime.private_comms import (
+    PerCommunicator,
+    free_private,
+    private_comm,
+    split_private,
+)
+from petsctorch.runtime.together import (
+    abort_on_uncaught_exception,
+    lowest_rank,
+    mpi_comm,
+    require_same,
+)
 
 # On PETSc's private duplicate of a communicator: that communicator.
 _ORIGINAL = MPI.Comm.Create_keyval()
@@ -37,34 +44,17 @@ def user_comm(comm: Any) -> MPI.Intracomm:
     return given if original is None else original
 
 
-_State = TypeVar("_State")
-
-
-class PerCommunicator(Generic[_State]):
-    """One `make(comm)` for each communicator, closed when that communicator is freed."""
-
-    def __init__(
-        self, make: Callable[[MPI.Intracomm], _State], close: Callable[[_State], None]
-    ) -> None:
-        self._make = make
-        self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, state: close(state))
-
-    def __call__(self, comm: MPI.Intracomm) -> _State:
-        state: Any = comm.Get_attr(self._keyval)
-        if state is None:
-            state = self._make(comm)
-            comm.Set_attr(self._keyval, state)
-        return state
-
-
 class Channels:
     """The communicators that all grids on one communicator share, so that a grid owns none."""
 
     _last_closed: PETSc.Comm | None = None
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        # A duplicate keeps ghost messages away from the user's receives.
-        self.private = comm.Dup()
+        abort_on_uncaught_exception()
+        if comm == MPI.COMM_WORLD:
+            leaving.meet_at_exit()
+        self._comm, self.private = MPI.Intracomm(comm), private_comm(comm)
+        lowest_rank(comm, False)  # A rank that has left would notice none of PETSc's calls.
         self._lines: dict[tuple[int, int], MPI.Intracomm] = {}
         # PETSc's own duplicate is held, so that it keeps its mark. If `comm` is such a duplicate
         # itself, holding it would keep it from ever being freed.
@@ -79,8 +69,8 @@ class Channels:
         if (stride, length) not in self._lines:
             rank = self.private.rank
             place = rank // stride % length
-            line = self.private.Split(rank - place * stride, place)
-            self._lines[stride, length] = MPI.Intracomm(line)
+            require_same(self._comm, "Grid.axis_comm", stride=stride, length=length)
+            self._lines[stride, length] = split_private(self.private, rank - place * stride, place)
         return self._lines[stride, length]
 
     def require_open(self) -> None:
@@ -89,10 +79,10 @@ class Channels:
             raise RuntimeError("the communicator of this grid or pool has been freed")
 
     def close(self) -> None:
-        for comm in (*self._lines.values(), self.private):
-            if comm:
-                comm.Free()
+        while self._lines:
+            free_private(self._lines.popitem()[1])
         if self._held and not PETSc.Sys.isFinalized():
+            free_dropped_objects(self.petsc_comm)  # Nothing could ask for that later.
             self._held.tompi4py().Delete_attr(_ORIGINAL)
             # Its release edits the attributes of the communicator being freed, which Open MPI
             # cannot bear. So it waits here until the next one takes its place.
@@ -103,7 +93,7 @@ class Channels:
 channels_of = PerCommunicator(Channels, Channels.close)
 
 
-def free_dropped_objects(comm: MPI.Intracomm) -> None:
+def free_dropped_objects(comm: MPI.Intracomm | PETSc.Comm) -> None:
     """Free what Python has dropped, which on several ranks stays until asked for. Collective."""
     if comm.size > 1:
-        PETSc.garbage_cleanup(channels_of(comm).petsc_comm)
+        PETSc.garbage_cleanup(comm)

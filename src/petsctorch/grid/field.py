@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
 from petsctorch.grid import pool
-from petsctorch.grid.communicators import petsc_comm
+from petsctorch.grid.communicators import free_dropped_objects, petsc_comm
 from petsctorch.grid.halo import Pending
 from petsctorch.grid.limits import require_indexable
 from petsctorch.memory import ledger
@@ -118,6 +118,7 @@ class Field:
                 f"a Vec of {np.dtype(PETSc.ScalarType)} cannot hold {self.dtype} values"
             )
         if vec is None:
+            free_dropped_objects(self.grid.comm)
             vec = PETSc.Vec().create(petsc_comm(self.grid.comm))
             vec.setSizes((entries, math.prod(self.grid.sizes) * self.dof), self.dof)
             vec.setType(self._new_vec_type())

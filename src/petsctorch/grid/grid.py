@@ -9,7 +9,7 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
-from petsctorch.grid.communicators import channels_of, user_comm
+from petsctorch.grid.communicators import channels_of, free_dropped_objects, user_comm
 from petsctorch.grid.field import Field
 from petsctorch.grid.halo import Halo
 from petsctorch.grid.limits import require_indexable
@@ -62,6 +62,7 @@ class Grid:
             ownership_ranges=self.ownership_ranges,
         )
         self._channels = channels_of(comm)
+        free_dropped_objects(comm)
         self._halos: dict[tuple[int, str], Halo] = {}
         self.proc_sizes = tuple(map(len, self.ownership_ranges))
         self._rank_strides = tuple(math.prod(self.proc_sizes[:a]) for a in range(self.dim))
@@ -106,9 +107,8 @@ class Grid:
         """
         with failing_together(self.comm):
             field = Field(self, dof, ghost, stencil=stencil, dtype=dtype, ghosted=ghosted)
-        require_same(
-            self.comm, "Grid.field", dof=dof, ghost=ghost, stencil=stencil, dtype=field.dtype.name
-        )
+        agreed = {"dof": dof, "ghost": ghost, "stencil": stencil, "dtype": field.dtype.name}
+        require_same(self.comm, "Grid.field", grid=repr(self), **agreed)
         return field
 
     def halo(self, ghost: int, stencil: str = "box") -> Halo:

@@ -13,12 +13,13 @@ import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.grid.communicators import PerCommunicator, channels_of, user_comm
+from petsctorch.grid.communicators import channels_of, free_dropped_objects, user_comm
 from petsctorch.grid.dmda_reset import reset
 from petsctorch.grid.dmda_spec import DMDASpec, normalise
 from petsctorch.memory import ledger
 from petsctorch.memory.probes import malloc_trim
 from petsctorch.runtime.partition import whole_number
+from petsctorch.runtime.private_comms import PerCommunicator
 from petsctorch.runtime.together import failing_together, require_same
 
 _DEFAULT_BUDGET = 256 << 20
@@ -161,7 +162,7 @@ class DMDAPool:
         entry.leased = False
         if entry.dmda:  # Unless the pool was cleared meanwhile.
             # Solvers that were dropped must go first: their clean-up touches the DM.
-            PETSc.garbage_cleanup(self._petsc_comm)
+            free_dropped_objects(self._petsc_comm)
             if not self._comm.allreduce(reset(entry.dmda, spec), MPI.LAND):
                 self._drop([entry])
             self._make_room(0)
@@ -173,7 +174,7 @@ class DMDAPool:
         excess = _total_bytes(self._entries) + needed - self._budget
         if excess <= 0:
             return
-        PETSc.garbage_cleanup(self._petsc_comm)  # A dropped Vec holds its DMDA until then.
+        free_dropped_objects(self._petsc_comm)  # A dropped Vec holds its DMDA until then.
         busy, evicted = self._on_any_rank(_Entry.in_use), []
         for entry in self._entries:
             if excess > 0 and entry not in busy:
@@ -192,9 +193,7 @@ class DMDAPool:
         self._entries = [entry for entry in self._entries if entry not in entries]
         for entry in entries:
             entry.abandon()
-        # The first pass frees dropped Vecs and solvers, which may leave more garbage.
-        for _ in range(2):
-            PETSc.garbage_cleanup(self._petsc_comm)
+        free_dropped_objects(self._petsc_comm)
         malloc_trim()  # Without it the freed index arrays stay in the resident set.
 
 

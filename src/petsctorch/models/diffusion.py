@@ -9,7 +9,7 @@ import torch
 from petsctorch.models.boundaries import Neumann, general_form
 from petsctorch.models.mesh import AXES, Mesh
 from petsctorch.models.pointwise import real_tensor
-from petsctorch.runtime.together import failing_together
+from petsctorch.runtime.together import failing_together, lowest_rank, require_same
 
 
 def species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
@@ -130,16 +130,14 @@ class Diffusion:
             else:
                 values = species_values(given, name, grid.shape, self._species)
             _require_not_negative(values, name)
-        by_cell = not callable(given) and real_tensor(given, name).shape not in (
-            (),
-            (self._species,),
-        )
-        # A rank that lies within one material may give a number.
-        if not grid.comm.allreduce(by_cell):
+        require_same(grid.comm, "ReactionDiffusion", **{f"callable({name})": callable(given)})
+        if callable(given):
             return values.cpu()
-        with failing_together(grid.comm):
-            if callable(given):
-                raise ValueError(f"{name} is a function on some ranks, and values on others")
+        # A rank that lies within one material may give a number.
+        uniform = values.flatten().tolist() if values.numel() == self._species else None
+        differs = uniform != grid.comm.bcast(uniform)
+        if lowest_rank(grid.comm, uniform is None or differs) is None:
+            return values.cpu()
 
         field = grid.field(self._species, 1, stencil="star", dtype="float64")
         field.ghosted = -1.0  # Stays so beyond the boundary.

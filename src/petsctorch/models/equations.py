@@ -32,7 +32,7 @@ class Equations:
         self._mesh, self._species = mesh, species
         self._diffusion, self._reaction = diffusion, reaction
         self._implicit_reaction = None if imex else reaction
-        self.fault: Exception | None = None
+        self.fault: BaseException | None = None
         self.device = device = diffusion.device
         self._operator = StencilMatrix(
             mesh.grid, diffusion.coefficients, dof=species, device=device
@@ -152,12 +152,16 @@ class Equations:
         y: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
+        if isinstance(self.fault, SystemExit):  # No shorter step may get past it.
+            out.fill_(math.nan)
+            return
         try:
             if compute():
                 return
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             error.add_note(f"(in a user's function, at t = {time:g})")
-            self.fault = self.fault or error
+            if self.fault is None or isinstance(error, SystemExit):
+                self.fault = error
             out.fill_(math.nan)
             return
         # Where the state is bad already, the fault lies elsewhere.

@@ -16,8 +16,6 @@ class Mesh:
     """
 
     def __init__(self, grid: Grid, lengths: Any, origin: Any = 0.0) -> None:
-        if not isinstance(grid, Grid):
-            raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
         self.grid = grid
         self.lengths = self._per_axis(lengths, "lengths")
         if min(self.lengths) <= 0:
@@ -25,11 +23,10 @@ class Mesh:
         self.spacing = tuple(
             length / size for length, size in zip(self.lengths, grid.sizes, strict=True)
         )
+        self.origin = self._per_axis(origin, "origin")
         self.first_point = tuple(
             start + (0 if periodic else h / 2)
-            for start, h, periodic in zip(
-                self._per_axis(origin, "origin"), self.spacing, grid.periodic, strict=True
-            )
+            for start, h, periodic in zip(self.origin, self.spacing, grid.periodic, strict=True)
         )
 
     def _per_axis(self, given: Any, name: str) -> tuple[float, ...]:

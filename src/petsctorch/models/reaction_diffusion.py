@@ -1,6 +1,5 @@
 """Reaction and diffusion on a Grid, stepped by PETSc's TS."""
 
-import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,23 +17,18 @@ from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import finite_number, positive_number
 from petsctorch.models.diffusion import Diffusion, evaluated
 from petsctorch.models.equations import Equations
+from petsctorch.models.march import march
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.pointwise import Pointwise, per_cell
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.time_stepper import time_stepper
 from petsctorch.runtime.together import (
-    abort_on_uncaught_exception,
     failing_together,
     require_same,
 )
-from petsctorch.solvers.database import as_options, reason_name, with_defaults
+from petsctorch.solvers.database import as_options, with_defaults
 
 StrPath = str | os.PathLike[str]
-
-# PETSC_ERR_FP, which an error estimate of NaN raises on every rank.
-_NOT_FINITE_NORM = 72
-# A step this small, beside the time, is closing in on a point that it cannot pass.
-_SMALLEST_STEP = 1e-13
 
 
 @dataclass(frozen=True)
@@ -101,7 +95,6 @@ class ReactionDiffusion:
             raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
         if torch.float64 != SCALAR:
             raise TypeError(f"ReactionDiffusion needs a PETSc of real doubles, not of {SCALAR}")
-        abort_on_uncaught_exception()
         with failing_together(grid.comm):
             self._mesh = Mesh(grid, lengths, origin)
             self.species = _species_names(species)
@@ -117,11 +110,14 @@ class ReactionDiffusion:
         require_same(
             grid.comm,
             "ReactionDiffusion",
+            grid=repr(grid),
             species=self.species,
             lengths=self._mesh.lengths,
+            origin=self._mesh.origin,
             time=self.time,
             scheme=scheme,
             options=self._options,
+            prefix=prefix,
             has_reaction=reaction is not None,
             device=device.type,
         )
@@ -157,6 +153,7 @@ class ReactionDiffusion:
         """Take `state`, `time` and `step_size` from a file that `save` wrote. Collective."""
         from petsctorch.io.checkpoint import load_checkpoint, read_header
 
+        require_same(self.grid.comm, "restore", path=os.fspath(path))
         header = read_header(path, self.grid.comm)
         with failing_together(self.grid.comm):
             stored = header.fields.get("state")
@@ -173,6 +170,7 @@ class ReactionDiffusion:
         """Draw each species into a picture file; in 3D, on two sections. Collective."""
         from petsctorch.io.picture import draw_field
 
+        require_same(self.grid.comm, "plot", path=os.fspath(path))
         mesh, title = self._mesh, f"t = {self.time:g}"
         draw_field(path, self.state.to_host(), self.species, mesh.first_point, mesh.spacing, title)
 
@@ -188,7 +186,8 @@ class ReactionDiffusion:
         """Advance `state` to `end_time`. Collective.
 
         `dt` is the first step, or every step for a method with no error estimate. `on_step(model)`
-        runs after each accepted step; if it returns True on any rank, the solve stops there.
+        runs after each accepted step, on the ranks that give one; if it returns True on any rank,
+        the solve stops there.
 
         After any error, which is raised on all ranks, `state` and `time` are the last good ones.
         """
@@ -198,20 +197,24 @@ class ReactionDiffusion:
             if end_time < self.time:
                 raise ValueError(f"end_time is {end_time}, but the model is at t = {self.time}")
             dt = positive_number("dt", dt) if dt is not None else self.step_size
-            tolerances = positive_number("rtol", rtol), positive_number("atol", atol)
+            rtol, atol = positive_number("rtol", rtol), positive_number("atol", atol)
+            if not (on_step is None or callable(on_step)):
+                raise TypeError(f"on_step must be a function, not {on_step!r}")
             reaction = self._bound_reaction()
-        require_same(self.grid.comm, "solve", end_time=end_time, dt=dt, tolerances=tolerances)
+        agreed = {"time": self.time, "end_time": end_time, "dt": dt, "rtol": rtol, "atol": atol}
+        require_same(self.grid.comm, "solve", **agreed)
 
         equations = Equations(self._mesh, len(self.species), self._diffusion, reaction, self._imex)
         with time_stepper(equations, self.state, self._prefix, self._options) as (ts, u):
             ts.setTime(self.time)
             ts.setMaxTime(end_time)
             ts.setTimeStep(dt or 1e-4 * (end_time - self.time) or 1.0)
-            ts.setTolerances(*tolerances)
+            ts.setTolerances(rtol, atol)
             ts.setFromOptions()
-            if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
-                raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
-            self._march(ts, u, equations, on_step)
+            with failing_together(self.grid.comm):
+                if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
+                    raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
+            march(self, ts, u, equations, on_step)
             return SolveStatistics(
                 ts.getStepNumber(),
                 ts.getStepRejections(),
@@ -238,57 +241,6 @@ class ReactionDiffusion:
             where = f"in cell {self._mesh.cell_name(0)} at t = {self.time:g}"
             raise ValueError(f"{where}, {error}") from error
         return Reaction(self._function, y, self.time, flat, compile=self._compile)
-
-    def _march(self, ts: PETSc.TS, u: PETSc.Vec, equations: Equations, on_step: Any) -> None:
-        comm, stop = self.grid.comm, PETSc.TS.ConvergedReason.CONVERGED_USER
-        failure: Exception | None = None
-
-        def accept(ts: PETSc.TS) -> None:
-            nonlocal failure
-            if ts.getConvergedReason() < 0:
-                return
-            try:
-                if not math.isfinite(u.norm()):
-                    raise FloatingPointError("the next step gave a state that is not finite")
-                self.state.from_vec(u)
-                self.time, self.step_size = ts.getTime(), ts.getTimeStep()
-                if self.step_size < _SMALLEST_STEP * abs(self.time) and not ts.getConvergedReason():
-                    raise FloatingPointError(f"the step fell to {self.step_size:g}")
-                equations.fault = None
-                if on_step is not None:
-                    with failing_together(comm):
-                        wants_stop = _is_true(on_step(self))
-                    if comm.allreduce(wants_stop):
-                        ts.setConvergedReason(stop)
-            except Exception as error:
-                failure = error
-                ts.setConvergedReason(stop)
-
-        ts.setPostStep(accept)
-        try:
-            ts.solve(u)
-        except PETSc.Error as error:
-            if error.ierr != _NOT_FINITE_NORM:
-                raise
-            failure = FloatingPointError("the error estimate is not finite")
-        if ts.getConvergedReason() < 0:
-            reason = reason_name(PETSc.TS.ConvergedReason, ts.getConvergedReason())
-            failure = ArithmeticError(f"time stepping ended with {reason}")
-        if failure is not None:
-            # A fault in the user's function is the cause; PETSc's reason is only its effect.
-            for cause in (equations.fault, failure):
-                with failing_together(comm):
-                    if cause is not None:
-                        cause.add_note(f"(the last good state, at t = {self.time:g}, is kept)")
-                        raise cause
-        # -ts_exact_final_time interpolate goes back after the last step.
-        self.state.from_vec(u)
-        self.time = ts.getSolveTime()
-
-
-def _is_true(result: Any) -> bool:
-    """Take NumPy's and torch's True too, but not whatever else a logging call may return."""
-    return (result.item() if getattr(result, "ndim", None) == 0 else result) is True
 
 
 def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:

@@ -50,13 +50,13 @@ def run_script(
         exec(compile(source, location, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
         _awaiting_end.pop()(code := _exit_code(request))
-        return _end_job_unless_zero(code)
+        return code if code and _raised_everywhere(request) else _leave(code)
     except BaseException as error:
         code = 130 if isinstance(error, KeyboardInterrupt) else 1
         _awaiting_end.pop()(code)
         return _report(error, code)
     _awaiting_end.pop()(0)
-    return 0
+    return _leave(0)
 
 
 def _exit_code(request: SystemExit) -> int:
@@ -66,23 +66,40 @@ def _exit_code(request: SystemExit) -> int:
     return 1
 
 
+def _raised_everywhere(error: BaseException) -> bool:
+    together = sys.modules.get("petsctorch.runtime.together")  # Importing it would start MPI.
+    return together is not None and together.raised_everywhere(error)
+
+
 def _report(error: BaseException, code: int) -> int:
-    together = sys.modules.get("petsctorch.runtime.together")
-    everywhere = together is not None and together.raised_everywhere(error)
+    everywhere = _raised_everywhere(error)
     if not (everywhere and launcher_rank()):
         # The first frame is run_script's, which is no part of the user's program.
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return code if everywhere else _end_job_unless_zero(code)
+    return code if everywhere else _leave(code)
 
 
-def _end_job_unless_zero(code: int) -> int:
+def _leave(code: int) -> int:
     # A rank that has started MPI would wait for the others in its exit handlers. One that has
     # not simply exits, and the launcher ends the rest.
-    if code and launcher_rank() is not None and {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
-        from petsctorch.runtime.together import abort_job, can_abort_job
+    if launcher_rank() is None or not {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
+        return code
+    from petsctorch.runtime import leaving, together
 
-        while _awaiting_end and can_abort_job():
+    if code:
+        while _awaiting_end and together.can_abort_job():
             _awaiting_end.pop()(code)
-        abort_job(code)
+        together.abort_job(code)
+    elif _petsc_runs_everywhere():  # Then all ranks come here, unless one waits for this one.
+        leaving.meet_at_exit()
     return code
+
+
+def _petsc_runs_everywhere() -> bool:
+    from mpi4py import MPI
+
+    petsc = sys.modules.get("petsc4py.PETSc")
+    if petsc is None or MPI.Is_finalized() or not petsc.Sys.isInitialized():
+        return False
+    return not petsc.Sys.isFinalized() and petsc.COMM_WORLD.size == MPI.COMM_WORLD.size

@@ -2,14 +2,20 @@
 
 import pickle
 import sys
+import traceback
+from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any
 
 from mpi4py import MPI
 
+from petsctorch.runtime.private_comms import private_comm
+
 _RAISED_EVERYWHERE = "_petsctorch_raised_everywhere"
+# Above the tags of ghost exchanges, which share the private communicator.
+_LOWEST_TAG, _SAME_TAG = 100, 101
 
 
 def mpi_comm(comm: Any = None) -> MPI.Intracomm:
@@ -26,35 +32,46 @@ def mpi_comm(comm: Any = None) -> MPI.Intracomm:
     return comm.tompi4py()
 
 
-def first_reported(comm: MPI.Intracomm, report: Any) -> Any:
-    """Return the `report` of the lowest rank where it is not None, or None. Collective."""
-    if comm.size == 1:
-        return report
-    reporter = comm.allreduce(comm.size if report is None else comm.rank, op=MPI.MIN)
-    return None if reporter == comm.size else comm.bcast(report, root=reporter)
+def lowest_rank(comm: MPI.Intracomm, where: bool) -> int | None:
+    """Return the lowest rank on which `where` holds, or None. Collective.
+
+    This is an Allreduce by plain messages, since a rank that is about to exit can see those.
+    """
+    rank, size = comm.rank, comm.size
+    lowest, other, distance = array("i", [rank if where else size]), array("i", [0]), 1
+    while distance < size:
+        above, below = (rank + distance) % size, (rank - distance) % size
+        private_comm(comm).Sendrecv(lowest, above, _LOWEST_TAG, other, below, _LOWEST_TAG)
+        lowest[0] = min(lowest[0], other[0])
+        distance *= 2
+    return lowest[0] if lowest[0] < size else None
 
 
 @contextmanager
 def failing_together(comm: MPI.Intracomm) -> Iterator[None]:
-    """Run rank-local work; if any rank raises, all raise the lowest such rank's error.
+    """Run rank-local work; if any rank raises or exits, all raise the lowest such rank's error.
 
     Collective on leaving. The body must make no collective call that a failed rank would skip.
     """
-    own: Exception | None = None
+    own: BaseException | None = None
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         own = error
-    report = first_reported(comm, None if own is None else (comm.rank, _portable(own)))
-    if report is None:
+    rank = lowest_rank(comm, own is not None)
+    if rank is None:
         return
-    rank, shared = report
-    if own is not None and rank == comm.rank:
-        shared = own
+    if own is None or rank != comm.rank:
+        shared = comm.bcast(None, root=rank)
     else:
-        shared.add_note(f"(raised on rank {rank})")
+        shared = own
+        if comm.size > 1:
+            comm.bcast(_portable(own, rank), root=rank)
     setattr(shared, _RAISED_EVERYWHERE, comm.size == MPI.COMM_WORLD.size)
-    raise shared
+    try:
+        raise shared
+    finally:
+        del own, shared  # Or this frame and the traceback would keep each other, and the caller's.
 
 
 def raised_everywhere(error: BaseException) -> bool:
@@ -62,26 +79,35 @@ def raised_everywhere(error: BaseException) -> bool:
     return getattr(error, _RAISED_EVERYWHERE, False)
 
 
-def _portable(error: Exception) -> Exception:
-    try:
-        copy = pickle.loads(pickle.dumps(error))
-        if str(copy) == str(error):
-            return copy
-    except Exception:  # Users' exception classes need not survive a trip between ranks.
-        pass
-    return RuntimeError(f"{type(error).__name__}: {error}")
+def _portable(error: BaseException, rank: int) -> BaseException:
+    """Return a copy for the other ranks. No traceback travels, so a note gives the place."""
+    copy: BaseException = RuntimeError(f"{type(error).__name__}: {error}")
+    with suppress(Exception):  # Users' exception classes need not survive a trip between ranks.
+        if str(unpickled := pickle.loads(pickle.dumps(error))) == str(error):
+            copy = unpickled
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    copy.add_note(f"(raised on rank {rank}, in {place.name} at {place.filename}:{place.lineno})")
+    return copy
 
 
 def require_same(comm: MPI.Intracomm, call: str, **arguments: Any) -> None:
     """Raise ValueError on all ranks unless all passed equal `arguments` to `call`. Collective."""
     if comm.size == 1:
         return
-    on_first = comm.bcast(arguments, root=0)
+    above, below = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    their_call, theirs = private_comm(comm).sendrecv(
+        (call, arguments), above, _SAME_TAG, source=below, recvtag=_SAME_TAG
+    )
+    # All ranks below the first that differs from its neighbour are like rank 0.
     with failing_together(comm):
-        for name, value in arguments.items():
-            if value != on_first.get(name):
+        if comm.rank and call != their_call:
+            raise ValueError(
+                f"{call} is collective, but rank 0 called {their_call} and rank {comm.rank} {call}"
+            )
+        for name, value in arguments.items() if comm.rank else ():
+            if value != theirs.get(name):
                 raise ValueError(
-                    f"{call} is collective, but {name} is {on_first.get(name)!r} on rank 0 "
+                    f"{call} is collective, but {name} is {theirs.get(name)!r} on rank 0 "
                     f"and {value!r} on rank {comm.rank}"
                 )
 
@@ -106,9 +132,9 @@ def abort_on_uncaught_exception() -> None:
         return
 
     def report_and_abort(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
-        previous(kind, error, traceback)
+        previous(kind, error, frames)
         if not raised_everywhere(error):
             abort_job()
 

@@ -19,9 +19,10 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.staging import Staging
 from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.tensor import export
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import parsed_device, usable_device
-from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together
+from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together, require_same
 from petsctorch.solvers.options import Option, help_is_wanted, one_of, read_options
 
 _Reason = PETSc.PC.FailedReason
@@ -136,6 +137,9 @@ class Preconditioner(ABC):
         self._failure = None
         try:
             with self._set_up_event, torch.no_grad():
+                # Each rank may name a GPU of its own.
+                require_same(comm, self._name, **self._settings | {"device": None})
+                free_dropped_objects(comm)  # Such as the copies that the last set-up read.
                 with failing_together(comm):
                     self._require_square(mat)
                     self._choose_device(pc, mat)
@@ -150,6 +154,13 @@ class Preconditioner(ABC):
                 self._complain(pc, self._failure)
         self._is_set_up = True
         self.postSolve(pc)
+
+    def preSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *_: object) -> None:
+        # Before 3.26 a KSP takes over the last failure first, and only then sees a mended matrix.
+        if self._failure:
+            pc.setUp()
+            if not self._failure:
+                ksp.setConvergedReason(PETSc.KSP.ConvergedReason.CONVERGED_ITERATING)
 
     def postSolve(self, pc: PETSc.PC, *_: object) -> None:
         # PETSc never clears a reason, so one from a failed apply would outlive its solve.

@@ -16,7 +16,7 @@ from petsctorch.bridge.tensor import export
 from petsctorch.bridge.vec import as_vec
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
-from petsctorch.runtime.together import failing_together
+from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.database import as_options, needs_entries, reason_name, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
 from petsctorch.solvers.stencil_matrix import StencilMatrix
@@ -159,5 +159,6 @@ def solve_stencil(
         if not 0 <= rtol < 1:
             raise ValueError(f"rtol must be at least 0 and below 1, not {rtol}")
         chosen = {"ksp_rtol": rtol} | as_options(options)
+    require_same(grid.comm, "solve_stencil", options=chosen, prefix=prefix)
     dof = rhs.shape[-1] if rhs.ndim > grid.dim else 1
     return _Solve.apply(_System(grid, tuple(coefficients), dof, prefix, chosen), rhs, *values)

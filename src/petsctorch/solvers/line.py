@@ -64,7 +64,7 @@ class Line(Preconditioner):
         comm = pc.comm.tompi4py()
         entries = mat if stencil_of(mat) else with_sparse_rows(mat, "Line")
         if not same_pattern:
-            self._solvers, self._work = {}, ()
+            self.destroy(pc)
             self._layout, self._size = find_layout(pc, mat, self._settings)
             rows = self._layout.points * self._size
             moves = any(comm.allgather(rows != mat.getLocalSize()[0]))
@@ -84,6 +84,13 @@ class Line(Preconditioner):
                 self._require_none(solver.join(), axis, "is singular as a whole; it passes through")
         if len(self._axes) > 1 and not self._work:
             self._work = mat.createVecs()
+
+    def destroy(self, pc: PETSc.PC) -> None:
+        # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
+        for held in filter(None, (*self._work, self._planes)):
+            held.destroy()
+        self._solvers, self._work, self._planes = {}, (), None
+        self.reset(pc)
 
     def _chosen_axes(self, pc: PETSc.PC, blocks: LineBlocks) -> tuple[int, ...]:
         choice, sizes = self._settings["axis"], self._layout.sizes

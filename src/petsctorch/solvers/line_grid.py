@@ -108,6 +108,10 @@ class WholePlanes:
         self._rows = PETSc.IS().createGeneral(wanted, comm=mat.comm)
         self._scatter = PETSc.Scatter().create(self._theirs, self._rows, self._ours, self._rows)
 
+    def destroy(self) -> None:
+        for held in (self._scatter, self._rows, self._ours, self._theirs):
+            held.destroy()
+
     def matrix(self, mat: PETSc.Mat) -> PETSc.Mat:
         # BAIJ would insist that the new split keep its blocks whole.
         aij = mat if "cusparse" in mat.getType() else mat.convert("aij", PETSc.Mat())

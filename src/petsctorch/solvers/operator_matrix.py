@@ -8,6 +8,7 @@ from petsctorch.bridge.devices import allocator_of, vec_type_for
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.kernels._operator import Operator
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import usable_device
@@ -38,6 +39,7 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
         usable_device(operator.device, "the operator given to as_mat", in_petsc=True)
     require_same(comm, "as_mat", device=operator.device.type)
     abort_on_uncaught_exception()
+    free_dropped_objects(comm)
     shape = operator._vector_shape
     block_sizes = set(comm.allgather(max(1, shape[-1]) if len(shape) > 1 else 1))
     mat = PETSc.Mat().create(comm)

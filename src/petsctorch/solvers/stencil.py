@@ -132,6 +132,14 @@ class Stencil:
 
     # PETSc calls these.
 
+    def destroy(self, mat: PETSc.Mat) -> None:
+        # PETSc never frees what is merely dropped while it frees the Mat in a garbage_cleanup.
+        for aij, _ in self._assembled.values():
+            aij.destroy()
+        self._assembled = {}
+        if self._scatter is not None:
+            self._scatter.destroy()
+
     @on_one_stream
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
         self._kernels.multiply(

@@ -12,6 +12,7 @@ from petsc4py import PETSc
 
 from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
 from petsctorch.kernels._coefficients import as_coefficient
 from petsctorch.kernels._pages import allocate
@@ -51,7 +52,9 @@ class StencilMatrix(PETSc.Mat):
             owned = _owned_coefficients(grid, coefficients, int(dof), device)
         kinds = {offset: values.ndim - grid.dim for offset, values in owned.items()}
         where = owned[(0,) * grid.dim].device.type
-        require_same(grid.comm, "StencilMatrix", dof=dof, block_axes_by_offset=kinds, device=where)
+        agreed = {"grid": repr(grid), "dof": dof, "block_axes_by_offset": kinds, "device": where}
+        require_same(grid.comm, "StencilMatrix", **agreed)
+        free_dropped_objects(grid.comm)
         layout = Layout.of(grid.ownership_ranges, grid.periodic, grid.comm.rank)
         Stencil(layout, int(dof), owned).become_context_of(self, grid.comm)
 
@@ -74,14 +77,17 @@ class StencilMatrix(PETSc.Mat):
         With an earlier result as `out`, only its values are refreshed, which is much cheaper.
         """
         stencil = self._stencil
+        comm = self.comm.tompi4py()
+        require_same(comm, "to_aij", has_out=out is not None)
         if out is not None:
-            with failing_together(self.comm.tompi4py()):
+            with failing_together(comm):
                 if not isinstance(out, PETSc.Mat) or not stencil.can_refresh(out):
                     raise ValueError("out must come from to_aij() of a matrix with this stencil")
         return stencil.to_aij(self, out)
 
     def convert(self, mat_type: Any = None, out: PETSc.Mat | None = None) -> PETSc.Mat:
         """Return a copy of another type, by way of AIJ; this matrix stays as it is. Collective."""
+        require_same(self.comm.tompi4py(), "convert", mat_type=mat_type, has_out=out is not None)
         converted = self.to_aij().convert(mat_type, out)
         self._stencil.layout.attach_to(converted)
         return converted
