@@ -7,6 +7,7 @@ calls do that rather than MPI-IO: they name the cause of a failure, and no rank 
 import contextlib
 import io
 import os
+import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ StrPath = str | os.PathLike[str]
 
 # The 1.8 format is the oldest with checksums on its metadata.
 CHECKSUMMED = ("v108", "v108")
+# Strings of variable length lie in a heap with no checksum, as a rule near the start of the file.
+_HEAP_START, _HEAP_SEARCH_BYTES = b"GCOL\1\0\0\0", 1 << 16
+# An entry's number and size. The heap's own header ends with its size in the same place.
+_HEAP_ENTRY = struct.Struct("<H6xQ")
 
 
 def write_hdf5(
@@ -117,6 +122,7 @@ def _fill(partial: Path, parts: Mapping[str, Part], offsets: dict[str, int]) -> 
 
 def open_hdf5(path: StrPath) -> h5py.File:
     """Open a file to read it. Not collective."""
+    _check_string_heap(path)
     try:
         # Many parallel file systems have no locks, and writers only ever replace the file.
         return h5py.File(path, "r", locking=False)
@@ -125,6 +131,23 @@ def open_hdf5(path: StrPath) -> h5py.File:
             raise
         # The program has it open too, and HDF5 insists on the same setting for both.
         return h5py.File(path, "r")
+
+
+def _check_string_heap(path: StrPath) -> None:
+    """Refuse a heap whose entries do not lead to its end: HDF5 would walk it for ever."""
+    with open(path, "rb") as file:
+        content = file.read(_HEAP_SEARCH_BYTES)
+    start = content.find(_HEAP_START)
+    if not 0 <= start <= len(content) - _HEAP_ENTRY.size:
+        return
+    end, place = start + _HEAP_ENTRY.unpack_from(content, start)[1], start + _HEAP_ENTRY.size
+    while place + _HEAP_ENTRY.size <= min(end, len(content)):
+        number, size = _HEAP_ENTRY.unpack_from(content, place)
+        # Number 0 is the free space, whose size includes its header. Others are padded to 8 bytes.
+        step = _HEAP_ENTRY.size + size + -size % 8 if number else size
+        if not 0 < step <= end - place:
+            raise OSError("its table of strings is damaged")
+        place += step
 
 
 def holds_values(dataset: Any, shape: tuple[int, ...]) -> bool:

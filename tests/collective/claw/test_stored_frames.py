@@ -149,7 +149,14 @@ def never_written(file):
     file["patch1"].attrs.update({"x.num_cells": 40000, "y.num_cells": 40000})
 
 
+def with_damaged_strings(folder):
+    # Serial PyClaw stores the names of the dimensions in this way.
+    in_hdf5(lambda file: file["patch1"].attrs.update(dimensions=["x", "y"]))(folder)
+    substitute(rb"(?s)(GCOL.{12}).{16}", rb"\g<1>" + bytes(16), "*.hdf")(folder)
+
+
 REFUSED = {
+    r"claw0002.hdf: its table of strings": ("hdf5", with_damaged_strings),
     r"fort.q0002: .*more than the frame has, from line 20": (
         "ascii",
         substitute(rb"3( +my)", rb"2\1", "fort.q*"),
