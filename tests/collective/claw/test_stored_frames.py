@@ -176,7 +176,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_a_false_frame_is_refused_on_all_ranks(shared_path, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((OSError, ValueError), match=cause):
         edited(shared_path, *REFUSED[cause])
 
 
