@@ -85,10 +85,14 @@ class Stack:
 
 def _open(path: str | os.PathLike[str], writable: bool) -> np.ndarray:
     try:
+        with open(path, "rb") as file:
+            # NumPy would set aside as much memory as the header says that it is long.
+            if np.lib.format.read_magic(file) > (1, 0) and any(file.read(4)[2:]):
+                raise ValueError("its header claims to be 64 KiB or longer")
         # Reading comes first, since opening a truncated file for writing would pad it with zeros.
         stack = np.lib.format.open_memmap(path, mode="r")
         return np.lib.format.open_memmap(path, mode="r+") if writable else stack
-    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+    except (ValueError, OverflowError, SyntaxError, TypeError, TokenError) as error:
         raise ValueError(
             f"{os.fspath(path)} is not a whole .npy file of numbers: {error}"
         ) from None

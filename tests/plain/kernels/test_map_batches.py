@@ -1,5 +1,7 @@
 """map_batches on tensors, arrays and files. Its budget is measured in test_function_memory."""
 
+import io
+import re
 from functools import partial
 
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.damage import damaged, memory_capped
 from support.dense_cases import assert_same, definite, random, shuffled
 
 from petsctorch import kernels
+from petsctorch.kernels._stacks import Stack
 
 A = shuffled((50,), 3)
 invert = partial(kernels.map_batches, kernels.inverse, budget=5000)
@@ -119,3 +123,20 @@ def test_damaged_files_are_named_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match=r"bad\.npy is not a whole \.npy file"):
             invert(A, out=path)
         assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0)])
+@pytest.mark.filterwarnings("ignore:.*(escape sequence|literal|alias|Python 2)")
+def test_a_damaged_file_is_read_as_numpy_reads_it_or_is_named(version, tmp_path):
+    path, whole = tmp_path / "damaged.npy", io.BytesIO()
+    np.lib.format.write_array(whole, A[:2].numpy(), version)
+    endless_header = b"\x93NUMPY\x02\x00\xff\xff\xff\xff" + whole.getvalue()[12:]
+    for content in [endless_header, *damaged(whole.getvalue(), 400)]:
+        path.write_bytes(content)
+        try:
+            with memory_capped():
+                read = Stack(path, "the stack").read(0, 2)
+        except (ValueError, TypeError) as error:
+            assert re.match(r".*damaged\.npy is not|the stack (has|needs)", str(error))
+        else:
+            np.testing.assert_array_equal(read, np.load(path)[:2])
