@@ -1,0 +1,26 @@
+"""Eight ranks split every axis; twelve also give a rank two different neighbours along one."""
+
+import sys
+
+import pytest
+from support.launch import ROOT, launch
+
+# The settings of Open MPI, then of MPICH on libfabric and on UCX.
+TCP_OVER_LOOPBACK = {
+    "OMPI_MCA_btl": "self,tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "MPIR_CVAR_NOLOCAL": 1,
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+    "UCX_TLS": "self,tcp",
+    "UCX_NET_DEVICES": "lo",
+}
+
+
+@pytest.mark.timeout(620)
+@pytest.mark.parametrize(("ranks", "settings"), [(8, {}), (12, TCP_OVER_LOOPBACK)])
+def test_results_are_right_on_many_ranks(ranks, settings, tmp_path):
+    tests = ROOT / "tests/collective/test_any_split.py"
+    pytest_run = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=0")
+    finished = launch(*pytest_run, tests, ranks=ranks, env=settings, cwd=tmp_path, timeout=600)
+    assert " passed" in finished.stdout
