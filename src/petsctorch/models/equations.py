@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from petsc4py import PETSc
@@ -101,13 +102,21 @@ class Equations:
         inflow: bool = True,
     ) -> None:
         y, rates = export(u, "r").view(-1, self._species), export(out, "rw").view(-1, self._species)
-
-        def add() -> bool:
-            if inflow:
-                self._diffusion.add_inflow(rates.view(*self._mesh.grid.shape, -1), time, factor)
-            return reaction is None or reaction.add_rates(y, time, factor, rates)
-
+        add = partial(self._add_rates, reaction, y, time, factor, rates, inflow)
         self._guarded(add, "reaction", time, y, rates)
+
+    def _add_rates(
+        self,
+        reaction: Reaction | None,
+        y: torch.Tensor,
+        time: float,
+        factor: float,
+        rates: torch.Tensor,
+        inflow: bool,
+    ) -> bool:
+        if inflow:
+            self._diffusion.add_inflow(rates.view(*self._mesh.grid.shape, -1), time, factor)
+        return reaction is None or reaction.add_rates(y, time, factor, rates)
 
     def _update_jacobian(
         self, ts: PETSc.TS, time: float, u: PETSc.Vec, _: PETSc.Vec, shift: float, *mats: PETSc.Mat
@@ -125,14 +134,8 @@ class Equations:
         if reaction:
             y = export(u, "r").view(-1, self._species)
             blocks = self._jacobian.coefficients[centre].view(*y.shape, self._species)
-            diagonal = self._diagonal + shift
-            self._guarded(
-                lambda: reaction.write_blocks(y, time, diagonal, blocks),
-                "reaction's Jacobian",
-                time,
-                y,
-                blocks,
-            )
+            write = partial(reaction.write_blocks, y, time, self._diagonal + shift, blocks)
+            self._guarded(write, "reaction's Jacobian", time, y, blocks)
         elif changed:
             self._jacobian.coefficients[centre].copy_(self._operator.coefficients[centre] + shift)
         # An unchanged matrix keeps its preconditioner.
@@ -152,6 +155,7 @@ class Equations:
         y: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
+        """`compute` must be no closure, through which a traceback would keep PETSc's Vecs."""
         if isinstance(self.fault, SystemExit):  # No shorter step may get past it.
             out.fill_(math.nan)
             return

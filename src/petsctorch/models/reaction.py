@@ -96,7 +96,8 @@ class Reaction:
             return self._run(self._program, reaction_blocks, y, time, step, out, diagonal)
         with torch.no_grad():
             t = y.new_full((len(y),), time)
-            torch.neg(self._function.linearised(y, t, self._inputs)[1], out=out)
+            # A copy, or torch's frames in a traceback would keep the Vec behind `y`.
+            torch.neg(self._function.linearised(y.clone(), t, self._inputs)[1], out=out)
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
         return bool(out.isfinite().all())
 

@@ -262,6 +262,39 @@ def test_an_exception_on_one_rank_is_raised_on_all(comm):
     assert model.time > 0
 
 
+@pytest.mark.parametrize("error", [KeyError, SystemExit])
+@pytest.mark.parametrize(
+    "place", ["initial", "diffusion", "transfer", "value", "flux", "reaction", "on_step"]
+)
+def test_every_callback_may_fail_on_one_rank(comm, place, error):
+    def given(name, result):
+        def callback(first, t=None):
+            if name == place and comm.rank == comm.size - 1 and (t is None or t.max() > 0.1):
+                raise error("table")
+            return result * first if name == "reaction" else result
+
+        return callback
+
+    def run():
+        pt.ReactionDiffusion(
+            pt.Grid(9),
+            given("reaction", -1),
+            species=1,
+            diffusion=given("diffusion", 0.01),
+            initial=given("initial", 1),
+            boundaries=pt.Neumann(given("flux", 0))
+            if place == "flux"
+            else pt.Robin(given("transfer", 1), given("value", 1)),
+            options="-ts_type euler",
+            compile=False,
+        ).solve(1, dt=0.25, on_step=given("on_step", None))
+
+    with pytest.raises(error, match="table") as caught:
+        run()
+    if comm.rank < comm.size - 1:
+        assert any(f"rank {comm.size - 1}, in callback" in note for note in caught.value.__notes__)
+
+
 @pytest.mark.parametrize("truth", [bool, np.bool_, torch.tensor])
 def test_one_rank_can_stop_all(comm, truth):
     model = decaying(None, options="-ts_type beuler")
