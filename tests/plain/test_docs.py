@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.build import IS_COMPLEX
 from support.launch import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,7 +17,11 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
-    assert "Traceback" not in python(code_of(page), cwd=tmp_path).stderr
+    finished = python(code_of(page), cwd=tmp_path, check=not IS_COMPLEX)
+    if finished.returncode:  # The pages use real doubles, so a refusal must name the scalars.
+        assert "complex128" in finished.stderr.splitlines()[-1]
+    else:
+        assert "Traceback" not in finished.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

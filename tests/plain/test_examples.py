@@ -2,6 +2,7 @@ import re
 import sys
 
 import pytest
+from support.build import needs_real_petsc
 from support.launch import ROOT, launch
 
 
@@ -24,6 +25,7 @@ def test_options_alone_add_block_jacobi_to_a_plain_script(tmp_path):
     assert re.search(r"^BlockJacobiApply +[1-9]", text, re.MULTILINE)
 
 
+@needs_real_petsc
 def test_brusselator(tmp_path):
     run_example("brusselator", tmp_path, "-cells", 16, "-end_time", 1)
     assert (tmp_path / "brusselator.png").stat().st_size > 10_000
@@ -37,6 +39,7 @@ def test_reacting_flow_takes_far_fewer_steps_than_an_explicit_source(tmp_path):
     assert (tmp_path / "reacting_flow.png").exists()
 
 
+@needs_real_petsc
 def test_the_diffusion_field_is_recovered(tmp_path):
     (error,) = figures(r"field (\S+)", run_example("recover_diffusion", tmp_path, 12))
     assert error < 0.05

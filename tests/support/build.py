@@ -9,6 +9,8 @@ _CONFIG = petsc4py.get_config()
 _HEADER = Path(_CONFIG["PETSC_DIR"], _CONFIG["PETSC_ARCH"], "include", "petscconf.h")
 
 IS_COMPLEX = "#define PETSC_USE_COMPLEX" in _HEADER.read_text()
+SCALAR_BYTES = 16 if IS_COMPLEX else 8
+INDEX_BYTES = 8 if "#define PETSC_USE_64BIT_INDICES" in _HEADER.read_text() else 4
 # How -ksp_view names full and narrow storage.
 WIDE, SINGLE = ("complex128", "complex64") if IS_COMPLEX else ("float64", "float32")
 

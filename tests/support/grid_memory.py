@@ -38,17 +38,22 @@ def private_memory():
     return probes.proc_figures("status")["RssAnon"]
 
 
+def growth(make, case):
+    before = private_memory()
+    held = make(**case)
+    after = private_memory()
+    del held
+    return after - before
+
+
 def check_estimate(case):
     comm = MPI.COMM_WORLD
     widths = {"index_bytes": PETSc.IntType().itemsize, "scalar_bytes": PETSc.ScalarType().itemsize}
     estimate = pt.memory_estimate(**case, **widths, ranks=comm.size, fields=2)
     ratios = []
     for make, expected in (plain, estimate.plain), (light, estimate.light):
-        make(**case | {"sizes": (16,) * len(case["sizes"])})
-        before = private_memory()
-        held = make(**case)
-        measured = comm.allreduce(private_memory() - before, MPI.MAX)
-        del held
+        # MPI enlarges buffers of its own now and then, and keeps them.
+        measured = comm.allreduce(min(growth(make, case) for _ in range(3)), MPI.MAX)
         assert expected == pytest.approx(measured, rel=0.1), make.__name__
         ratios.append(expected / measured)
     return ratios

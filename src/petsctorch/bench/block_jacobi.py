@@ -78,7 +78,7 @@ def variable_row(smallest: int, largest: int, nbytes: int) -> dict[str, Any]:
     members = scipy.sparse.csr_array((np.ones(len(owner)), owner, np.arange(len(owner) + 1)))
     entries = (members @ members.T + scipy.sparse.eye_array(len(owner))).tobsr((1, 1))
     mat = as_petsc(entries, "aij")
-    mat.setVariableBlockSizes(sizes.tolist())
+    mat.setVariableBlockSizes(sizes.astype(PETSc.IntType))
     pcs = {"petsc": new_pc(mat, "vpbjacobi"), "full": new_pc(mat, BlockJacobi())}
     apply = _apply_seconds(mat, pcs)
     again = {name: partial(_set_up_again, pc, mat) for name, pc in pcs.items()}

@@ -24,7 +24,7 @@ WORLD = MPI.COMM_WORLD
 @pytest.fixture
 def saved(shared_path):
     """A checkpoint of one numbered field, and that field."""
-    field = pt.Grid((7, 5)).field(2, 1)
+    field = pt.Grid((7, 5)).field(2, 1, dtype="f8")
     field.array = numbered(field.grid, 2)
     pt.save_checkpoint(shared_path / "state.h5", {"q": field}, time=0.1)
     return shared_path / "state.h5", field
@@ -68,7 +68,7 @@ def test_any_bits_come_back_on_any_partition(shared_path, monkeypatch, arguments
 
 def test_names_metadata_and_xdmf(shared_path):
     grid = pt.Grid((6, 4))
-    fields = {"<q> & é": grid.field(2), "depth": grid.field(dtype="f4")}
+    fields = {"<q> & é": grid.field(2, dtype="f8"), "depth": grid.field(dtype="f4")}
     path = shared_path / "a run.h5"
     options = {"time": 1 / 3, "origin": (1.0, 2.0), "spacing": (0.5, 0.25)}
     metadata = {"step": np.int64(7), "dt": 0.1, "rates": np.arange(2.0)}

@@ -92,7 +92,7 @@ REFUSED = {
     "block size 2 does not divide its 3 rows": BANNER + "3 3 3\n1 1 1\n2 2 1\n3 3 1\n",
     "2,000,000,000 rows are too many for 1 entries": BANNER + "2000000000 2000000000 1\n1 1 1\n",
     "too large for this PETSc's indices": BANNER + f"{10**30} {10**30} 1\n1 1 1\n",
-    "row 1, column 1 .* not finite: inf": BANNER + "2 2 3\n1 1 1\n2 2 1e308\n2 2 1e308\n",
+    r"row 1, column 1 .* not finite: \(?inf": BANNER + "2 2 3\n1 1 1\n2 2 1e308\n2 2 1e308\n",
 }
 
 
@@ -107,7 +107,7 @@ def test_every_rank_refuses_a_bad_matrix(comm, shared_path, cause):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (np.r_[np.ones(6), np.nan], "row 6 .* not finite: nan"),
+        (np.r_[np.ones(6), np.nan], r"row 6 .* not finite: \(?nan"),
         (np.ones(6), "6 values, but the matrix has 7 rows"),
         (np.ones((7, 2)), "7 × 2 matrix, not a vector"),
         (np.array(list("abcdefg")), "not numbers"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from petsc4py import PETSc
+from support.build import SCALAR_BYTES
 
 import petsctorch as pt
 
@@ -32,7 +33,7 @@ def test_every_rank_gets_every_ranks_owners(comm, shared_path):
     for rank in range(comm.size):
         assert growth(before, after, rank, "numpy") == pytest.approx(8 * (rank + 1), abs=0.1)
         assert growth(before, after, rank, "torch") == pytest.approx(4, abs=0.1)
-        assert growth(before, after, rank, "vecs") == pytest.approx(16, abs=0.1)
+        assert growth(before, after, rank, "vecs") == pytest.approx(2 * SCALAR_BYTES, abs=0.1)
     own = after.data["ranks"][comm.rank]
     assert own["last_phase"] == "filling"
     assert own["last"]["owners"]["vecs"]["basis"] == "estimated"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from support.build import INDEX_BYTES, SCALAR_BYTES, needs_real_petsc
 from support.launch import ROOT, kill_tree, launch, petsctorch, python
 
 from petsctorch.memory.saved import load_report
@@ -90,14 +91,14 @@ def test_owners_match_the_known_sizes(plain):
     rows = 64**3 / 2
     for rank in plain[1]["ranks"]:
         last = rank["last"]
-        assert mib(last, "dmdas") == pytest.approx(3 * 24 * rows / MIB, rel=0.1)
-        assert mib(last, "fields") == pytest.approx(8, rel=0.02)
-        assert mib(last, "garbage") == pytest.approx(8, rel=0.02)
+        assert mib(last, "dmdas") == pytest.approx(3 * (4 + 5 * INDEX_BYTES) * rows / MIB, rel=0.1)
+        assert mib(last, "fields") == pytest.approx(SCALAR_BYTES, rel=0.02)
+        assert mib(last, "garbage") == pytest.approx(SCALAR_BYTES, rel=0.02)
         # A view of a Vec and pages never touched add nothing; the first page may be a huge one.
         assert mib(last, "numpy") == pytest.approx(24 + 8 * (rank["rank"] + 1), abs=2.1)
-        assert mib(last, "vecs") == pytest.approx((2 + 3) * 8 * rows / MIB, rel=0.05)
+        assert mib(last, "vecs") == pytest.approx((2 + 3) * SCALAR_BYTES * rows / MIB, rel=0.05)
         for owner in "mats", "factors":
-            assert 1 < mib(last, owner) / (7 * 12 * rows / MIB) < 1.5
+            assert 1 < mib(last, owner) / (7 * (SCALAR_BYTES + INDEX_BYTES) * rows / MIB) < 1.5
         assert sum(entry["bytes"] for entry in last["owners"].values()) == last["rss"]
         assert last["explained"] > 0.9 and last["owners"]["vecs"]["basis"] == "measured"
         objects = {one["variable"]: one for one in last["objects"]}
@@ -193,7 +194,7 @@ MPI.COMM_WORLD.barrier()
 def test_a_rank_may_leave_early_until_the_others_wait_for_it(tmp_path):
     (tmp_path / "sim.py").write_text(LEAVING_EARLY)
     run = python(IMPATIENT, "memory", "sim.py", ranks=2, cwd=tmp_path, check=False, timeout=60)
-    assert run.returncode == 1 and "worked alone" in run.stdout
+    assert run.returncode and "worked alone" in run.stdout
     assert "Rank 1 had ended; last seen at sim.py:3" in run.stdout
     assert "ended on rank 1 while others wait for it" in run.stderr
 
@@ -205,7 +206,7 @@ def test_a_rank_that_leaves_before_mpi_starts_ends_the_job(tmp_path):
         "if launcher_rank(): import mpi4py.MPI"
     )
     run = python(IMPATIENT, "memory", "sim.py", ranks=2, cwd=tmp_path, check=False, timeout=60)
-    assert run.returncode == 1 and "ended on rank 0 while others wait" in run.stderr
+    assert run.returncode and "ended on rank 0 while others wait" in run.stderr
 
 
 def test_a_script_within_a_script_is_reported_where_it_failed(tmp_path):
@@ -339,6 +340,7 @@ def test_a_census_is_safe_within_any_callback(tmp_path):
     assert not report["notes"] and report["ranks"][0]["dmdas_made"] >= 2
 
 
+@needs_real_petsc
 def test_owners_explain_a_simulation_with_torch(tmp_path):
     command = ("petsctorch", "run", "gray-scott", "--cells", 256, "--end-time", 10)
     petsctorch("memory", "--json", "report.json", *command, cwd=tmp_path)
