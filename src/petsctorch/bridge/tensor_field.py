@@ -93,7 +93,7 @@ class TensorField(Field):
 
     def free(self) -> None:
         super().free()
-        self._halo = self.grid.halo(self.ghost, self.stencil)  # Without the buffers.
+        self._halo = self.grid._halo_plan(self.ghost, self.stencil)  # Without the buffers.
 
     def __repr__(self) -> str:
         return f"Tensor{super().__repr__()[:-1]}, device={str(self.device)!r})"

@@ -52,7 +52,7 @@ class Solver(serial.Solver):
     def _allocate_bc_arrays(self, state: State) -> None:
         require_parallel("solver", state, State)
         partition = state.patch.partition
-        partition.halo(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
+        partition._halo_plan(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
         self.cfl._comm = partition.comm
         super()._allocate_bc_arrays(state)
         ledger.register(self, "fields", _ghosted_bytes, allocator="numpy", label="PyClaw solver")

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from petsctorch.cli.petsc_options import parse_on_all_ranks, reserved_stdout
+from petsctorch.cli.petsc_options import parse_on_all_ranks
+from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.memory import outputs, sections
 from petsctorch.memory.estimate import memory_estimate
 from petsctorch.memory.job import Job

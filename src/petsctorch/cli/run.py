@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 from rich.console import Console
 from rich.table import Table
 
-from petsctorch.cli.petsc_options import parse, reserved_stdout, start_petsc
+from petsctorch.cli.petsc_options import parse, start_petsc
 from petsctorch.cli.progress import progress_to
+from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.memory import probes
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ _CASES = {
     "thin-layer": "3D: stiff smog chemistry under strong vertical mixing",
 }
 _MOST_RANKS_LISTED = 16
+# Open MPI's mpiexec passes SIGUSR1 on, but follows a SIGTERM with SIGKILL within a second.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("case", choices=_CASES, metavar="CASE")
     add("--cells", type=int, metavar="N", help="cells along x")
     add("--end-time", type=float, metavar="T", help="the simulated time at which to stop")
-    add("--output", metavar="FILE", help="write a checkpoint at the end, and on SIGTERM")
+    add("--output", metavar="FILE", help="write a checkpoint at the end, and on SIGTERM or SIGUSR1")
     add("--output-every", type=float, metavar="SECONDS", help="and this often on the way")
     add("--restart", metavar="FILE", help="go on from a checkpoint, on any number of ranks")
     add("--plot", metavar="FILE", help="save a picture of the result")
@@ -51,9 +54,10 @@ def main(argv: list[str]) -> int:
     arguments, options = parse(_parser(), argv)
     with reserved_stdout(arguments.json) as out:
         start_petsc(options)
-        from petsctorch.runtime.together import failing_together, mpi_comm
+        from petsctorch.runtime.together import failing_together, mpi_comm, require_same
 
         comm = mpi_comm()
+        require_same(comm, "petsctorch run", **vars(arguments))
         with failing_together(comm):
             if comm.rank == 0:
                 _check(arguments)
@@ -68,7 +72,7 @@ def main(argv: list[str]) -> int:
         if arguments.restart:
             model.restore(arguments.restart)
         end_time = case.END_TIME if arguments.end_time is None else arguments.end_time
-        statistics, stopped = _solve(model, end_time, case.TOLERANCE, arguments)
+        statistics, stop_signal = _solve(model, end_time, case.TOLERANCE, arguments)
         if arguments.output:
             model.save(arguments.output)
         if arguments.plot:
@@ -77,7 +81,7 @@ def main(argv: list[str]) -> int:
             "case": arguments.case,
             "cells": list(model.grid.sizes),
             "time": model.time,
-            "stopped_by_signal": stopped,
+            "stopped_by_signal": bool(stop_signal),
             **dataclasses.asdict(statistics),
             "fields": _field_summaries(model),
             "ranks": comm.gather(
@@ -91,7 +95,7 @@ def main(argv: list[str]) -> int:
                 _print(result, out)
             out.flush()
         comm.Barrier()  # mpiexec ends all ranks as soon as one exits with a failure.
-    return 128 + signal.SIGTERM if stopped else 0
+    return 128 + stop_signal if stop_signal else 0
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -121,12 +125,14 @@ def _cells(arguments: argparse.Namespace, comm: Any) -> int | None:
 
 def _solve(
     model: "ReactionDiffusion", end_time: float, tolerance: float, arguments: argparse.Namespace
-) -> tuple[Any, bool]:
-    """Return the solve's statistics, and whether a signal cut it short."""
+) -> tuple[Any, int]:
+    """Return the solve's statistics, and the signal that cut it short, or 0."""
     comm = model.grid.comm
     signals: list[int] = []
     if arguments.output:
-        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+        importlib.import_module("petsctorch.io.checkpoint")  # After a signal, time is short.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda number, _: signals.append(number))
     saved_at = time.monotonic()
 
     with progress_to(end_time, model.time, arguments.case, shown=comm.rank == 0) as advance:
@@ -141,7 +147,7 @@ def _solve(
             return bool(signals)
 
         statistics = model.solve(end_time, rtol=tolerance, atol=tolerance, on_step=on_step)
-    return statistics, bool(comm.allreduce(len(signals))) and model.time < end_time
+    return statistics, max(comm.allgather(max(signals, default=0))) if model.time < end_time else 0
 
 
 def _field_summaries(model: "ReactionDiffusion") -> dict[str, dict[str, float]]:
@@ -159,7 +165,7 @@ def _print(result: dict[str, Any], out: TextIO) -> None:
     console = Console(file=out, markup=False, color_system=None, highlight=False, soft_wrap=True)
     console.print(
         f"{result['case']} on {' x '.join(map(str, result['cells']))} cells "
-        f"{'was stopped by SIGTERM at' if result['stopped_by_signal'] else 'reached'} "
+        f"{'was stopped by a signal at' if result['stopped_by_signal'] else 'reached'} "
         f"t = {result['time']:g} in {result['seconds']:.1f} s\n"
         f"{result['steps']} steps ({result['rejected_steps']} rejected), "
         f"{result['nonlinear_iterations']} Newton and "

@@ -9,7 +9,8 @@ import shlex
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
-from petsctorch.cli.petsc_options import parse, reserved_stdout, start_petsc
+from petsctorch.cli.petsc_options import parse, start_petsc
+from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.memory.units import format_size
 from petsctorch.runtime.atomic import require_writable
 

@@ -45,7 +45,7 @@ class Field:
         self.ghost = whole_number("ghost", ghost, 0)
         self.stencil = stencil
         require_indexable(grid.sizes, self.dof)
-        self._halo = grid.halo(self.ghost, stencil)
+        self._halo = grid._halo_plan(self.ghost, stencil)
         shape = (*self._halo.shape, self.dof)
         if ghosted is None:
             self.dtype = np.dtype(PETSc.ScalarType if dtype is None else dtype)

@@ -111,7 +111,7 @@ class Grid:
         require_same(self.comm, "Grid.field", grid=repr(self), **agreed)
         return field
 
-    def halo(self, ghost: int, stencil: str = "box") -> Halo:
+    def _halo_plan(self, ghost: int, stencil: str = "box") -> Halo:
         """Return the exchange plan that all arrays with these ghosts share. Not collective."""
         ghost = whole_number("ghost", ghost, 0)
         if (ghost, stencil) not in self._halos:

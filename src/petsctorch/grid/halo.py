@@ -131,11 +131,8 @@ class Halo:
 
     def begin(self, array: np.ndarray) -> Pending:
         """Start an exchange. Collective: all ranks begin their exchanges in the same order."""
-        if array.shape[:-1] != self.shape or not array.flags.c_contiguous:
-            raise ValueError(
-                f"ghosts are exchanged in a C-contiguous array of shape {self.shape} + (dof,), "
-                f"not in one of shape {array.shape} and strides {array.strides}"
-            )
+        if array.shape[:-1] != self.shape:  # Reshaped in place; the datatypes would not fit it.
+            raise ValueError(f"ghosted has shape {array.shape}, not {self.shape} + (dof,)")
         requests = []
         if self.messages:
             comm = self.open_comm()

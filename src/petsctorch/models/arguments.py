@@ -1,8 +1,11 @@
-"""Checks of the numbers that users pass to models."""
+"""Check and convert the numbers and arrays that users pass to models."""
 
 import math
 import numbers
 from typing import Any
+
+import numpy as np
+import torch
 
 
 def finite_number(name: str, value: Any) -> float:
@@ -20,3 +23,25 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     if number < 0 or (number == 0 and not or_zero):
         raise ValueError(f"{name} must be positive{' or zero' * or_zero}, not {value}")
     return number
+
+
+def as_torch(values: Any) -> torch.Tensor:
+    """Return an array or a tensor as a tensor, shared unless torch cannot take it as it lies."""
+    if isinstance(values, np.ndarray) and not (
+        values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
+    ):
+        values = values.astype(values.dtype.newbyteorder("="))
+    return torch.as_tensor(values)
+
+
+def real_tensor(values: Any, name: str) -> torch.Tensor:
+    """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
+    try:
+        if not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
+            values = torch.tensor(values, dtype=torch.float64)
+        tensor = as_torch(values).detach()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be real numbers, not {values!r}") from None
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+    return tensor.to(torch.float64)

@@ -8,15 +8,8 @@ import numpy as np
 import torch
 
 from petsctorch.models import rodas_compiled, rodas_eager
-from petsctorch.models.arguments import finite_number, positive_number
-from petsctorch.models.pointwise import (
-    Inputs,
-    Pointwise,
-    as_columns,
-    as_torch,
-    per_cell,
-    real_tensor,
-)
+from petsctorch.models.arguments import as_torch, finite_number, positive_number, real_tensor
+from petsctorch.models.pointwise import Inputs, Pointwise, as_columns, per_cell
 from petsctorch.models.rodas import Outcome, Task
 from petsctorch.models.tracing.program import Program, trace
 from petsctorch.runtime.threads import limit_torch_threads

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from petsctorch.models.arguments import real_tensor
 from petsctorch.models.boundaries import Neumann, general_form
-from petsctorch.models.mesh import AXES, Mesh
-from petsctorch.models.pointwise import real_tensor
+from petsctorch.models.mesh import Mesh
+from petsctorch.runtime.partition import AXIS_NAMES
 from petsctorch.runtime.together import failing_together, lowest_rank, require_same
 
 
-def species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
+def _species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
     """Return a number, one per species, or values at `points`, as (points or ones, species)."""
     values = real_tensor(given, name)
     if species > 1 and values.shape == points == (species,) and hasattr(given, "dtype"):
@@ -35,13 +36,13 @@ def species_values(given: Any, name: str, points: tuple[int, ...], species: int)
 
 
 def evaluated(given: Any, name: str, species: int, x: torch.Tensor, *time: float) -> torch.Tensor:
-    """As `species_values`, after calling `given` at the points `x` if it is a function."""
+    """As `_species_values`, after calling `given` at the points `x` if it is a function."""
     points = tuple(x.shape[:-1])
     if callable(given):
         given = real_tensor(given(x, *(x.new_tensor(t) for t in time)), name)
         # One value a point, even on a line with as many points as there are species.
         given = given[..., None] if given.shape == points else given
-    return species_values(given, name, points, species)
+    return _species_values(given, name, points, species)
 
 
 def _require_not_negative(values: torch.Tensor, name: str, *, finite: bool = True) -> torch.Tensor:
@@ -104,7 +105,7 @@ class Diffusion:
             rates[inflow.cells] += factor * inflow.weight * values.to(rates.device)
 
     def _by_axis(self, diffusion: Any) -> list[Any]:
-        axes = AXES[: self._mesh.grid.dim]
+        axes = AXIS_NAMES[: self._mesh.grid.dim]
         if not isinstance(diffusion, Mapping):
             return [diffusion] * len(axes)
         if set(diffusion) != set(axes):
@@ -112,8 +113,8 @@ class Diffusion:
         return [diffusion[axis] for axis in axes]
 
     def _by_face(self, boundaries: Any) -> dict[str, Any]:
-        periodic = self._mesh.grid.periodic
-        faces = [AXES[a] + side for a, wraps in enumerate(periodic) if not wraps for side in "-+"]
+        axes = zip(AXIS_NAMES, self._mesh.grid.periodic, strict=False)
+        faces = [axis + side for axis, wraps in axes if not wraps for side in "-+"]
         if not isinstance(boundaries, Mapping):
             boundaries = {} if boundaries is None else dict.fromkeys(faces or ["x-"], boundaries)
         for face in boundaries:
@@ -123,12 +124,12 @@ class Diffusion:
 
     def _on_faces(self, axis: int, given: Any) -> torch.Tensor:
         """Return D on the faces along an axis, with length 1 where it is constant. Collective."""
-        grid, name = self._mesh.grid, f"diffusion along {AXES[axis]}"
+        grid, name = self._mesh.grid, f"diffusion along {AXIS_NAMES[axis]}"
         with failing_together(grid.comm):
             if callable(given):
                 values = evaluated(given, name, self._species, self._mesh.points(faces_along=axis))
             else:
-                values = species_values(given, name, grid.shape, self._species)
+                values = _species_values(given, name, grid.shape, self._species)
             _require_not_negative(values, name)
         require_same(grid.comm, "ReactionDiffusion", **{f"callable({name})": callable(given)})
         if callable(given):
@@ -159,7 +160,7 @@ class Diffusion:
         faces = on_faces if on_faces.shape[along] == 1 else on_faces.narrow(along, side, count)
         self.coefficients[tuple(step * (a == axis) for a in range(grid.dim))] = -faces / h**2
         centre = self.coefficients[self.centre] + faces / h**2
-        face = AXES[axis] + "-+"[side]
+        face = AXIS_NAMES[axis] + "-+"[side]
         if face in conditions:
             edge = side * (count - 1)
             cells = (*[slice(None)] * along, slice(edge, edge + 1))

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from petsctorch.grid.grid import Grid
-from petsctorch.models.pointwise import real_tensor
-
-AXES = "xyz"
+from petsctorch.models.arguments import real_tensor
 
 
 class Mesh:
@@ -15,7 +13,7 @@ class Mesh:
     of cells whose outer faces are the boundary. Tuples are in (x, y, z) order.
     """
 
-    def __init__(self, grid: Grid, lengths: Any, origin: Any = 0.0) -> None:
+    def __init__(self, grid: Grid, lengths: Any, origin: Any) -> None:
         self.grid = grid
         self.lengths = self._per_axis(lengths, "lengths")
         if min(self.lengths) <= 0:

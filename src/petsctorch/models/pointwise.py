@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
+
+from petsctorch.models.arguments import as_torch, real_tensor
 
 Inputs = dict[str, torch.Tensor]
 
@@ -15,28 +16,6 @@ MIXES_CELLS = (
     "reductions dim=-1; t and the parameters have a value for each cell too"
 )
 _DIFFERENCE = 2.0**-26
-
-
-def as_torch(values: Any) -> torch.Tensor:
-    """Return an array or a tensor as a tensor, shared unless torch cannot take it as it lies."""
-    if isinstance(values, np.ndarray) and not (
-        values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
-    ):
-        values = values.astype(values.dtype.newbyteorder("="))
-    return torch.as_tensor(values)
-
-
-def real_tensor(values: Any, name: str) -> torch.Tensor:
-    """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
-    try:
-        if not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
-            values = torch.tensor(values, dtype=torch.float64)
-        tensor = as_torch(values).detach()
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be real numbers, not {values!r}") from None
-    if tensor.is_complex():
-        raise TypeError(f"{name} must be real, not {tensor.dtype}")
-    return tensor.to(torch.float64)
 
 
 def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> Inputs:

@@ -27,6 +27,7 @@ class _Meeting:
         self._comm = private_comm(MPI.COMM_WORLD)
         self._request: MPI.Request | None = None
         self._extremes = array("q", [0, 0])
+        self.may_abort = True
         atexit.register(self._leave)
 
     def all_came(self, reason: int, seconds: float) -> bool:
@@ -46,7 +47,7 @@ class _Meeting:
     def _leave(self) -> None:
         while can_abort_job() and not self.all_came(0, 10 * _POLL_SECONDS):
             # A rank that has seen the meeting end may send from a later exit handler.
-            if message_is_waiting() and not self.all_came(0, _SKEW_SECONDS):
+            if self.may_abort and message_is_waiting() and not self.all_came(0, _SKEW_SECONDS):
                 print(
                     f"petsctorch: rank {MPI.COMM_WORLD.rank} has left the program, as by sys.exit, "
                     "but another rank waits for it in a collective call",
@@ -63,6 +64,12 @@ def meet_at_exit() -> None:
     global _meeting
     if _meeting is None and can_abort_job():
         _meeting = _Meeting()
+
+
+def never_abort() -> None:
+    """Leave a job that waits for this rank to another watcher, who has a report to write first."""
+    if _meeting is not None:
+        _meeting.may_abort = False
 
 
 def all_leave_with(message: str) -> bool:

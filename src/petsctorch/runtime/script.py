@@ -10,11 +10,11 @@ from importlib.machinery import SourceFileLoader
 from petsctorch.runtime.launcher import launcher_rank
 
 # A script may run a script in turn, as under `petsctorch memory petsctorch claw`.
-_awaiting_end: list[Callable[[int], object]] = []
+_awaiting_end: list[Callable[[int], object] | None] = []
 
 
 def run_script(
-    path: str, arguments: Sequence[str] = (), *, on_end: Callable[[int], object] = bool
+    path: str, arguments: Sequence[str] = (), *, on_end: Callable[[int], object] | None = None
 ) -> int:
     """Run the file once as `__main__`, with its own `sys.argv` and folder; return its exit code.
 
@@ -25,7 +25,9 @@ def run_script(
     is aborted and this call does not return. After any other non-zero result the caller must
     exit without a collective call. A file that cannot be read raises OSError.
 
-    `on_end` gets the exit code as soon as the script stops, before any abort.
+    `on_end` gets the exit code as soon as the script stops, while its exception is being handled
+    and before any abort. A caller that gives one must itself end a job that waits for a rank whose
+    script has ended with code 0.
     """
     location = os.path.abspath(path)
     try:
@@ -48,21 +50,29 @@ def run_script(
     _awaiting_end.append(on_end)
     try:
         exec(compile(source, location, "exec", dont_inherit=True), vars(main))
-    except SystemExit as request:
-        _awaiting_end.pop()(code := _exit_code(request))
-        return code if code and _raised_everywhere(request) else _leave(code)
     except BaseException as error:
-        code = 130 if isinstance(error, KeyboardInterrupt) else 1
-        _awaiting_end.pop()(code)
-        return _report(error, code)
-    _awaiting_end.pop()(0)
-    return _leave(0)
+        code, everywhere = _exit_code(error), _raised_everywhere(error)
+        _announce_end(code)
+        if not (isinstance(error, SystemExit) or (everywhere and launcher_rank())):
+            # The first frame is this one, which is no part of the user's program.
+            frames = error.__traceback__ and error.__traceback__.tb_next
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return _leave(code, alone=not everywhere, watched_by_caller=on_end is not None)
+    _announce_end(0)
+    return _leave(0, alone=True, watched_by_caller=on_end is not None)
 
 
-def _exit_code(request: SystemExit) -> int:
-    if request.code is None or isinstance(request.code, int):
-        return request.code or 0
-    print(request.code, file=sys.stderr)
+def _announce_end(code: int) -> None:
+    if on_end := _awaiting_end.pop():
+        on_end(code)
+
+
+def _exit_code(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    if error.code is None or isinstance(error.code, int):
+        return error.code or 0
+    print(error.code, file=sys.stderr)
     return 1
 
 
@@ -71,28 +81,21 @@ def _raised_everywhere(error: BaseException) -> bool:
     return together is not None and together.raised_everywhere(error)
 
 
-def _report(error: BaseException, code: int) -> int:
-    everywhere = _raised_everywhere(error)
-    if not (everywhere and launcher_rank()):
-        # The first frame is run_script's, which is no part of the user's program.
-        frames = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return code if everywhere else _leave(code)
-
-
-def _leave(code: int) -> int:
+def _leave(code: int, *, alone: bool, watched_by_caller: bool) -> int:
     # A rank that has started MPI would wait for the others in its exit handlers. One that has
     # not simply exits, and the launcher ends the rest.
     if launcher_rank() is None or not {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
         return code
     from petsctorch.runtime import leaving, together
 
-    if code:
+    if code and alone:
         while _awaiting_end and together.can_abort_job():
-            _awaiting_end.pop()(code)
+            _announce_end(code)
         together.abort_job(code)
-    elif _petsc_runs_everywhere():  # Then all ranks come here, unless one waits for this one.
-        leaving.meet_at_exit()
+    elif watched_by_caller:
+        leaving.never_abort()
+    elif not _awaiting_end and _petsc_runs_everywhere():
+        leaving.meet_at_exit()  # All ranks come here, unless one waits for this one.
     return code
 
 

@@ -86,8 +86,9 @@ def test_a_fortran_array_is_shared_through_its_transpose():
         grid.field(3, 1, ghosted=np.asfortranarray(q.T))
     with pytest.raises(ValueError, match="this rank needs"):
         grid.field(3, 2, ghosted=q.T)
-    with pytest.raises(ValueError, match="C-contiguous array of shape"):
-        grid.halo(1).exchange(q)
+    field.ghosted.resize(q.size, refcheck=False)
+    with pytest.raises(ValueError, match="ghosted has shape"):
+        field.exchange()
 
 
 def test_vec_round_trip_refreshes_the_cached_norm():

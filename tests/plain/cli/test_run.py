@@ -40,23 +40,27 @@ def test_thin_layer_runs_on_lines(tmp_path):
     assert (tmp_path / "smog.png").read_bytes().startswith(PNG)
 
 
-def test_sigterm_writes_a_checkpoint_first(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
     options = ["--cells", "32", "--end-time", "1e9", "--output", "last.h5", "--json", "-ts_monitor"]
     command = [sys.executable, "-m", "petsctorch", "run", "gray-scott", *options]
+    if number == signal.SIGUSR1:
+        command = ["mpiexec", "-n", "2", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
         try:
             next(line for line in process.stderr if line.startswith("3 TS"))
-            process.send_signal(signal.SIGTERM)
+            process.send_signal(number)
             out, _ = process.communicate(timeout=60)
         finally:
             if process.poll() is None:
                 kill_tree(process.pid)
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.returncode == 128 + number
     stopped = json.loads(out)
     again = ("--restart", "last.h5", "--end-time", repr(stopped["time"]), "--json")
     restored = json.loads(petsctorch("run", "gray-scott", *again, cwd=tmp_path).stdout)
-    assert restored["fields"] == stopped["fields"]
+    for name, summary in stopped["fields"].items():  # The order of a sum depends on the ranks.
+        assert restored["fields"][name] == summary | {"mean": pytest.approx(summary["mean"], 1e-14)}
 
 
 @pytest.mark.parametrize(
@@ -67,17 +71,11 @@ def test_sigterm_writes_a_checkpoint_first(tmp_path):
         (["gray-scott", "--plot", "out.doc"], "out.doc must end in a picture format"),
         (["gray-scott", "--output", "missing/out.h5"], "missing"),
         (["gray-scott", "--restart", "absent.h5"], "absent.h5"),
+        (["gray-scott", "--cells", "8", "-pc_type", "nonsense"], "requested PC type nonsense"),
     ],
 )
 def test_bad_arguments_end_all_ranks_with_one_message(tmp_path, arguments, words):
     finished = petsctorch("run", *arguments, ranks=2, cwd=tmp_path, check=False)
     assert finished.returncode != 0
     assert len([line for line in finished.stderr.splitlines() if words in line]) == 1
-    assert "Traceback" not in finished.stderr
-
-
-def test_an_unknown_petsc_type_is_one_line():
-    finished = petsctorch("run", "gray-scott", "--cells", 8, "-pc_type", "nonsense", check=False)
-    assert finished.returncode == 1
-    assert finished.stderr.strip().endswith("Unable to find requested PC type nonsense")
     assert "Traceback" not in finished.stderr

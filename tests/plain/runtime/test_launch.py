@@ -43,7 +43,7 @@ def test_the_run_script_passes_its_command_through_untouched(tmp_path):
 def test_a_result_stays_whole_when_mpiexec_reads_late():
     code = """
 import json, os, signal, sys, threading
-from petsctorch.cli.petsc_options import reserved_stdout
+from petsctorch.cli.reserved_stdout import reserved_stdout
 with reserved_stdout(True) as out:
     os.kill(os.getppid(), signal.SIGSTOP)  # As a busy machine might hold mpiexec back.
     threading.Timer(0.3, os.kill, (os.getppid(), signal.SIGCONT)).start()

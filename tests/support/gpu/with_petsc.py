@@ -9,7 +9,8 @@ import time
 import traceback
 
 from petsctorch.bench._table import Table
-from petsctorch.cli.petsc_options import reserved_stdout, start_petsc
+from petsctorch.cli.petsc_options import start_petsc
+from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.runtime.device import missing_for_cuda, usable_device
 
 
