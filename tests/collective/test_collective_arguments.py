@@ -5,13 +5,13 @@ import pytest
 import torch
 from mpi4py import MPI
 from petsc4py import PETSc
+from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
 
 WORLD = MPI.COMM_WORLD
 pytestmark = pytest.mark.skipif(WORLD.size == 1, reason="one rank cannot disagree")
-real_only = pytest.mark.skipif(SCALAR.is_complex, reason="models need real scalars")
 
 
 def either(usual, on_last_rank):
@@ -82,6 +82,7 @@ CALLS = [
     ("prefix", lambda: solve_stencil(prefix=either("a_", "b_"))),
     ("path", lambda: pt.save_checkpoint(either("a.h5", "b.h5"), {"q": grid().field()})),
     ("fields", lambda: pt.save_checkpoint("a.h5", {either("p", "q"): grid().field()})),
+    ("time", lambda: pt.save_checkpoint("a.h5", {"q": grid().field()}, time=either(1, 2))),
     ("path", lambda: pt.load_checkpoint(either("a.h5", "b.h5"))),
 ]
 MODEL_CALLS = [
@@ -104,7 +105,7 @@ MODEL_CALLS = [
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), CALLS + [pytest.param(*case, marks=real_only) for case in MODEL_CALLS]
+    ("name", "call"), CALLS + [pytest.param(*case, marks=needs_real_petsc) for case in MODEL_CALLS]
 )
 def test_the_argument_is_named(name, call, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -141,14 +142,14 @@ def test_preconditioners_with_different_settings(name, usual, other):
     assert_refused(set_up, name)
 
 
-@real_only
+@needs_real_petsc
 def test_a_monitor_may_be_given_on_one_rank_alone():
     watched = model(options="-ts_type beuler")
     watched.solve(1, dt=0.25, on_step=either(None, lambda model: model.time > 0.3))
     assert watched.time == 0.5
 
 
-@real_only
+@needs_real_petsc
 def test_each_rank_may_give_the_diffusion_of_its_own_material():
     states = []
     for diffusion in (either(0.1, 0.5), np.full(grid().shape, either(0.1, 0.5))):

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from petsc4py import PETSc
+from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.memory.probes import live_heap
 
 pytestmark = pytest.mark.skipif(live_heap() is None, reason="needs glibc's mallinfo2")
-real_only = pytest.mark.skipif(SCALAR.is_complex, reason="models need real scalars")
 
 STENCIL = {(0, 0): 5.0, (1, 0): -1.0, (-1, 0): -1.0, (0, 1): -1.0, (0, -1): -1.0}
 PRECONDITIONERS = ("BlockJacobi", "LowRank", "Line", "BlockILU")
@@ -98,7 +98,7 @@ def cycle(make, comm):
     part.Free()
 
 
-@pytest.mark.parametrize("make", [grids, solvers, pytest.param(models, marks=real_only)])
+@pytest.mark.parametrize("make", [grids, solvers, pytest.param(models, marks=needs_real_petsc)])
 def test_making_and_dropping(make, comm):
     readings = []
     for _ in range(WINDOWS + 1):
@@ -108,7 +108,7 @@ def test_making_and_dropping(make, comm):
     assert_flat(readings)
 
 
-@real_only
+@needs_real_petsc
 @pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_time_steps(name, comm):
     readings, steps = [], itertools.count(1)

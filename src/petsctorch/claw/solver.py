@@ -7,6 +7,7 @@ from clawpack.pyclaw import solver as serial
 from clawpack.pyclaw.solver import BC
 
 from petsctorch.claw import ghosts
+from petsctorch.claw.finite import require_finite
 from petsctorch.claw.gauges import record_gauges
 from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.implicit_source import ImplicitSource
@@ -20,15 +21,25 @@ class Solver(serial.Solver):
     qbc: np.ndarray
     auxbc: np.ndarray
     implicit_source: ImplicitSource | None = None
+    check_finite = True
     _dt_is_chosen = False
 
     def __init__(self, riemann_solver: Any = None, claw_package: str | None = None) -> None:
         # Left to itself, PyClaw guesses the package from the name of the class's module.
         super().__init__(riemann_solver, claw_package or __package__)
 
+    def evolve_to_time(self, solution: Any, tend: float | None = None) -> Any:
+        """Advance as PyClaw does, but return no state that is not finite. Collective."""
+        status = super().evolve_to_time(solution, tend)
+        if self.check_finite:
+            require_finite(solution.state)
+        return status
+
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
         """Take one step, between the two halves of `implicit_source` if there is one."""
         source, state, time = self.implicit_source, solution.state, solution.t
+        if self.check_finite:  # Not after the step, which may yet be rejected.
+            require_finite(state)
         if source is None:
             return super().step(solution, take_one_step, tstart, tend)
         if "LMM" in getattr(self, "time_integrator", ""):

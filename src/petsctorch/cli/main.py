@@ -20,7 +20,8 @@ _COMMANDS = {
 }
 
 # What bad input or a lacking machine raises. Any other error is a fault and keeps its traceback.
-_EXPECTED = (ValueError, OSError, ModuleNotFoundError, MemoryError, ArithmeticError)
+_LACKING = (OSError, ModuleNotFoundError, MemoryError, NotImplementedError)
+_EXPECTED = (ValueError, ArithmeticError, *_LACKING)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -75,7 +75,8 @@ def save_checkpoint(
         if comm.rank == 0:
             require_writable(path)
             require_writable(xdmf)
-    require_same(comm, "save_checkpoint", path=os.fspath(path), fields=header.fields)
+    stamp = str(header.time)  # As text, since a NaN would differ from itself.
+    require_same(comm, "save_checkpoint", path=os.fspath(path), fields=header.fields, time=stamp)
     checksums = _add_up(comm, {name: part.checksum() for name, part in parts.items()})
 
     def describe(file: h5py.File) -> None:

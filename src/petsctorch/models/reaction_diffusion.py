@@ -11,7 +11,7 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bridge.devices import HOST, device_in_options
-from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.bridge.tensor_field import TensorField
 from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import finite_number, positive_number
@@ -93,8 +93,7 @@ class ReactionDiffusion:
     ) -> None:
         if not isinstance(grid, Grid):
             raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
-        if torch.float64 != SCALAR:
-            raise TypeError(f"ReactionDiffusion needs a PETSc of real doubles, not of {SCALAR}")
+        require_real_doubles("ReactionDiffusion")
         with failing_together(grid.comm):
             self._mesh = Mesh(grid, lengths, origin)
             self.species = _species_names(species)

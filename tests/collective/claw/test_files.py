@@ -9,6 +9,7 @@ import pytest
 from clawpack import pyclaw as serial
 from mpi4py import MPI
 from petsc4py import PETSc
+from support.build import needs_real_petsc
 from support.claw import outcome, problem, whole
 
 import petsctorch.claw as parallel
@@ -16,7 +17,6 @@ from petsctorch.claw import slabs
 
 FORMATS = ["ascii", "hdf5", "petsc"]
 MAIN_FILE = {"ascii": "fort.q0000", "hdf5": "claw0000.hdf", "petsc": "claw.ptc0000"}
-real_petsc = pytest.mark.skipif(PETSc.ScalarType is not np.float64, reason="PyClaw's q is float64")
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_serial_pyclaw_reads_our_frames_and_we_read_its(shared_path, comm, dim, 
     assert by_us.patch.delta == by_serial.patch.delta
 
 
-@real_petsc
+@needs_real_petsc
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_petsc_frames_are_what_a_dmda_vec_writes(shared_path, dim):
     solution = problem(parallel, dim).solution

@@ -202,3 +202,28 @@ def test_serial_objects_are_refused():
     mixed.solver = claw.solver
     with pytest.raises(TypeError, match=r"needs a Solver from petsctorch\.claw"):
         mixed.run()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_on_one_rank_stops_all_and_names_its_cell(kind):
+    def spoiled(**settings):
+        claw = problem(parallel, 2, kind, **settings)
+        whole = np.ones((3, *claw.solution.patch.num_cells_global))
+        whole[1, 12, 9] = np.nan
+        claw.solution.state.q = whole
+        return claw
+
+    with pytest.raises(FloatingPointError, match=r"q\[1\] is nan in cell \(12, 9\) .* t = 0;"):
+        spoiled().run()
+    assert spoiled(check_finite=False).run()["numsteps"]
+
+
+def test_a_nan_from_the_last_step_reaches_no_frame():
+    def spoil(solver, state, dt):
+        state.q[0] *= np.where(state.grid.centers[0] > 0.77, np.inf, 1)
+
+    claw = problem(parallel, 1, step_source=spoil)
+    claw.tfinal, claw.num_output_times = 0.001, 1
+    with pytest.raises(FloatingPointError, match=r"q\[0\] is -?inf in cell \(28,\) .* t = 0.001"):
+        claw.run()
+    assert len(claw.frames) == 1

@@ -8,14 +8,12 @@ from clawpack import pyclaw as serial
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
-from petsc4py import PETSc
+from support.build import needs_real_petsc
 from support.claw import RK4, outcome, problem, whole
 
 import petsctorch as pt
 import petsctorch.claw as parallel
 from petsctorch.claw.state import stored
-
-real_petsc = pytest.mark.skipif(PETSc.ScalarType is not np.float64, reason="PyClaw's q is float64")
 
 
 @given(lower=st.floats(-9, 9), length=st.floats(0.1, 9), cells=st.integers(3, 40))
@@ -87,7 +85,7 @@ def test_a_run_asks_for_no_dmda(comm):
     assert (after.hits, after.misses) == (before.hits, before.misses)
 
 
-@real_petsc
+@needs_real_petsc
 @pytest.mark.parametrize("kind", ["ClawSolver", "SharpClawSolver"])
 def test_a_kept_vec_follows_the_run(kind):
     expected = outcome(problem(serial, 2, kind))["frames"]
@@ -104,7 +102,7 @@ def test_a_kept_vec_follows_the_run(kind):
     assert state.gqVec.norm() == 0
 
 
-@real_petsc
+@needs_real_petsc
 def test_the_dmda_is_pooled_and_gives_petclaws_ghosts():
     claw = problem(parallel, 2, bc=parallel.BC.periodic)
     claw.solver.setup(claw.solution)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from clawpack import riemann
+from support.build import needs_real_petsc
 
 import petsctorch as pt
 import petsctorch.claw as pyclaw
@@ -45,6 +46,7 @@ def classic_2d():
 
 
 @pytest.mark.parametrize("make", [classic, sharpclaw, classic_2d])
+@needs_real_petsc
 def test_splitting_is_second_order(comm, make):
     def error(cells):
         solver = make()
@@ -57,6 +59,7 @@ def test_splitting_is_second_order(comm, make):
     assert np.log2(error(20) / error(40)) == pytest.approx(2, abs=0.2)
 
 
+@needs_real_petsc
 def test_time_alone_is_second_order(comm):
     def result(steps):
         solver = sharpclaw()
@@ -74,6 +77,7 @@ def test_time_alone_is_second_order(comm):
 
 
 @pytest.mark.parametrize("make", [classic, sharpclaw])
+@needs_real_petsc
 def test_stiffness_leaves_the_step_at_the_courant_limit(make):
     def steps(source):
         solver = make()
@@ -89,6 +93,7 @@ def test_stiffness_leaves_the_step_at_the_courant_limit(make):
     np.testing.assert_allclose(q, 2, atol=1e-8)
 
 
+@needs_real_petsc
 def test_diffusion_takes_conditions_on_closed_faces():
     solver = classic()
     ends = {"x-": pt.Dirichlet(0), "x+": pt.Dirichlet(1)}

@@ -7,11 +7,15 @@ import pytest
 import torch
 from petsc4py import PETSc
 from scipy.integrate import solve_ivp
+from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.models.cases import gray_scott
 
+pytestmark = needs_real_petsc
+
 TIGHT = {"ksp_rtol": 1e-13, "snes_rtol": 1e-13, "snes_atol": 1e-13, "snes_stol": 1e-14}
+STEP = "-ts_time_step 0.25" if PETSc.Sys.getVersion() >= (3, 25) else "-ts_dt 0.25"
 STEADY = {"ts_type": "beuler", "ksp_type": "gmres", "ksp_gmres_restart": 300, "pc_type": "jacobi"}
 
 
@@ -151,11 +155,11 @@ def gray_scott_by_scipy():
     [
         "",
         "-ts_type rk",
-        "-ts_type glee -ts_glee_type 35 -ts_adapt_type none -ts_time_step 0.25",
+        "-ts_type glee -ts_glee_type 35 -ts_adapt_type none " + STEP,
         "-ts_type rosw",
         "-ts_type bdf -ts_bdf_order 4",
         "-snes_mf",
-        "-ts_type cn -ts_time_step 0.25",
+        "-ts_type cn " + STEP,
         "-snes_mf_operator",
         "-snes_fd_color",
         "-pc_type bjacobi -ksp_type gmres",

@@ -5,6 +5,7 @@ import pytest
 import torch
 from petsc4py import PETSc
 from support.block_pcs import applied, set_up, view_of
+from support.build import needs_real_petsc
 from support.devices import ELSEWHERE, no_unplaced_tensors
 from support.matrices import distributed
 from support.stencils import box, dense_stencil, owned_stencil, random_stencil, star
@@ -20,7 +21,6 @@ PCS = ["BlockJacobi", "LowRank", "Line", "BlockILU"]
 SIZES, DOF = (7, 6), 2
 ROWS = 7 * 6 * DOF
 without_cuda = pytest.mark.skipif(not missing_for_cuda(in_petsc=False), reason="CUDA is here")
-real_doubles = pytest.mark.skipif(PETSc.ScalarType != np.float64, reason="models need them")
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +120,7 @@ def test_staged_lines_work_where_ranks_own_no_whole_planes():
     np.testing.assert_array_equal(applied(staged, x), applied(direct, x))
 
 
-@real_doubles
+@needs_real_petsc
 def test_a_model_with_its_state_in_a_tensor_gives_the_same_result(shared_path):
     def solved(device):
         model = pt.ReactionDiffusion(
@@ -175,7 +175,7 @@ def test_staging_needs_the_driver_and_torch_but_not_petscs_build():
     names_what_is_missing(message, in_petsc=False)
 
 
-@real_doubles
+@needs_real_petsc
 @without_cuda
 @pytest.mark.parametrize(
     ("asker", "arguments"),

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from support.build import IS_COMPLEX, needs_real_petsc
 from support.launch import kill_tree, petsctorch
 
 PNG = b"\x89PNG"
@@ -11,6 +12,7 @@ PNG = b"\x89PNG"
 TUTORIAL = {("u", "mean"): 0.9795620675, ("v", "mean"): 0.0056928325, ("v", "max"): 0.3794561704}
 
 
+@needs_real_petsc
 def test_gray_scott_matches_the_tutorial_across_a_restart_on_other_ranks(tmp_path):
     half = ("--cells", 64, "--end-time", 100, "--output", "half.h5", "--plot", "half.png")
     first = petsctorch("run", "gray-scott", *half, ranks=3, cwd=tmp_path)
@@ -30,6 +32,7 @@ def test_gray_scott_matches_the_tutorial_across_a_restart_on_other_ranks(tmp_pat
     assert "petsctorch.BlockJacobi" in second.stderr
 
 
+@needs_real_petsc
 def test_thin_layer_runs_on_lines(tmp_path):
     options = ("--cells", 8, "--end-time", 0.5, "--json", "--plot", "smog.png", "-ts_view")
     finished = petsctorch("run", "thin-layer", *options, ranks=2, cwd=tmp_path)
@@ -41,6 +44,7 @@ def test_thin_layer_runs_on_lines(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@needs_real_petsc
 def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
     options = ["--cells", "32", "--end-time", "1e9", "--output", "last.h5", "--json", "-ts_monitor"]
     command = [sys.executable, "-m", "petsctorch", "run", "gray-scott", *options]
@@ -74,8 +78,17 @@ def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
         (["gray-scott", "--cells", "8", "-pc_type", "nonsense"], "requested PC type nonsense"),
     ],
 )
+@needs_real_petsc
 def test_bad_arguments_end_all_ranks_with_one_message(tmp_path, arguments, words):
     finished = petsctorch("run", *arguments, ranks=2, cwd=tmp_path, check=False)
     assert finished.returncode != 0
     assert len([line for line in finished.stderr.splitlines() if words in line]) == 1
+    assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.skipif(not IS_COMPLEX, reason="needs a complex PETSc")
+def test_a_complex_petsc_is_refused_in_one_line():
+    finished = petsctorch("run", "gray-scott", ranks=2, check=False)
+    assert finished.returncode
+    assert finished.stderr.count("needs a PETSc of real doubles") == 1
     assert "Traceback" not in finished.stderr
