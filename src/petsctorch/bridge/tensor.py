@@ -15,11 +15,12 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
 from petsctorch.grid.field import Field
 from petsctorch.runtime import libpetsc
-from petsctorch.runtime.threads import limit_torch_threads
+from petsctorch.runtime.threads import limit_blas_threads, limit_torch_threads
 
 Mode = Literal["r", "w", "rw"]
 
 limit_torch_threads()
+limit_blas_threads()
 
 
 def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:

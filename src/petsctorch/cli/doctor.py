@@ -11,7 +11,6 @@ from petsctorch.runtime import installation, launcher, threads
 from petsctorch.runtime.diagnosis import faults
 
 _OTHER_PACKAGES = ("petsctorch", "numpy", "scipy", "numba", "triton", "clawpack", "h5py")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def _version(package: str) -> str | None:
@@ -22,7 +21,9 @@ def _version(package: str) -> str | None:
 
 
 def _facts() -> dict[str, Any]:
-    settings = {name: os.environ.get(name, "").partition(",")[0] for name in _THREAD_VARIABLES}
+    settings = {
+        name: os.environ.get(name, "").partition(",")[0] for name in threads.THREAD_VARIABLES
+    }
     return {
         "versions": {"python": platform.python_version()}
         | {p: _version(p) for p in _OTHER_PACKAGES},

@@ -3,7 +3,11 @@
 import functools
 import os
 
+from threadpoolctl import ThreadpoolController
+
 from petsctorch.runtime.launcher import launcher_process, ranks_on_node
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def _cores_of(process: int) -> int:
@@ -31,3 +35,15 @@ def limit_torch_threads() -> None:
 
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cores_per_rank():
         torch.set_num_threads(cores_per_rank())
+
+
+def limit_blas_threads() -> None:
+    """Lower the thread count of each BLAS that is loaded to this rank's share, unless one is set.
+
+    An OpenBLAS under PETSc would start a thread for each core in every rank, and those spin.
+    """
+    if ranks_on_node() == 1 or any(name in os.environ for name in THREAD_VARIABLES):
+        return
+    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+        if library.num_threads > cores_per_rank():
+            library.set_num_threads(cores_per_rank())

@@ -5,9 +5,13 @@ from support.launch import ROOT, launch, python
 
 
 def test_ranks_times_threads_stay_within_the_cores():
-    code = (
-        "import petsctorch, torch; petsctorch.as_tensor; print([torch.get_num_threads()], end='')"
-    )
+    code = """
+import petsctorch, threadpoolctl, torch
+petsctorch.as_tensor
+pools = threadpoolctl.threadpool_info()
+blas = [pool["num_threads"] for pool in pools if pool["user_api"] == "blas"]
+print([max(torch.get_num_threads(), *blas)], end="")
+"""
     cores = len(os.sched_getaffinity(0))
     threads = json.loads(python(code, ranks=2).stdout.replace("][", ","))
     assert sum(threads) <= max(cores, 2)
