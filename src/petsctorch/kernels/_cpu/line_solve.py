@@ -1,6 +1,8 @@
 """The kernel that sweeps forwards and back along a tile of lines.
 
-The tile's factors are still in the cache for the backward sweep, so memory is crossed once.
+The tile's factors are still in the cache for the backward sweep, so memory is crossed once. Full
+couplings are too many for software prefetches to keep up with, so they are read strictly upwards,
+then strictly downwards, which the processor's own prefetcher follows.
 """
 
 from typing import Any
@@ -76,6 +78,9 @@ def solve_lines(
             column = task - tile * columns
             starts = shifted(pointer(starts_at, np.int64), tile * lanes)
             rows = load(starts, 0, index) * n
+            fetched, points_ahead = starts, _POINTS_AHEAD
+            if to_next and tile + 1 < last:
+                fetched, points_ahead = shifted(starts, lanes), 0
             b = shifted(pointer(source[0], real), column * source[2])
             out = shifted(pointer(target[0], real), column * target[2])
             lines = load(pointer(lines_at, np.int64), tile * lanes, index)
@@ -87,18 +92,19 @@ def solve_lines(
                 inverse = shifted(pointer(inverses_at, narrow), at * block)
                 here = shifted(y, k * n * lanes)
 
-                upcoming = (tile * length + to_next) * 2 + visit
-                for entry in range(0, block, inverse_stride):
-                    prefetch(pointer(inverses_at, narrow), (upcoming * block + entry) >> 1)
-                for entry in range(0, coupling_step, coupling_stride):
-                    place = (upcoming * coupling_step + entry) >> 1
-                    prefetch(pointer(lower_at, coupling_type), place)
-                    prefetch(pointer(upper_at, coupling_type), place)
+                if not full:
+                    upcoming = (tile * length + to_next) * 2 + visit
+                    for entry in range(0, block, inverse_stride):
+                        prefetch(pointer(inverses_at, narrow), (upcoming * block + entry) >> 1)
+                    for entry in range(0, coupling_step, coupling_stride):
+                        place = (upcoming * coupling_step + entry) >> 1
+                        prefetch(pointer(lower_at, coupling_type), place)
+                        prefetch(pointer(upper_at, coupling_type), place)
                 if forwards or target[0]:
                     vector, stride = (b, source[1]) if forwards else (out, target[1])
-                    soon = (k + _POINTS_AHEAD if forwards else k - _POINTS_AHEAD) * step
+                    soon = (k + points_ahead if forwards else k - points_ahead) * step
                     for lane in range(lanes):
-                        prefetch(vector, (starts[lane] + soon) * n * stride)
+                        prefetch(vector, (fetched[lane] + soon) * n * stride)
 
                 inside = visit != 0 and visit != length
                 if inside:
@@ -107,10 +113,15 @@ def solve_lines(
                         at * coupling_step + (-shift if forwards else shift),
                     )
                     x = shifted(here, -n * lanes if forwards else n * lanes)
-                    for i in range(n):
+                    descends = full and not forwards
+                    j, way = (n - 1, -1) if descends else (0, 1)
+                    for done in range(n):
+                        i = j + way * done
                         if full:
-                            row = shifted(coupling, i * row_step)
-                            value = _row_times(n, row, column_step, x, lanes, zero)
+                            row = shifted(coupling, i * row_step + j * column_step)
+                            value = _row_times(
+                                n, row, way * column_step, shifted(x, j * lanes), way * lanes, zero
+                            )
                         else:
                             value = load(coupling, i * diagonal_step, zero) * load(
                                 x, i * lanes, zero

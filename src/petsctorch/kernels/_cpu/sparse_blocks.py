@@ -96,7 +96,7 @@ def _read_blocks(layout: str, scalar_type: str, index_type: str, unrolled: int) 
                 # The hardware does not foresee a walk that skips most of each row.
                 ahead = starts[min(row + _ROWS_AHEAD, stored_rows)] + guess
                 length = n * n if aligned else n
-                for j in range(0, length - line // 2, line):
+                for j in range(0, length, line):
                     prefetch(values, ahead * b * b + j)
                 prefetch(values, ahead * b * b + length - 1)
                 if aligned:

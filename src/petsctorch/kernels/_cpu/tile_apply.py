@@ -1,7 +1,8 @@
 """The kernel that applies packed tiles to vectors, one block in each SIMD lane.
 
 A product reads the tiles strictly in order, and software prefetching would only disturb the
-hardware's own. Triangular sweeps jump about a tile, so they fetch the next one in order meanwhile.
+hardware's own; but 16-bit entries take so long to convert that it falls behind. Triangular sweeps
+jump about a tile, so they fetch the next one in order meanwhile.
 """
 
 from typing import Any
@@ -23,6 +24,8 @@ from petsctorch.kernels._cpu.lanes import (
     zeros,
 )
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
+
+_SHORTS_IN_A_LINE, _SHORTS_AHEAD = 32, 1024
 
 
 def row_operations(lanes: int) -> tuple[Kernel, Kernel]:
@@ -181,6 +184,8 @@ def apply_tiles(
                 operation(n, values, v, y, zero)
                 for i in range(n):
                     if by_rows:
+                        for place in range(0, n * lanes if scaled else 0, _SHORTS_IN_A_LINE):
+                            prefetch(values, i * n * lanes + place + _SHORTS_AHEAD)
                         value = dot(shifted(values, i * n * lanes), v, 0, n, zero) * scale
                     else:
                         value = load(y, i * lanes, zero) * scale

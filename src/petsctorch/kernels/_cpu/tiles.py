@@ -27,9 +27,9 @@ def vector_layout(x: Tensor, out: Tensor) -> tuple[int, int, int, int, int]:
     return x.shape[1], x.stride(0), x.stride(1), out.stride(0), out.stride(1)
 
 
-def unrolled_size(size: int, count: int) -> int:
+def unrolled_size(size: int, count: int, largest: int = 8) -> int:
     """Return the size to compile for, or 0 for the kernel that takes any size."""
-    return size if size <= 8 and count >= 1024 else 0
+    return size if size <= largest and count >= 1024 else 0
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
@@ -82,7 +82,7 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
     )
     addresses = map(address, (values, tiles.scales, pivots, starts, x, out))
     arguments = (tiles.size, tiles.count, *addresses, *layout)
-    unrolled = unrolled_size(tiles.size, tiles.count)
+    unrolled = unrolled_size(tiles.size, tiles.count, largest=16)
     plain_vectors = unrolled > 0 and starts is None and columns == x_stride == out_stride == 1
     if plain_vectors and tiles.count % lanes:
         count -= 1
