@@ -223,7 +223,8 @@ def _print_comparison(candidates: list["Candidate"], given: list[str], out: Text
         )
         if not outcome.converged:
             notes.append(f"{candidate.name} was stopped or failed: {outcome.reason}")
-    Console(file=out, markup=False, highlight=False, emoji=False, width=100).print(table)
+    # No styles: under mpiexec a rank sees a terminal even if the job's output goes to a file.
+    Console(file=out, markup=False, color_system=None, emoji=False, width=100).print(table)
     if math.isfinite(candidates[0].seconds):
         notes.append(f"Fastest: {_to_paste(candidates[0], given)}")
     print("", *notes, sep="\n", file=out)

@@ -9,7 +9,7 @@ import pyamg
 import pytest
 import scipy.io
 import scipy.sparse
-from support.launch import petsctorch
+from support.launch import petsctorch, python
 
 CG = ("-ksp_type", "cg", "-ksp_rtol", "1e-10")
 
@@ -76,6 +76,17 @@ def test_an_error_is_one_line(bar, options, ranks, cause):
     errors = [line for line in run.stderr.splitlines() if "error" in line.lower()]
     assert run.returncode and not run.stdout and "Traceback" not in run.stderr
     assert len(errors) == 1 and cause in errors[0]
+
+
+def test_the_comparison_is_plain_text_where_a_rank_sees_a_terminal():
+    code = """
+import sys
+from petsctorch.cli.solve import _print_comparison
+from petsctorch.solvers.comparison import Candidate
+_print_comparison([Candidate("Line", {}, error="no grid")], [], sys.stdout)
+"""
+    printed = python(code, env={"FORCE_COLOR": 1, "TERM": "xterm"}).stdout
+    assert printed.split()[:2] == ["preconditioner", "iterations"] and "\x1b" not in printed
 
 
 def test_the_options_that_compare_prints_repeat_its_result(bar):
