@@ -17,16 +17,16 @@ class SingularBlockError(torch.linalg.LinAlgError):
     def __init__(self, indices: list[Any], fault: str = "singular or not finite") -> None:
         super().__init__(indices, fault)
         self.indices = indices
-        self.fault = fault
+        self._fault = fault
 
     def __str__(self) -> str:
         if self.indices == [()]:
-            return f"the block is {self.fault}"
+            return f"the block is {self._fault}"
         shown = ", ".join(map(str, self.indices[:_SHOWN]))
         if len(self.indices) == 1:
-            return f"block {shown} is {self.fault}"
+            return f"block {shown} is {self._fault}"
         more = ", ..." if len(self.indices) > _SHOWN else ""
-        return f"{len(self.indices)} blocks are {self.fault}: {shown}{more}"
+        return f"{len(self.indices)} blocks are {self._fault}: {shown}{more}"
 
 
 def raise_for_failed(failed: torch.Tensor, fault: str = "singular or not finite") -> None:

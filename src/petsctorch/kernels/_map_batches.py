@@ -67,7 +67,7 @@ def map_batches(
             except Exception as error:
                 store_all_but(0)
                 if isinstance(error, SingularBlockError):
-                    raise SingularBlockError(_shifted(error.indices, begun), error.fault) from None
+                    raise SingularBlockError(_shifted(error.indices, begun), error._fault) from None
                 if blocks == 1 or not _is_out_of_memory(error):
                     raise
                 blocks //= 2
