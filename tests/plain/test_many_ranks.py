@@ -5,15 +5,14 @@ import sys
 import pytest
 from support.launch import ROOT, launch
 
-# The settings of Open MPI, then of MPICH on libfabric and on UCX.
+# The settings of Open MPI, then of MPICH, which must use libfabric: UCX mistakes lo's address.
 TCP_OVER_LOOPBACK = {
     "OMPI_MCA_btl": "self,tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "MPIR_CVAR_NOLOCAL": 1,
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
-    "UCX_TLS": "self,tcp",
-    "UCX_NET_DEVICES": "lo",
 }
 
 

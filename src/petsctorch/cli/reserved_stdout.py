@@ -1,18 +1,13 @@
 """Keep standard output for a command's result alone."""
 
 import contextlib
-import fcntl
 import io
 import os
-import stat
 import sys
-import termios
-import time
 from collections.abc import Iterator
 from typing import TextIO
 
-# A reader may leave standard error for later.
-_SECONDS_TO_DRAIN = 2.0
+from petsctorch.runtime.output import drain
 
 
 @contextlib.contextmanager
@@ -39,14 +34,5 @@ class _AfterStandardError(io.TextIOWrapper):
     """
 
     def write(self, text: str) -> int:
-        sys.stderr.flush()
-        deadline = time.monotonic() + _SECONDS_TO_DRAIN
-        while _unread(2) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        drain(sys.stderr)
         return super().write(text)
-
-
-def _unread(descriptor: int) -> bool:
-    if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-        return False
-    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))

@@ -30,8 +30,8 @@ class MemoryEstimate:
 
 
 def dmda_bytes(ghosted_points: int, index_bytes: int) -> int:
-    """Return what a DMDA holds, at any dof: five indices and a rank for each point."""
-    return _DMDA_FIXED_BYTES + (4 + 5 * index_bytes) * ghosted_points
+    """Return what a DMDA holds, at any dof: six of PETSc's integers for each point."""
+    return _DMDA_FIXED_BYTES + 6 * index_bytes * ghosted_points
 
 
 def memory_estimate(

@@ -11,6 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from petsctorch.runtime.output import drain
 from petsctorch.runtime.private_comms import private_comm
 
 _RAISED_EVERYWHERE = "_petsctorch_raised_everywhere"
@@ -120,8 +121,9 @@ def can_abort_job() -> bool:
 def abort_job(code: int = 1) -> None:
     """End every rank now, if there is more than one."""
     if can_abort_job():
-        sys.stdout.flush()
-        sys.stderr.flush()
+        # MPICH's launcher drops what it has not read by the time that it hears of an abort.
+        drain(sys.stdout)
+        drain(sys.stderr)
         MPI.COMM_WORLD.Abort(code)
 
 

@@ -29,6 +29,12 @@ def backward_error(a, x, b):
     return (size[0] / (size[1] * size[2] + size[3])).max()
 
 
+def error_by_entry(a, x, b):
+    """The componentwise backward error. A graded triangle's normwise one is noise far below eps."""
+    a, x, b = a.double(), x.double(), b.double()
+    return ((a @ x - b).abs() / (a.abs() @ x.abs() + b.abs())).max()
+
+
 def by_lapack(routine, *stacks):
     arrays = zip(*(stack.numpy() for stack in stacks), strict=True)
     return torch.stack([torch.from_numpy(routine(*blocks)) for blocks in arrays])
@@ -54,10 +60,11 @@ def test_backward_error_is_lapacks(n, dtype):
         (a, b, kernels.lu_solve(*kernels.lu_factor(a), b), gesv),
         (a, identity, kernels.inverse(a), gesv),
         (spd, b, kernels.cholesky_solve(b, kernels.cholesky(spd)), posv),
-        (lower, b, kernels.solve_triangular(lower, b, upper=False), trsm),
     ]:
         reference = backward_error(matrix, by_lapack(theirs, matrix, right), right)
         assert backward_error(matrix, ours, right) <= 2 * reference
+    ours, theirs = kernels.solve_triangular(lower, b, upper=False), by_lapack(trsm, lower, b)
+    assert error_by_entry(lower, ours, b) <= 2 * error_by_entry(lower, theirs, b)
 
 
 @pytest.mark.parametrize("n", [2, 5, 9])

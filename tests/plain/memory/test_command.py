@@ -91,14 +91,16 @@ def test_owners_match_the_known_sizes(plain):
     rows = 64**3 / 2
     for rank in plain[1]["ranks"]:
         last = rank["last"]
-        assert mib(last, "dmdas") == pytest.approx(3 * (4 + 5 * INDEX_BYTES) * rows / MIB, rel=0.1)
+        assert mib(last, "dmdas") == pytest.approx(3 * 6 * INDEX_BYTES * rows / MIB, rel=0.1)
         assert mib(last, "fields") == pytest.approx(SCALAR_BYTES, rel=0.02)
         assert mib(last, "garbage") == pytest.approx(SCALAR_BYTES, rel=0.02)
         # A view of a Vec and pages never touched add nothing; the first page may be a huge one.
         assert mib(last, "numpy") == pytest.approx(24 + 8 * (rank["rank"] + 1), abs=2.1)
         assert mib(last, "vecs") == pytest.approx((2 + 3) * SCALAR_BYTES * rows / MIB, rel=0.05)
         for owner in "mats", "factors":
-            assert 1 < mib(last, owner) / (7 * (SCALAR_BYTES + INDEX_BYTES) * rows / MIB) < 1.5
+            # Beyond its 7 entries, a row has a few counts, pointers and work values.
+            beyond = mib(last, owner) * MIB / rows - 7 * (SCALAR_BYTES + INDEX_BYTES)
+            assert 0 < beyond < 8.5 * INDEX_BYTES + SCALAR_BYTES
         assert sum(entry["bytes"] for entry in last["owners"].values()) == last["rss"]
         assert last["explained"] > 0.9 and last["owners"]["vecs"]["basis"] == "measured"
         objects = {one["variable"]: one for one in last["objects"]}

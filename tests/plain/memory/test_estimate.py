@@ -20,7 +20,7 @@ def test_a_hundred_thousand_ranks():
     estimate = pt.memory_estimate((4000, 5000, 5000), ranks=100_000, dof=5, ghost=2, fields=3)
     assert estimate.proc_sizes == (40, 50, 50) and estimate.owned == (100, 100, 100)
     assert estimate.light == 3 * 104**3 * 5 * 8 and estimate.global_vec == 100**3 * 5 * 8
-    assert estimate.index_bytes == 8 and estimate.dmda == pytest.approx(44 * 104**3, rel=0.01)
+    assert estimate.index_bytes == 8 and estimate.dmda == pytest.approx(48 * 104**3, rel=0.01)
 
 
 def test_each_axis_wraps_or_not():

@@ -15,7 +15,9 @@ def test_a_c_program_loads_block_jacobi(tmp_path):
 
     stock = launch(program, "-pc_type", "pbjacobi", ranks=2).stdout
     options = ["-pc_type", "python", "-pc_python_type", "petsctorch.BlockJacobi", "-ksp_view"]
-    ours = launch(program, "-python", sys.executable, *options, ranks=2).stdout
+    ours = launch(
+        program, "-python", sys.executable, *options, ranks=2, env={"PETSC_DIR": home}
+    ).stdout
 
     assert "1000 blocks of size 3" in ours
     iterations, error = re.search(r"(\d+) iterations, error (\S+)", ours).groups()
