@@ -1,4 +1,4 @@
-"""The whole product on PETSc's own split. The plain tier runs this on 8 and 12 ranks too."""
+"""The whole product on PETSc's own split. The plain tier runs this on 12 ranks too."""
 
 import numpy as np
 import pytest

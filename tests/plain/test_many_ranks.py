@@ -1,4 +1,4 @@
-"""Eight ranks split every axis; twelve also give a rank two different neighbours along one."""
+"""Twelve ranks split every axis, and give a rank two different neighbours along one."""
 
 import sys
 
@@ -17,9 +17,10 @@ TCP_OVER_LOOPBACK = {
 
 
 @pytest.mark.timeout(620)
-@pytest.mark.parametrize(("ranks", "settings"), [(8, {}), (12, TCP_OVER_LOOPBACK)])
-def test_results_are_right_on_many_ranks(ranks, settings, tmp_path):
+def test_results_are_right_on_twelve_ranks_over_tcp(tmp_path):
     tests = ROOT / "tests/collective/test_any_split.py"
     pytest_run = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--timeout=0")
-    finished = launch(*pytest_run, tests, ranks=ranks, env=settings, cwd=tmp_path, timeout=600)
+    finished = launch(
+        *pytest_run, tests, ranks=12, env=TCP_OVER_LOOPBACK, cwd=tmp_path, timeout=600
+    )
     assert " passed" in finished.stdout

@@ -109,5 +109,6 @@ def test_memory_stays_flat_on_subcommunicators(comm):
         gc.collect()
         return live_heap() or np.nan
 
-    before = cycles(20)
-    assert not cycles(100) - before > 50_000
+    # A leak grows in every window; one of MPI's own pools, in only some.
+    readings = [cycles(30) for _ in range(4)]
+    assert not np.diff(readings).min() > 15_000

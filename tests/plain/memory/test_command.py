@@ -174,7 +174,8 @@ def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, sa
 
 
 IMPATIENT = """
-import sys
+import os, sys
+os.environ.pop("MPIR_CVAR_ENABLE_HEAVY_YIELD", None)  # Only a rank that spins is seen to wait.
 from petsctorch.cli.main import main
 from petsctorch.memory import deadlock
 deadlock.PATIENCE_SECONDS = 0.5
