@@ -30,12 +30,12 @@ def diffusion_terms(weights: tuple[float, ...]) -> dict[tuple[int, ...], Any]:
     }
 
 
-def reacting_step(side: int, c: float) -> StencilMatrix:
+def reacting_step(side: int, c: float, layers: int | None = None) -> StencilMatrix:
     """Return identity + rates + diffusion of weight (1, 1, c), the same on any number of ranks.
 
     In each cell every species turns into every other, at a random rate of up to 200.
     """
-    grid = Grid((side,) * 3)
+    grid = Grid((side, side, layers or side))
     planes, *in_plane = grid.slices
     rates = np.stack(
         [

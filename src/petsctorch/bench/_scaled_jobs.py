@@ -37,7 +37,9 @@ def block_jacobi(factor: float) -> Job:
 
 
 def _implicit_step(preconditioner: str, c: float, factor: float) -> Job:
-    matrices = {"stencil": _reacting_step.reacting_step(_side(64, 3, factor), c)}
+    """The grid grows along x and y, since more layers would take more iterations."""
+    side = _side(64, 2, factor)
+    matrices = {"stencil": _reacting_step.reacting_step(side, c, layers=64)}
     entrant = replace(_reacting_step.ours(preconditioner, "stencil"), method="bcgs")
     return matrices["stencil"].size[0], partial(_reacting_step.timed, entrant, matrices)
 

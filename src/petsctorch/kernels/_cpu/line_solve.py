@@ -79,7 +79,7 @@ def solve_lines(
             starts = shifted(pointer(starts_at, np.int64), tile * lanes)
             rows = load(starts, 0, index) * n
             fetched, points_ahead = starts, _POINTS_AHEAD
-            if to_next and tile + 1 < last:
+            if not full and to_next and tile + 1 < last:
                 fetched, points_ahead = shifted(starts, lanes), 0
             b = shifted(pointer(source[0], real), column * source[2])
             out = shifted(pointer(target[0], real), column * target[2])
