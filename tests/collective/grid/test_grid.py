@@ -109,6 +109,13 @@ def test_memory_stays_flat_on_subcommunicators(comm):
         gc.collect()
         return live_heap() or np.nan
 
+    def bare_datatypes(count):
+        for _ in range(count):
+            MPI.DOUBLE.Create_subarray((8, 8), (8, 1), (0, 1)).Commit().Free()
+        return live_heap() or np.nan
+
     # A leak grows in every window; one of MPI's own pools, in only some.
-    readings = [cycles(30) for _ in range(4)]
-    assert not np.diff(readings).min() > 15_000
+    ours = np.diff([cycles(30) for _ in range(4)]).min()
+    # MPICH 5.0.1 itself loses 64 bytes with each datatype, and a cycle makes up to eight.
+    by_mpi = np.diff([bare_datatypes(8 * 30) for _ in range(4)]).min()
+    assert not ours - by_mpi > 15_000
