@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from petsctorch._extras import naming_missing_extra
 from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.output import say_on_stderr
 
 # Each is a module of this package with `main(argv) -> int`, imported only when it runs.
 _COMMANDS = {
@@ -68,12 +69,12 @@ def _report(command: str, error: BaseException) -> None:
         error = error.__cause__  # It passed through PETSc from a preconditioner.
     message = _message(command, error)
     if "petsctorch.runtime.together" not in sys.modules:  # Importing it would start MPI.
-        print(message, file=sys.stderr)
+        say_on_stderr(message)
         return
     from petsctorch.runtime import leaving, together
 
     everywhere = together.raised_everywhere(error) or leaving.all_leave_with(message)
     if not (everywhere and launcher_rank()):
-        print(message, file=sys.stderr)
+        say_on_stderr(message)
     if not everywhere:
         together.abort_job()

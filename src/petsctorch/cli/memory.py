@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +22,7 @@ from petsctorch.memory.saved import load_report
 from petsctorch.memory.units import format_size, parse_size
 from petsctorch.runtime.atomic import require_writable
 from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.output import say_on_stderr
 
 _OVER_LIMIT = 3
 _SECONDS_FOR_FIRST_RANK = 5
@@ -182,7 +182,7 @@ def _against_limit(report: Report, limit: int | None) -> int:
         finding = "some ranks left no record, and may be over"
     else:
         return 0
-    print(f"petsctorch memory: {finding} the limit of {format_size(limit)}", file=sys.stderr)
+    say_on_stderr(f"petsctorch memory: {finding} the limit of {format_size(limit)}")
     return _OVER_LIMIT
 
 

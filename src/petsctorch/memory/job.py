@@ -7,7 +7,6 @@ import contextlib
 import os
 import shutil
 import socket
-import sys
 import tempfile
 import time
 import zlib
@@ -21,6 +20,7 @@ from petsctorch.memory.monitor import fork_rank, monitor
 from petsctorch.memory.recorder import Recorder
 from petsctorch.memory.report import Report, report_from_folder
 from petsctorch.runtime.launcher import launcher_rank, ranks_in_job
+from petsctorch.runtime.output import say_on_stderr
 from petsctorch.runtime.script import run_script
 
 _JOB_VARIABLES = (
@@ -111,14 +111,12 @@ class Job:
             # A killed job may have run for days, and its owner may want another form of report.
             keep = any(rank["status"].startswith("killed") for rank in report["ranks"])
         except Exception as error:  # The script's own failure matters more.
-            print(f"petsctorch memory: no report: {error!r}", file=sys.stderr)
+            say_on_stderr(f"petsctorch memory: no report: {error!r}")
             keep = True
         if keep or self._keep:
-            print(
+            say_on_stderr(
                 f"petsctorch memory: the records stay in {self._folder}; "
-                "--from FOLDER builds the report again",
-                file=sys.stderr,
-                flush=True,
+                "--from FOLDER builds the report again"
             )
             with contextlib.suppress(OSError):
                 self._claim.write_text("done")

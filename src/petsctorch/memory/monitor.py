@@ -14,6 +14,7 @@ import time
 from petsctorch.memory import probes
 from petsctorch.memory.deadlock import DeadlockWatch
 from petsctorch.memory.journal import Journal
+from petsctorch.runtime.output import say_on_stderr
 
 SAMPLE_SECONDS = 0.1
 _NOTABLE_CHANGE = 0.005
@@ -85,7 +86,7 @@ def monitor(rank: int, journal: Journal, deadlock: DeadlockWatch) -> int:
                 pss_seconds += time.thread_time() - start
         if sys.platform == "linux" and (awaited := deadlock.awaited_ranks(rank)):
             finding = f"the script ended on rank {awaited[0]} while others wait for it in MPI"
-            print(f"petsctorch memory: {finding}; ending the job", file=sys.stderr, flush=True)
+            say_on_stderr(f"petsctorch memory: {finding}; ending the job")
             journal.write("note", text=finding)
             journal.write("abandoned")
             os.kill(rank, signal.SIGKILL)

@@ -5,13 +5,13 @@ petsctorch's that reaches a rank on its way out shows that another is waiting fo
 """
 
 import atexit
-import sys
 import time
 import zlib
 from array import array
 
 from mpi4py import MPI
 
+from petsctorch.runtime.output import say_on_stderr
 from petsctorch.runtime.private_comms import message_is_waiting, private_comm
 from petsctorch.runtime.together import abort_job, can_abort_job
 
@@ -48,10 +48,9 @@ class _Meeting:
         while can_abort_job() and not self.all_came(0, 10 * _POLL_SECONDS):
             # A rank that has seen the meeting end may send from a later exit handler.
             if self.may_abort and message_is_waiting() and not self.all_came(0, _SKEW_SECONDS):
-                print(
+                say_on_stderr(
                     f"petsctorch: rank {MPI.COMM_WORLD.rank} has left the program, as by sys.exit, "
-                    "but another rank waits for it in a collective call",
-                    file=sys.stderr,
+                    "but another rank waits for it in a collective call"
                 )
                 abort_job()
 

@@ -1,9 +1,10 @@
-"""Wait until the launcher has taken what a rank has printed."""
+"""Get what a rank prints past the launcher, whole."""
 
 import contextlib
 import fcntl
 import os
 import stat
+import sys
 import termios
 import time
 from typing import TextIO
@@ -25,3 +26,9 @@ def _unread(descriptor: int) -> bool:
     if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         return False
     return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+
+
+def say_on_stderr(line: str) -> None:
+    """Write a line in one piece. `print` takes two, and Open MPI may move the first to stdout."""
+    sys.stderr.write(f"{line}\n")
+    sys.stderr.flush()

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
@@ -22,6 +21,7 @@ from petsctorch.bridge.tensor import export
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import parsed_device, usable_device
+from petsctorch.runtime.output import say_on_stderr
 from petsctorch.runtime.together import abort_on_uncaught_exception, failing_together, require_same
 from petsctorch.solvers.options import Option, help_is_wanted, one_of, read_options
 
@@ -254,4 +254,4 @@ class Preconditioner(ABC):
         where = f" (prefix {prefix})" if prefix else ""
         if pc.comm.size < MPI.COMM_WORLD.size:
             where += f" in a sub-solver on rank {MPI.COMM_WORLD.rank}"
-        print(f"petsctorch.{self._name}{where}: {message}", file=sys.stderr, flush=True)
+        say_on_stderr(f"petsctorch.{self._name}{where}: {message}")

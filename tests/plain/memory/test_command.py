@@ -24,7 +24,8 @@ from petsc4py import PETSc
 import petsctorch as pt
 
 rank = PETSc.COMM_WORLD.rank
-print("ran", sys.argv[1:], PETSc.Options().getAll(), flush=True)
+# One write, so that the ranks' lines cannot mix.
+print(f"ran {sys.argv[1:]} {PETSc.Options().getAll()}\\n", end="", flush=True)
 
 @profile
 def work():
