@@ -1,6 +1,7 @@
 """Write a file so that a reader, or a crash, sees either the old one or all of the new one."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -19,16 +20,75 @@ _last_swept: dict[Path, float] = {}
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:
-    """Raise OSError now if `path` could not be written later, after long work."""
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    if _is_special(path):
+    """Raise OSError now if `replacing(path)` would fail later, after long work. Not collective.
+
+    It writes a byte beside `path` and removes it, since permissions alone say too little.
+    """
+    target = _target(path)
+    if target is None:
         return
+    _remove_abandoned(target.parent)  # They may be what fills the disk.
+    trial = _partial_name(target)
+    with naming_output(path):
+        try:
+            trial.write_bytes(b"\0")
+        finally:
+            with contextlib.suppress(OSError):
+                trial.unlink()
+        with contextlib.suppress(FileNotFoundError):
+            _require_replaceable(target)
+
+
+@contextlib.contextmanager
+def naming_output(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Make the system's errors name `path`, rather than its partial file or none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
+
+
+def _target(path: str | os.PathLike[str]) -> Path | None:
+    """Return the file that `path` leads to, or None for a device or pipe."""
+    target, mode = Path(os.path.realpath(path)), stat.S_IFREG
+    with naming_output(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        mode = os.stat(os.fspath(path) or ".").st_mode
+    if stat.S_ISDIR(mode) or os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    if not stat.S_ISREG(mode):
+        if stat.S_ISSOCK(mode) or not os.access(path, os.W_OK):
+            raise PermissionError(f"cannot write {path}: it is no file, and takes no output")
+        return None
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if not os.access(target.parent, os.W_OK | os.X_OK):
         raise PermissionError(f"cannot write {path}: its folder is read-only")
+    return target
+
+
+def _require_replaceable(target: Path) -> None:
+    folder = target.parent.stat()
+    # In a folder such as /tmp, only an owner may replace a file.
+    if folder.st_mode & stat.S_ISVTX and os.geteuid() not in (
+        0,
+        folder.st_uid,
+        target.stat().st_uid,
+    ):
+        raise PermissionError(errno.EPERM, "it is another user's file")
+    try:
+        os.close(os.open(target, os.O_WRONLY))
+    except OSError as error:
+        # A file that is merely read-only can be replaced; an immutable one cannot.
+        if error.errno == errno.EPERM:
+            raise
+
+
+def _partial_name(target: Path) -> Path:
+    writer = f"{_HOST}-{os.getpid()}-{os.urandom(4).hex()}"
+    # MPI-IO gives a colon a meaning of its own.
+    return target.with_name(f".{target.name[:48].replace(':', '_')}.{writer}.partial")
 
 
 @contextlib.contextmanager
@@ -37,14 +97,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     A link is followed, and a device or pipe is written directly. Not collective.
     """
-    require_writable(path)
-    if _is_special(path):
+    target = _target(path)
+    if target is None:
         yield Path(path)
         return
-    target = Path(os.path.realpath(path))
     _remove_abandoned(target.parent)
-    writer = f"{_HOST}-{os.getpid()}-{os.urandom(4).hex()}"
-    partial = target.with_name(f".{target.name[:48]}.{writer}.partial")
+    partial = _partial_name(target)
     try:
         yield partial
         with open(partial, "rb") as file:
@@ -77,10 +135,3 @@ def _has_ended(process: int) -> bool:
     except ProcessLookupError:
         return True
     return False
-
-
-def _is_special(path: str | os.PathLike[str]) -> bool:
-    try:
-        return not stat.S_ISREG(os.stat(path).st_mode)
-    except OSError:
-        return False
