@@ -101,7 +101,6 @@ def main(argv: list[str]) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     """Refuse now what would fail only after the run."""
     from petsctorch.io.picture import require_picture_path
-    from petsctorch.runtime.atomic import require_writable
 
     if arguments.cells is not None and arguments.cells < 1:
         raise ValueError(f"--cells must be positive, not {arguments.cells}")
@@ -109,9 +108,11 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"--output-every {arguments.output_every:g} needs --output and to be above 0"
         )
-    if arguments.output:
-        require_writable(arguments.output)
-    if arguments.plot:
+    if arguments.output is not None:
+        from petsctorch.io.checkpoint import require_checkpoint_path
+
+        require_checkpoint_path(arguments.output)
+    if arguments.plot is not None:
         require_picture_path(arguments.plot)
 
 

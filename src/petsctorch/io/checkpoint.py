@@ -1,7 +1,9 @@
 """Save Fields, and load them bit for bit on any number of ranks."""
 
+import errno
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,9 @@ from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.io.checkpoint_header import Header, StoredField, write_header
 from petsctorch.io.hdf5 import StrPath, holds_values, read_part, reading_hdf5, write_hdf5
-from petsctorch.io.parts import Part
+from petsctorch.io.parts import Part, boxes_between
 from petsctorch.io.xdmf import describe_in_xdmf
-from petsctorch.runtime.atomic import replacing, require_writable
+from petsctorch.runtime.atomic import naming_output, replacing, require_writable
 from petsctorch.runtime.together import failing_together, mpi_comm, require_same
 
 
@@ -67,14 +69,8 @@ def save_checkpoint(
         )
         encoded = header.encoded()
         parts = _parts(header, {name: field.to_host() for name, field in fields.items()})
-        if Path(path).suffix == ".xdmf":
-            raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
-        # The numbers in run.0001 and run.0002 are no extension: each needs a file of its own.
-        is_hdf5 = Path(path).suffix.lower() in (".h5", ".hdf5", ".hdf")
-        xdmf = Path(path).with_suffix(".xdmf") if is_hdf5 else Path(f"{os.fspath(path)}.xdmf")
         if comm.rank == 0:
-            require_writable(path)
-            require_writable(xdmf)
+            require_checkpoint_path(path)
     stamp = str(header.time)  # As text, since a NaN would differ from itself.
     require_same(comm, "save_checkpoint", path=os.fspath(path), fields=header.fields, time=stamp)
     checksums = _add_up(comm, {name: part.checksum() for name, part in parts.items()})
@@ -84,11 +80,34 @@ def save_checkpoint(
         for name, checksum in checksums.items():
             file[name].attrs["checksum"] = np.uint64(checksum)
 
-    write_hdf5(path, comm, parts, describe)
+    def verify(written: Path) -> None:
+        try:
+            read_header(written, comm)
+            _verified_checksums(written, comm, parts)
+        except (OSError, ValueError) as error:
+            raise OSError(errno.EIO, f"what was written does not read back: {error}") from None
+
+    write_hdf5(path, comm, parts, describe, verify)
     with failing_together(comm):
         if comm.rank == 0:
-            with replacing(xdmf) as partial:
+            with naming_output(_xdmf_path(path)), replacing(_xdmf_path(path)) as partial:
                 partial.write_bytes(describe_in_xdmf(header, Path(path).name))
+
+
+def require_checkpoint_path(path: StrPath) -> None:
+    """Raise unless a checkpoint and its XDMF file can be written to `path`. Not collective."""
+    if Path(path).suffix == ".xdmf":
+        raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
+    require_writable(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OSError(f"cannot write {path}: HDF5 needs a regular file, not a device or pipe")
+    require_writable(_xdmf_path(path))
+
+
+def _xdmf_path(path: StrPath) -> Path:
+    # The numbers in run.0001 and run.0002 are no extension: each needs a file of its own.
+    is_hdf5 = Path(path).suffix.lower() in (".h5", ".hdf5", ".hdf")
+    return Path(path).with_suffix(".xdmf") if is_hdf5 else Path(f"{os.fspath(path)}.xdmf")
 
 
 def load_checkpoint(
@@ -107,14 +126,9 @@ def load_checkpoint(
         _require_fit(path, header, fields)
         on_host = {name: field.to_host() for name, field in fields.items()}
         parts = _parts(header, on_host)
+    checksums = _verified_checksums(path, comm, parts)
     with reading_hdf5(path, comm) as file:
-        stored = {name: int(file[name].attrs["checksum"]) for name in parts}
-        found = {name: _checksum_in_file(file[name], part) for name, part in parts.items()}
-    found = _add_up(comm, found)
-    with reading_hdf5(path, comm) as file:
-        for name in parts:
-            if not found[name] == stored[name] == int(file[name].attrs["checksum"]):
-                raise ValueError(f"{path} is damaged: {name} does not match its checksum")
+        _require_checksums(file, checksums)  # Another job may have replaced it since.
         for name, part in parts.items():
             read_part(file[name], part)
     for name, field in fields.items():
@@ -215,8 +229,31 @@ def _parts(header: Header, fields: Mapping[str, Field]) -> dict[str, Part]:
     }
 
 
-def _checksum_in_file(dataset: h5py.Dataset, part: Part) -> int:
-    return sum(piece._replace(values=dataset[piece.slices]).checksum() for piece in part.pieces())
+def _verified_checksums(path: StrPath, comm: MPI.Intracomm, names: Iterable[str]) -> dict[str, int]:
+    """Return the checksums of some datasets' values, or raise unless they are as stored."""
+    with reading_hdf5(path, comm) as file:
+        shares = {name: _share_of_checksum(file[name], comm) for name in names}
+    found = _add_up(comm, shares)
+    with reading_hdf5(path, comm) as file:
+        _require_checksums(file, found)
+    return found
+
+
+def _require_checksums(file: h5py.File, found: Mapping[str, int]) -> None:
+    for name, checksum in found.items():
+        if checksum != int(file[name].attrs["checksum"]):
+            raise ValueError(f"{file.filename} is damaged: {name} does not match its checksum")
+
+
+def _share_of_checksum(dataset: h5py.Dataset, comm: MPI.Intracomm) -> int:
+    """Sum over this rank's share, which is one stretch of the file whatever the partition."""
+    shape, total = dataset.shape, 0
+    start, stop = (math.prod(shape) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+    for low, high in boxes_between(shape, start, stop):
+        unread = np.broadcast_to(np.zeros((), dataset.dtype), np.subtract(high, low))
+        for piece in Part(shape, low, unread).pieces():
+            total += piece._replace(values=dataset[piece.slices]).checksum()
+    return total
 
 
 def _add_up(comm: MPI.Intracomm, checksums: dict[str, int]) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """Write and read HDF5 files from many ranks, with a serial h5py.
 
-Rank 0 lays out contiguous datasets, and each rank writes its own bytes into them. Plain system
-calls do that rather than MPI-IO: they name the cause of a failure, and no rank waits for another.
+Rank 0 lays out contiguous datasets, and all ranks fill them through MPI-IO.
 """
 
 import contextlib
@@ -13,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 from mpi4py import MPI
 
 from petsctorch.io.parts import Part
-from petsctorch.runtime.atomic import replacing
+from petsctorch.io.shared_file import ALIGNMENT, write_arrays
+from petsctorch.runtime.atomic import naming_output, replacing
 from petsctorch.runtime.together import failing_together
 
 StrPath = str | os.PathLike[str]
@@ -35,32 +34,28 @@ def write_hdf5(
     comm: MPI.Intracomm,
     parts: Mapping[str, Part],
     describe: Callable[[h5py.File], None],
+    verify: Callable[[Path], None],
 ) -> None:
     """Replace `path` atomically by a file with one dataset for each part. Collective.
 
-    Rank 0 calls `describe` once the datasets exist, to add attributes and small data.
+    Rank 0 calls `describe` once the datasets exist, to add attributes and small data. All ranks
+    call `verify` on the finished file, which takes the place of the old one unless they raise.
     """
     with contextlib.ExitStack() as replacement:
         layout = None
-        with failing_together(comm), _explaining_write_errors(path):
+        with failing_together(comm), naming_output(path):
             if comm.rank == 0:
                 partial = replacement.enter_context(replacing(path))
                 layout = partial, _lay_out(partial, parts, describe)
         partial, offsets = comm.bcast(layout)
-        with failing_together(comm), _explaining_write_errors(path):
-            _fill(partial, parts, offsets)
-        with failing_together(comm), _explaining_write_errors(path):
+        try:
+            write_arrays(partial, comm, [(offsets[name], part) for name, part in parts.items()])
+            verify(partial)
+        except OSError:  # All ranks are here.
+            with failing_together(comm), naming_output(path):
+                raise
+        with failing_together(comm), naming_output(path):
             replacement.close()
-
-
-@contextlib.contextmanager
-def _explaining_write_errors(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, f"cannot write {path}: {os.strerror(error.errno)}") from None
 
 
 class _ForgivingFile(io.FileIO):
@@ -88,36 +83,20 @@ class _ForgivingFile(io.FileIO):
 def _lay_out(
     partial: Path, parts: Mapping[str, Part], describe: Callable[[h5py.File], None]
 ) -> dict[str, int]:
-    if partial.exists():
-        raise OSError(f"cannot write {partial}: HDF5 needs a regular file, not a device or pipe")
     offsets = {}
     with _ForgivingFile(partial, "x+") as raw:
-        with h5py.File(raw, "w", libver=CHECKSUMMED) as file:
+        with h5py.File(raw, "w", libver=CHECKSUMMED, alignment_interval=ALIGNMENT) as file:
             for name, part in parts.items():
                 creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
                 creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-                dataset = file.create_dataset(
-                    name, part.shape, part.values.dtype, dcpl=creation, fill_time="never"
-                )
+                creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+                dataset = file.create_dataset(name, part.shape, part.values.dtype, dcpl=creation)
                 offsets[name] = dataset.id.get_offset()
             describe(file)
         if raw.failure:
             raise raw.failure
+        os.fsync(raw.fileno())
     return offsets
-
-
-def _fill(partial: Path, parts: Mapping[str, Part], offsets: dict[str, int]) -> None:
-    with open(partial, "r+b", buffering=0) as file:
-        descriptor = file.fileno()
-        for name, part in parts.items():
-            for piece in part.pieces():
-                firsts, rows = piece.runs()
-                places = (offsets[name] + firsts * rows.itemsize).tolist()
-                for place, row in zip(places, rows.view(np.uint8), strict=True):
-                    done = os.pwrite(descriptor, row, place)
-                    while done < len(row):
-                        done += os.pwrite(descriptor, row[done:], place + done)
-        os.fsync(descriptor)
 
 
 def open_hdf5(path: StrPath) -> h5py.File:

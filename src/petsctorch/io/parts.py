@@ -60,3 +60,19 @@ class Part(NamedTuple):
             first_words = firsts.astype(np.uint64) * (dtype.itemsize // word.itemsize)
             total += int(along_row) + 2 * int(words.sum(axis=1) @ first_words)
         return total
+
+
+def boxes_between(
+    shape: tuple[int, ...], start: int, stop: int
+) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Yield, in order, the corners of a few boxes that make up `array.flat[start:stop]`.
+
+    The second corner of each lies just outside it, as a slice's stop does.
+    """
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        low = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(a for a, n in enumerate(strides) if start % n == 0 and start + n <= stop)
+        length = min(shape[axis] - low[axis], (stop - start) // strides[axis])
+        yield low, (*(index + 1 for index in low[:axis]), low[axis] + length, *shape[axis + 1 :])
+        start += length * strides[axis]

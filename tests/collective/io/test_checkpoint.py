@@ -16,7 +16,7 @@ from support.damage import damaged, memory_capped
 from support.grids import grid_arguments, numbered
 
 import petsctorch as pt
-from petsctorch.io import parts
+from petsctorch.io import hdf5, parts, shared_file
 
 WORLD = MPI.COMM_WORLD
 
@@ -40,6 +40,7 @@ def on_first_rank(action):
 @given(arguments=grid_arguments(WORLD.size), dof=st.integers(1, 3), data=st.data())
 def test_any_bits_come_back_on_any_partition(shared_path, monkeypatch, arguments, dof, data):
     monkeypatch.setattr(parts, "_PIECE_BYTES", data.draw(st.sampled_from([16, 100, 10**6])))
+    monkeypatch.setattr(shared_file, "_BLOCK_BYTES", data.draw(st.sampled_from([32, 96, 2**20])))
     dtype = np.dtype(data.draw(st.sampled_from(["f8", "f4", "c16", "i2"])))
     grid = pt.Grid(**arguments)
     shape = (*grid.sizes[::-1], dof)
@@ -97,6 +98,60 @@ def test_no_rank_copies_even_its_own_part(shared_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 0.4 * field.nbytes
+
+
+def write_calls():
+    counts = dict(
+        line.split(": ") for line in Path("/proc/thread-self/io").read_text().splitlines()
+    )
+    return int(counts["syscw"])
+
+
+def test_short_rows_go_out_in_large_blocks_and_no_page_has_two_writers(shared_path, monkeypatch):
+    grid = pt.Grid((48 * WORLD.size, 96, 50), proc_sizes=(WORLD.size, 1, 1))
+    field, pages, write = grid.field(3, dtype="f8"), set(), shared_file._File.write
+
+    def noting_pages(file, place, block):
+        pages.update(range(place >> 16, 1 + (place + len(block) - 1 >> 16)))
+        write(file, place, block)
+
+    monkeypatch.setattr(shared_file._File, "write", noting_pages)
+    before = write_calls()
+    pt.save_checkpoint(shared_path / "rows.h5", {"q": field})
+    assert write_calls() - before < 60  # For 14,400 rows.
+    assert pages and WORLD.allreduce(len(pages)) == len(set().union(*WORLD.allgather(pages)))
+
+
+@pytest.mark.parametrize("place", [-8, 100], ids=["values", "header"])
+def test_a_write_that_was_undone_never_replaces_the_last_checkpoint(saved, monkeypatch, place):
+    path, field = saved
+    intact = path.read_bytes()
+
+    def with_stale_bytes(partial, comm, arrays):
+        def undo():  # As another node's cached page would.
+            content = bytearray(partial.read_bytes())
+            start = place if place > 0 else arrays[1][0] + 35 * 8 + place
+            content[start : start + 8] = b"outdated"
+            partial.write_bytes(content)
+
+        shared_file.write_arrays(partial, comm, arrays)
+        on_first_rank(undo)
+
+    monkeypatch.setattr(hdf5, "write_arrays", with_stale_bytes)
+    with pytest.raises(OSError, match=r"cannot write .*state\.h5: what was written does not read"):
+        pt.save_checkpoint(path, {"q": field})
+    WORLD.Barrier()
+    assert path.read_bytes() == intact
+    assert sorted(file.name for file in path.parent.iterdir()) == ["state.h5", "state.xdmf"]
+
+
+def test_a_colon_in_the_path_names_no_file_system(saved):
+    path, field = saved
+    path, before = path.parent / "12:00" / "nfs:a.h5", Path.cwd()
+    on_first_rank(path.parent.mkdir)
+    pt.save_checkpoint(path, {"q": field})
+    np.testing.assert_array_equal(pt.load_checkpoint(path).fields["q"].array, field.array)
+    assert Path.cwd() == before
 
 
 def test_a_damaged_file_is_refused_or_harmless(saved):
@@ -220,6 +275,8 @@ def test_bad_arguments_leave_the_last_checkpoint(saved):
         ({"path": path.with_suffix(".xdmf")}, "name of the XDMF file"),
         ({"path": path.parent / "no" / "x.h5"}, "there is no folder"),
         ({"path": path.parent}, "it is a folder"),
+        ({"path": "/dev/null"}, "needs a regular file"),
+        ({"path": path.with_name("x" * 252 + ".h5")}, r"x\.xdmf: File name too long"),
     ]:
         with pytest.raises((OSError, TypeError, ValueError), match=message):
             pt.save_checkpoint(**{"path": path, "fields": {"q": field}} | changes)
@@ -240,7 +297,7 @@ def room_for(nbytes):
 def test_a_disk_that_fills_on_one_rank_fails_on_all_and_loses_nothing(saved, rank, room):
     path, _ = saved
     intact = path.read_bytes()
-    field = pt.Grid((90, 90)).field()
+    field = pt.Grid((400, 400 * WORLD.size)).field()  # A block for each rank to write.
     with pytest.raises(OSError, match=r"cannot write .*state\.h5: File too large") as raised:  # noqa: SIM117
         with room_for(room if WORLD.rank == rank else None):
             pt.save_checkpoint(path, {"q": field})

@@ -9,19 +9,19 @@ KILLED_WHILE_WRITING = """
 import os, signal, sys
 import petsctorch as pt
 
-field = pt.Grid((40, 40), proc_sizes=(2, 1)).field()
+field = pt.Grid((800, 800), proc_sizes=(2, 1)).field()
 field.array = 1
 pt.save_checkpoint(sys.argv[1], {"q": field})
 field.array = 2
 
-def kill_at_tenth_row(frame, event, function, rows=[]):
-    if event == "c_call" and function is os.pwrite:
-        rows.append(1)
-        if len(rows) == 10:
+def kill_at_second_block(frame, event, _, blocks=[]):
+    if event == "call" and frame.f_code.co_qualname == "_File.write":
+        blocks.append(1)
+        if len(blocks) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
 if field.grid.comm.rank == 1:
-    sys.setprofile(kill_at_tenth_row)
+    sys.setprofile(kill_at_second_block)
 pt.save_checkpoint(sys.argv[1], {"q": field})
 """
 
