@@ -1,12 +1,13 @@
 """Show on standard error how far a run has come."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress
+
+from petsctorch.runtime.output import say_on_stderr
 
 
 @contextmanager
@@ -29,10 +30,6 @@ def progress_to(
             nonlocal tenths
             if end > start and (reached := int(10 * (now - start) / (end - start))) > tenths:
                 tenths, elapsed = reached, time.monotonic() - began
-                print(
-                    f"{label}: t = {now:.5g} of {end:g}, {elapsed:.1f} s",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                say_on_stderr(f"{label}: t = {now:.5g} of {end:g}, {elapsed:.1f} s")
 
         yield report
