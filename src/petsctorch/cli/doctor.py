@@ -7,6 +7,7 @@ import platform
 from importlib import metadata
 from typing import Any
 
+from petsctorch.cli.petsc_options import parse_on_all_ranks
 from petsctorch.runtime import installation, launcher, threads
 from petsctorch.runtime.diagnosis import faults
 
@@ -64,10 +65,12 @@ def main(argv: list[str]) -> int:
         "under mpiexec too. The exit code is 1 if there is a fault.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+    arguments = parse_on_all_ranks(parser, argv)
+    # MPI is tried only under a launcher for which one rank would be too few.
+    job = installation.describe("job") if launcher.launcher_mismatch(1) else {}
     if launcher.launcher_rank():
         return 0
-    arguments = parser.parse_args(argv)
-    facts = _facts()
+    facts = _facts() | {"job": job}
     found = [{"fault": fault, "cure": cure} for fault, cure in faults(facts)]
     if arguments.json:
         print(json.dumps({"version": 1, **facts, "faults": found}, indent=1))

@@ -7,7 +7,7 @@ import traceback
 from importlib.metadata import version
 
 from petsctorch._extras import naming_missing_extra
-from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.launcher import WrongLauncherError, launcher_rank
 from petsctorch.runtime.output import say_on_stderr
 
 # Each is a module of this package with `main(argv) -> int`, imported only when it runs.
@@ -22,7 +22,7 @@ _COMMANDS = {
 
 # What bad input or a lacking machine raises. Any other error is a fault and keeps its traceback.
 _LACKING = (OSError, ModuleNotFoundError, MemoryError, NotImplementedError)
-_EXPECTED = (ValueError, ArithmeticError, *_LACKING)
+_EXPECTED = (ValueError, ArithmeticError, WrongLauncherError, *_LACKING)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,7 +5,7 @@ import contextlib
 import io
 import re
 
-from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.launcher import launcher_rank, require_matching_launcher
 
 # One dash and a word, as PETSc spells its options. A negative number is a value.
 _PETSC_OPTION = re.compile(r"-(?!(inf|nan)$)[A-Za-z]\w+", re.IGNORECASE)
@@ -45,3 +45,6 @@ def start_petsc(options: list[str]) -> None:
 
     # PETSc's handler would turn a closed pipe or a scheduler's signal into a crash report.
     petsc4py.init(["petsctorch", "-no_signal_handler", *options])
+    from mpi4py import MPI
+
+    require_matching_launcher(MPI.COMM_WORLD.size)

@@ -6,6 +6,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.runtime import leaving
+from petsctorch.runtime.launcher import require_matching_launcher
 from petsctorch.runtime.private_comms import (
     PerCommunicator,
     free_private,
@@ -41,7 +42,10 @@ def user_comm(comm: Any) -> MPI.Intracomm:
         if given.Compare(standard) == MPI.CONGRUENT:
             channels_of(standard)
     original: Any = given.Get_attr(_ORIGINAL)
-    return given if original is None else original
+    users = given if original is None else original
+    if users != MPI.COMM_SELF:
+        require_matching_launcher(MPI.COMM_WORLD.size)
+    return users
 
 
 class Channels:

@@ -7,6 +7,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from petsctorch.memory.imports import ImportAccount
+from petsctorch.runtime.launcher import require_matching_launcher
 
 _TRACE = b"-malloc_dump"
 _OUR_VALUE = b"oN"  # True to PETSc, and unlike any value of the user's.
@@ -25,6 +26,13 @@ def library() -> Any:
     return ctypes.PyDLL(sys.modules["petsc4py.PETSc"].__file__)
 
 
+def _check_launcher() -> None:
+    """Stop a job that the report would describe as one, though its ranks each run alone."""
+    mpi = sys.modules.get("mpi4py.MPI")  # Importing it would add to the script's memory.
+    if running := (mpi if mpi and mpi.Is_initialized() else running_petsc()):
+        require_matching_launcher(running.COMM_WORLD.size)
+
+
 class PetscWatch:
     """Turns on PETSc's list of its allocations, and counts the DMDAs that the program makes."""
 
@@ -33,6 +41,7 @@ class PetscWatch:
         self.first_allocation = 0
         self._account = account
         account.after_import["petsc4py.lib"] = self._wrap_loader
+        account.after_import["mpi4py.MPI"] = lambda _: _check_launcher()
 
     def _wrap_loader(self, loader: Any) -> None:
         # `petsc4py.init` and `from petsc4py import PETSc` both load and initialise through this.
@@ -67,6 +76,7 @@ class PetscWatch:
             from petsctorch.memory.petsc_heap import next_allocation
 
             self.first_allocation = next_allocation()
+        _check_launcher()
 
     def is_making_dmda(self, frame: FrameType | None) -> bool:
         """Say whether `frame` runs while a DMDA has its type but no data: a query would crash."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from petsctorch.runtime.launcher import launcher_mismatch
+
 _OPEN_MPI_WORDS = ("open mpi", "open-mpi", "openrte", "prterun", "spectrum")
 # These share one binary interface and one launcher protocol.
 _MPICH_WORDS = ("mpich", "hydra", "intel", "mvapich")
@@ -40,6 +42,12 @@ def faults(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "every rank would run alone as rank 0",
             "put the bin folder of PETSc's MPI first on the PATH",
         )
+
+    job = facts["job"]
+    if "ranks" in job and (mismatch := launcher_mismatch(job["ranks"])):
+        yield mismatch
+    elif "error" in job and of_mpi4py and (mismatch := launcher_mismatch(1)):
+        yield f"MPI does not start under this launcher: {job['error']}", mismatch[1]
 
     node = facts["node"]
     for source, threads in node["thread_settings"].items():

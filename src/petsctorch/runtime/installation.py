@@ -57,7 +57,13 @@ def _torch() -> dict[str, Any]:
     }
 
 
-_PROBES = {"petsc4py": _petsc, "mpi4py": _mpi4py, "torch": _torch}
+def _job() -> dict[str, Any]:
+    from mpi4py import MPI
+
+    return {"ranks": MPI.COMM_WORLD.size}
+
+
+_PROBES = {"petsc4py": _petsc, "mpi4py": _mpi4py, "torch": _torch, "job": _job}
 
 
 def _first_line(text: str) -> str:
@@ -75,6 +81,7 @@ def _output(*command: str) -> tuple[bool, str]:
             errors="replace",
             timeout=_TIME_LIMIT_SECONDS,
             check=False,
+            close_fds=False,  # MPICH's launcher hands each rank an open socket.
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
@@ -84,7 +91,10 @@ def _output(*command: str) -> tuple[bool, str]:
 
 
 def describe(package: str) -> dict[str, Any]:
-    """Return facts about petsc4py, mpi4py or torch, or under "error" why it does not load."""
+    """Return facts about petsc4py, mpi4py or torch, or under "error" why it does not load.
+
+    "job" starts MPI in this task's place, so all tasks must ask for it, and only once.
+    """
     worked, text = _output(sys.executable, "-m", __name__, package)
     last_line = text.splitlines()[-1]
     return json.loads(last_line) if worked else {"error": last_line}

@@ -74,6 +74,7 @@ def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
         (["gray-scott", "--cells", "0"], "--cells must be positive, not 0"),
         (["gray-scott", "--plot", "out.doc"], "out.doc must end in a picture format"),
         (["gray-scott", "--output", "missing/out.h5"], "missing"),
+        (["gray-scott", "--end-time", "1e9", "--output", "/dev/null"], "needs a regular file"),
         (["gray-scott", "--restart", "absent.h5"], "absent.h5"),
         (["gray-scott", "--cells", "8", "-pc_type", "nonsense"], "requested PC type nonsense"),
     ],
