@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from torch.utils.dlpack import from_dlpack
 
 from petsctorch.bridge.devices import HOST, PETSC_HAS_CUDA, device_of
+from petsctorch.bridge.loans import Loan, hold_or_borrow
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
@@ -96,7 +97,7 @@ def _is_locked(vec: PETSc.Vec) -> bool:
 
 
 class _View:
-    __slots__ = ("_mode", "_source", "_tensor", "_version")
+    __slots__ = ("_address", "_loan", "_mode", "_source", "_tensor", "_version")
 
     def __init__(self, source: Any, mode: Mode) -> None:
         self._source = source
@@ -104,14 +105,22 @@ class _View:
 
     def __enter__(self) -> torch.Tensor:
         source = self._source
+        self._address: int | None = None
+        self._loan: Loan | None = None
         if not isinstance(source, PETSc.Vec):
             array = source.array
-            # A view of its own, as a plain Field gives, so that reshaping it harms nothing.
-            tensor = array[...] if isinstance(array, torch.Tensor) else torch.from_numpy(array)
+            if isinstance(array, torch.Tensor):
+                tensor = array[...]  # A view of its own, so that reshaping it harms nothing.
+            else:
+                tensor = torch.from_numpy(array)
+                self._address = tensor.data_ptr()
         elif source:
             tensor = export(source, self._mode)
+            self._address = tensor.data_ptr()
             if tensor.is_cuda:
                 torch_waits_for_petsc(tensor)
+            else:
+                self._loan = hold_or_borrow(tensor, self._address, source)
         else:
             raise ValueError("the Vec was destroyed, or never created")
         self._tensor = tensor
@@ -119,8 +128,9 @@ class _View:
         return tensor
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        tensor, source = self._tensor, self._source
-        del self._tensor
+        tensor, source, loan = self._tensor, self._source, self._loan
+        del self._tensor, self._loan
+        moved = self._mode != "r" and self._address not in (None, tensor.data_ptr())
         written = self._version is not None and tensor._version != self._version
         # Autograd cannot see PETSc's later writes; this makes it refuse a tensor it has saved.
         increment_version(tensor)
@@ -132,6 +142,13 @@ class _View:
                     _gpu_address(source, "rw")
             if self._mode != "r" or written:
                 source.stateIncrease()  # Drops the cached norms.
+        if loan:
+            loan.end(tensor)
+        if moved and error_type is None:
+            raise ValueError(
+                "the tensor was given other memory, as by share_memory_(), set_() or .data =, so "
+                "writes to it are lost; use copy_()"
+            )
         if written and error_type is None:
             raise ValueError('the tensor was changed under mode "r"; use "rw"')
 
@@ -144,8 +161,9 @@ def as_tensor(source: PETSc.Vec | Field, mode: Mode = "rw") -> _View:
     collective: every rank must enter, even one that writes nothing, or the ranks disagree about
     a cached norm and the next `norm()` hangs.
 
-    The tensor keeps the memory alive, but PETSc learns of writes only as the block ends. Clone
-    what a backward pass needs after that. A CUDA Vec gives a CUDA tensor, and the block's work on
+    PETSc learns of writes only as the block ends, so clone what you need after that. A kept host
+    tensor holds the memory of a Vec that owns it. If the Vec borrows it, as a local form does, the
+    tensor raises once the owner has gone. A CUDA Vec gives a CUDA tensor, and the block's work on
     torch's current stream is ordered after and before PETSc's.
     """
     if mode not in ("r", "w", "rw"):

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from mpi4py import MPI
 from petsc4py import PETSc
+from torch.utils.dlpack import to_dlpack
 
+from petsctorch.bridge.pins import pinned_array
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch
 from petsctorch.grid.communicators import free_dropped_objects
@@ -37,6 +39,14 @@ class TensorVec(PETSc.Vec):
     set = _ignoring_cached_norms(PETSc.Vec.set)
     zeroEntries = _ignoring_cached_norms(PETSc.Vec.zeroEntries)
 
+    _is_finalized = PETSc.Sys.isFinalized  # As Python exits, `PETSc` itself may be gone.
+
+    def __del__(self) -> None:
+        # With a wrapper that lies in a cycle, Python would collect the Vec's attributes, and so
+        # its memory, even while PETSc holds the Vec. Only a count falls here, on this rank alone.
+        if self and not self._is_finalized() and self.getRefCount() > 1:
+            self.destroy()
+
 
 def _check(tensor: torch.Tensor, block_size: int) -> None:
     if not isinstance(tensor, torch.Tensor):
@@ -65,8 +75,10 @@ def _check(tensor: torch.Tensor, block_size: int) -> None:
 def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PETSc.Vec:
     """Return a Vec whose local part is the memory of a contiguous tensor of any shape.
 
-    Collective over `comm`, by default PETSc's. The Vec keeps the memory alive. PETSc's solvers
-    cache norms, so between solves write inside `as_tensor(vec)`, or call `vec.stateIncrease()`.
+    Collective over `comm`, by default PETSc's. The Vec keeps the memory alive, and on the host
+    in place. PETSc's solvers cache norms, so between solves write inside `as_tensor(vec)`, or call
+    `vec.stateIncrease()`.
+
     A CUDA tensor gives a CUDA Vec, which may come to have a copy on the host too: then only
     `as_tensor(vec)` keeps the two in step.
     """
@@ -78,15 +90,15 @@ def as_vec(tensor: torch.Tensor, *, block_size: int = 1, comm: Any = None) -> PE
         require_same(ranks, "as_vec", block_size=block_size, device=tensor.device.type)
         free_dropped_objects(ranks)
     if tensor.is_cuda:
-        return _cuda_vec(tensor, block_size, comm)
-    # NumPy's view also stops torch from moving the storage in a later resize_().
-    return TensorVec().createWithArray(tensor.numpy(), None, block_size, comm)
+        vec = _through_dlpack(tensor, block_size, comm)
+        petsc_waits_for_torch(tensor)
+        return vec
+    return TensorVec().createWithArray(pinned_array(tensor), None, block_size, comm)
 
 
-def _cuda_vec(tensor: torch.Tensor, block_size: int, comm: Any) -> PETSc.Vec:
-    """Go round createWithDLPack, which lets the tensor die and rejects complex numbers."""
-    sizes = tensor.numel(), PETSc.DECIDE
-    vec = TensorVec().createCUDAWithArrays(None, tensor.data_ptr(), sizes, block_size, comm)
-    vec.setAttr("petsctorch_tensor", tensor.detach())
-    petsc_waits_for_torch(tensor)
+def _through_dlpack(tensor: torch.Tensor, block_size: int, comm: Any) -> PETSc.Vec:
+    """Go round createCUDAWithArrays, which before petsc4py 3.26 wants a host array too."""
+    flat = tensor.detach().view(-1)
+    vec = TensorVec().createWithDLPack(to_dlpack(flat), None, block_size, comm)
+    vec.setAttr("petsctorch_tensor", flat)  # petsc4py would let it die.
     return vec

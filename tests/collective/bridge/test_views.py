@@ -9,6 +9,7 @@ from petsc4py import PETSc
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.vec import _through_dlpack
 
 
 def uneven_vec(comm, value=1.0):
@@ -170,6 +171,17 @@ def test_as_vec_sees_direct_writes_to_the_tensor(comm):
     tensor += 1
     vec.zeroEntries()
     assert not tensor.any()
+
+
+def test_the_route_of_cuda_tensors_shares_and_keeps_a_host_tensor(comm):
+    tensor = torch.ones((comm.rank + 1, 1 << 15, 2), dtype=SCALAR)[1:]  # Rank 0 owns nothing.
+    vec = _through_dlpack(tensor, 2, None)
+    assert (vec.local_size, vec.block_size) == (tensor.numel(), 2)
+    vec.scale(2.0)
+    assert (tensor == 2).all()
+    alone = _through_dlpack(torch.arange(1 << 18).to(SCALAR)[3:], 1, PETSc.COMM_SELF)
+    torch.zeros(1 << 18, dtype=SCALAR)
+    np.testing.assert_array_equal(alone.array_r, np.arange(3, 1 << 18))
 
 
 def test_as_vec_takes_a_communicator():

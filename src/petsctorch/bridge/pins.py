@@ -1,0 +1,39 @@
+"""Keep torch from moving memory that a Vec points to."""
+
+import weakref
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+# `share_memory_` and torch.multiprocessing move a storage through these, and free the old memory.
+_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+_COUNT = "petsctorch_pins"
+
+
+def pinned_array(tensor: torch.Tensor) -> np.ndarray:
+    """Return a NumPy view of a host tensor, whose memory stays in place while that view lives."""
+    array = tensor.numpy()  # From here on, torch itself refuses a resize that would move it.
+    storage = tensor.untyped_storage()
+    if not storage.is_shared():
+        attributes = vars(storage)
+        attributes[_COUNT] = attributes.get(_COUNT, 0) + 1
+        for name in _MOVES:
+            attributes[name] = _refuse
+        weakref.finalize(array, _unpin, storage).atexit = False
+    return array
+
+
+def _unpin(storage: torch.UntypedStorage) -> None:
+    attributes = vars(storage)
+    attributes[_COUNT] -= 1
+    if not attributes[_COUNT]:
+        for name in (*_MOVES, _COUNT):
+            del attributes[name]
+
+
+def _refuse() -> NoReturn:
+    raise RuntimeError(
+        "this tensor cannot move to shared memory, since a Vec from as_vec points to it; call "
+        "share_memory_() before as_vec, destroy() the Vec first, or send tensor.clone()"
+    )
