@@ -134,7 +134,7 @@ def _checked(arguments: argparse.Namespace) -> str | None:
             raise FileNotFoundError(f"cannot read the script {arguments.command[0]}: no such file")
     for flag in ("json", "html"):
         path = getattr(arguments, flag)
-        if path and (flag, path) != ("json", _STANDARD_OUTPUT):
+        if path is not None and (flag, path) != ("json", _STANDARD_OUTPUT):
             if path.endswith(".py") or os.path.realpath(path) == os.path.realpath(script or "/"):
                 raise ValueError(f"--{flag} names the file to write, which cannot be {path}")
             require_writable(path)
