@@ -1,4 +1,4 @@
-"""Keep torch from moving memory that a Vec points to."""
+"""Keep torch from moving memory whose address PETSc or a kernel has kept."""
 
 import weakref
 from typing import NoReturn
@@ -34,6 +34,6 @@ def _unpin(storage: torch.UntypedStorage) -> None:
 
 def _refuse() -> NoReturn:
     raise RuntimeError(
-        "this tensor cannot move to shared memory, since a Vec from as_vec points to it; call "
-        "share_memory_() before as_vec, destroy() the Vec first, or send tensor.clone()"
+        "this tensor cannot move to shared memory, since a Vec or Mat points to it; use a clone(), "
+        "destroy() that object first, or call share_memory_() before as_vec"
     )
