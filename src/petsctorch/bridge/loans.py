@@ -61,7 +61,7 @@ class Loan:
         for age in range(min(oldest, 2) + 1):
             for thing in reversed(gc.get_objects(age)):
                 is_other = issubclass(type(thing), torch.Tensor) and thing is not tensor
-                if is_other and torch._C._is_alias_of(thing, tensor):
+                if is_other and torch._C._is_alias_of(thing, tensor):  # type: ignore[attr-defined]
                     yield thing
 
     def hold_owner(self) -> None:

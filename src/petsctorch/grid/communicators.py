@@ -43,7 +43,8 @@ def user_comm(comm: Any) -> MPI.Intracomm:
             channels_of(standard)
     original: Any = given.Get_attr(_ORIGINAL)
     users = given if original is None else original
-    if users != MPI.COMM_SELF:
+    # For a script that runs on rank 0 alone, `petsctorch claw` makes COMM_WORLD that rank's own.
+    if MPI.COMM_SELF not in (users, MPI.COMM_WORLD):
         require_matching_launcher(MPI.COMM_WORLD.size)
     return users
 

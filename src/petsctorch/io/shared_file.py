@@ -144,7 +144,7 @@ def _receive(
         extents = np.subtract(high, low)
         box, block = block[: extents.prod()].reshape(extents), block[extents.prod() :]
         lows, highs = np.maximum(corners[:, 0], low) - low, np.minimum(corners[:, 1], high) - low
-        for rank in np.flatnonzero((lows < highs).all(axis=1)):
+        for rank in np.flatnonzero((lows < highs).all(axis=1)).tolist():
             target = box[tuple(map(slice, lows[rank], highs[rank]))]
             values, room = room[: target.size], room[target.size :]
             yield (

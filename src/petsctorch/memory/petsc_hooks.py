@@ -29,7 +29,8 @@ def library() -> Any:
 def _check_launcher() -> None:
     """Stop a job that the report would describe as one, though its ranks each run alone."""
     mpi = sys.modules.get("mpi4py.MPI")  # Importing it would add to the script's memory.
-    if running := (mpi if mpi and mpi.Is_initialized() else running_petsc()):
+    running = mpi if mpi and mpi.Is_initialized() else running_petsc()
+    if running and running.COMM_WORLD != running.COMM_SELF:  # As `petsctorch claw` may make it.
         require_matching_launcher(running.COMM_WORLD.size)
 
 

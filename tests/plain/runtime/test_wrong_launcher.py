@@ -67,7 +67,7 @@ for use in uses:
 def test_a_command_stops_before_its_work(tmp_path, command):
     (tmp_path / "stock.py").write_text("from petsc4py import PETSc\nopen('out.h5', 'w')")
     (tmp_path / "claw.py").write_text(
-        "from clawpack import pyclaw\npyclaw.Domain([0], [1], [8])\nopen('out.h5', 'w')"
+        "import petsctorch.claw as pyclaw\npyclaw.Domain([0], [1], [8])\nopen('out.h5', 'w')"
     )
     finished = petsctorch(*command.split(), env=SRUN, cwd=tmp_path, check=False)
     assert finished.returncode and "the launcher started 4 tasks" in finished.stderr
