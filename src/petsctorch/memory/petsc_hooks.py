@@ -29,8 +29,9 @@ def library() -> Any:
 def _check_launcher() -> None:
     """Stop a job that the report would describe as one, though its ranks each run alone."""
     mpi = sys.modules.get("mpi4py.MPI")  # Importing it would add to the script's memory.
-    running = mpi if mpi and mpi.Is_initialized() else running_petsc()
-    if running and running.COMM_WORLD != running.COMM_SELF:  # As `petsctorch claw` may make it.
+    if mpi and mpi.COMM_WORLD == mpi.COMM_SELF:  # `petsctorch claw` runs the script on rank 0.
+        return
+    if running := (mpi if mpi and mpi.Is_initialized() else running_petsc()):
         require_matching_launcher(running.COMM_WORLD.size)
 
 

@@ -71,11 +71,8 @@ def _target(path: str | os.PathLike[str]) -> Path | None:
 def _require_replaceable(target: Path) -> None:
     folder = target.parent.stat()
     # In a folder such as /tmp, only an owner may replace a file.
-    if folder.st_mode & stat.S_ISVTX and os.geteuid() not in (
-        0,
-        folder.st_uid,
-        target.stat().st_uid,
-    ):
+    owners = (0, folder.st_uid, target.stat().st_uid)
+    if folder.st_mode & stat.S_ISVTX and os.geteuid() not in owners:
         raise PermissionError(errno.EPERM, "it is another user's file")
     try:
         os.close(os.open(target, os.O_WRONLY))
