@@ -1,15 +1,25 @@
 """Swap pieces of tensors between ranks, on any device, with or without GPU-aware MPI."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
+from petsc4py import PETSc
 from torch import Tensor
 
 from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.staging import host_buffer, wait_for
+from petsctorch.runtime import libpetsc
 from petsctorch.runtime.device import mpi_reads_gpu_memory
+
+
+def new_tag(owner: PETSc.Object) -> int:
+    """Return a tag that no other message on a PETSc object's communicator has. Collective."""
+    tag = ctypes.c_int()
+    libpetsc.call("PetscObjectGetNewTag", owner, ctypes.byref(tag))
+    return tag.value
 
 
 class Route(NamedTuple):

@@ -116,7 +116,7 @@ class BlockILU(Preconditioner):
                 f"{self._name} takes an overlap of {width} only on the CPU, for a stencil matrix "
                 "at its own block size; otherwise put it inside -pc_type asm"
             )
-        return Overlap(stencil, pc.comm.tompi4py(), width) if pc.comm.size > 1 else None
+        return Overlap(stencil, pc, width) if pc.comm.size > 1 else None
 
     @property
     def _method(self) -> dict[str, Any]:

@@ -1,26 +1,22 @@
 """Exchange the ends of lines that cross ranks."""
 
-import ctypes
-
 from mpi4py import MPI
 from petsc4py import PETSc
 from torch import Tensor
 
-from petsctorch.bridge.messages import Route, Swap
+from petsctorch.bridge.messages import Route, Swap, new_tag
 from petsctorch.kernels._line_solver import Segments
-from petsctorch.runtime import libpetsc
 from petsctorch.solvers.layout import Layout
 
 
 def segments_along(pc: PETSc.PC, layout: Layout, axis: int) -> Segments:
     """Return how this rank's lines along `axis` meet their other segments. Collective."""
-    tag = ctypes.c_int()
-    libpetsc.call("PetscObjectGetNewTag", pc, ctypes.byref(tag))
+    tag = new_tag(pc)
     peers = layout.ranks_along(axis)
     if len(peers) < 2 or not layout.points:
         return Segments()
     lines = layout.points // layout.shape[-1 - axis]
-    return _RankSegments(pc.comm.tompi4py(), tag.value, peers, lines)
+    return _RankSegments(pc.comm.tompi4py(), tag, peers, lines)
 
 
 class _RankSegments(Segments):

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from mpi4py import MPI
+from petsc4py import PETSc
 
+from petsctorch.bridge.messages import new_tag
 from petsctorch.kernels._pages import allocate
 from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.stencil import Stencil
-
-# PETSc's own messages on this communicator count down from the largest tag.
-_TAG = 7001
 
 
 class _Axis(NamedTuple):
@@ -48,8 +47,8 @@ class Overlap:
     The methods are collective. They go axis by axis, so that corners arrive by way of faces.
     """
 
-    def __init__(self, stencil: Stencil, comm: MPI.Intracomm, width: int) -> None:
-        self._comm, self._layout = comm, stencil.layout
+    def __init__(self, stencil: Stencil, pc: PETSc.PC, width: int) -> None:
+        self._comm, self._tag, self._layout = pc.comm.tompi4py(), new_tag(pc), stencil.layout
         self._axes = list(_split_axes(stencil.layout, width))
         shape, inside = list(stencil.shape), [slice(0, n) for n in stencil.shape]
         for axis in self._axes:
@@ -77,7 +76,9 @@ class Overlap:
         for side, start in enumerate((axis.owned - axis.width, 0)):
             sent = whole.narrow(axis.along, start, axis.width).numpy()
             to, source = axis.neighbours[1 - side], axis.neighbours[side]
-            if (got := self._comm.sendrecv(sent, to, _TAG, None, source, _TAG)) is not None:
+            if (
+                got := self._comm.sendrecv(sent, to, self._tag, None, source, self._tag)
+            ) is not None:
                 parts.insert(side * len(parts), torch.tensor(got))
         if own.shape[axis.along] == 1 and all((part == own).all() for part in parts):
             return own  # Still constant along this axis.
@@ -116,7 +117,7 @@ class Overlap:
         """Return what the neighbour on `side` sends, while sending to the one opposite."""
         received = np.zeros(like.shape, like.dtype)
         to, source = axis.neighbours[1 - side], axis.neighbours[side]
-        self._comm.Sendrecv(np.ascontiguousarray(sent), to, _TAG, received, source, _TAG)
+        self._comm.Sendrecv(np.ascontiguousarray(sent), to, self._tag, received, source, self._tag)
         return received
 
     def block_row(self, point: int) -> int:
