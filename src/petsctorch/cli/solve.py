@@ -6,13 +6,13 @@ import json
 import math
 import os
 import shlex
-import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
 from petsctorch.cli.petsc_options import parse, start_petsc
 from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.memory.units import format_size
 from petsctorch.runtime.atomic import require_writable
+from petsctorch.runtime.output import say_on_stderr
 
 if TYPE_CHECKING:
     from petsctorch.solvers.comparison import Candidate
@@ -68,7 +68,7 @@ def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO)
 
     comm = mpi_comm()
     with failing_together(comm):
-        if arguments.output and comm.rank == 0:
+        if arguments.output is not None and comm.rank == 0:
             _check_output(arguments)
         on_gpu = trial.wants_cuda(arguments.device)
     matrix = linear_system.load_matrix(arguments.matrix, comm, block_size=arguments.block_size)
@@ -97,10 +97,7 @@ def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO)
                 raise ValueError(candidates[0].error)
         result["comparison"] = [_as_json(candidate, petsc_options) for candidate in candidates]
     else:
-        if (operator := trial.converted(matrix)) is not matrix:
-            matrix.destroy()
-        with trial.setting(trial.default_options()), trial.solver_for(operator) as ksp:
-            outcome = trial.timed_solve(ksp, rhs, solution)
+        outcome = trial.solve(matrix, rhs, solution)
     if arguments.output and outcome.converged:
         linear_system.save_vector(arguments.output, solution)
 
@@ -130,8 +127,7 @@ def _describe_system(matrix: str, rows: int, nonzeros: int, block_size: int, ran
     )
 
 
-def _residual(outcome: "Outcome") -> str:
-    value = outcome.relative_residual
+def _residual(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.2e}"
 
 
@@ -140,7 +136,8 @@ def _describe(outcome: "Outcome") -> str:
     return (
         f"{outcome.ksp_type} with {outcome.pc_type} {verdict} {outcome.iterations} "
         f"iteration{'s' * (outcome.iterations != 1)} ({outcome.reason})\n"
-        f"true relative residual: {_residual(outcome)}\n"
+        f"true relative residual: {_residual(outcome.relative_residual)}; "
+        f"with rows of one size: {_residual(outcome.scaled_residual)}\n"
         f"set-up {outcome.setup_seconds:.3g} s, solve {outcome.solve_seconds:.3g} s"
     )
 
@@ -150,13 +147,13 @@ def _warn(outcome: "Outcome", arguments: argparse.Namespace) -> None:
     if not outcome.converged:
         unsaved = f", so {arguments.output} was not written" if arguments.output else ""
         note = f"{arguments.matrix}: no convergence ({outcome.reason}){unsaved}"
-    elif (outcome.relative_residual or 0) > 100 * outcome.tolerance:
+    elif (outcome.scaled_residual or 0) > 100 * outcome.tolerance:
         note = (
-            f"the true residual is above the tolerance of {outcome.tolerance:.2g}, which PETSc "
-            "applied to its own estimate; try -ksp_norm_type unpreconditioned"
+            f"the true residual is above the tolerance of {outcome.tolerance:.2g}: rounding allows "
+            "no less, or the method, like preonly, aims at none"
         )
     if note:
-        print(f"petsctorch solve: {note}", file=sys.stderr, flush=True)
+        say_on_stderr(f"petsctorch solve: {note}")
 
 
 def _compare(matrix: Any, rhs: Any, solution: Any, *, speak: bool) -> list["Candidate"]:
@@ -167,10 +164,10 @@ def _compare(matrix: Any, rhs: Any, solution: Any, *, speak: bool) -> list["Cand
     for candidate in compare(matrix, rhs, solution):
         candidates.append(candidate)
         if speak:
-            print(f"tried {candidate.name}", file=sys.stderr, flush=True)
+            say_on_stderr(f"tried {candidate.name}")
 
     def standing(candidate: "Candidate") -> tuple[float, bool, float]:
-        residual = candidate.outcome.relative_residual if candidate.outcome else None
+        residual = candidate.outcome.scaled_residual if candidate.outcome else None
         return candidate.seconds, candidate.outcome is None, residual or math.inf
 
     return sorted(candidates, key=standing)
@@ -219,12 +216,16 @@ def _print_comparison(candidates: list["Candidate"], given: list[str], out: Text
             f"{outcome.solve_seconds:.4f}",
             f"{candidate.seconds:.4f}" if outcome.converged else "-",
             format_size(candidate.memory),
-            _residual(outcome),
+            _residual(outcome.scaled_residual),
         )
         if not outcome.converged:
             notes.append(f"{candidate.name} was stopped or failed: {outcome.reason}")
     # No styles: under mpiexec a rank sees a terminal even if the job's output goes to a file.
     Console(file=out, markup=False, color_system=None, emoji=False, width=100).print(table)
-    if math.isfinite(candidates[0].seconds):
+    if (fastest := candidates[0].outcome) and fastest.converged:
+        if fastest.rows_scaled:
+            notes.append(
+                "Divide each equation by its largest entry in your program, as was done here."
+            )
         notes.append(f"Fastest: {_to_paste(candidates[0], given)}")
     print("", *notes, sep="\n", file=out)

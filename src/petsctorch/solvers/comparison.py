@@ -1,6 +1,5 @@
 """Try petsctorch's preconditioners and PETSc's own on one system. All collective."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from petsc4py import PETSc
 
 from petsctorch.memory import probes
 from petsctorch.solvers import trial
+from petsctorch.solvers.true_residual import Equations
 
 # A candidate is stopped once it has taken this many times the best time so far.
 _PATIENCE = 10
@@ -58,26 +58,21 @@ def _candidates(matrix: PETSc.Mat) -> dict[str, dict[str, str]]:
 
     database = PETSc.Options()
     if database.hasName("pc_type") or database.hasName("pc_python_type"):
-        return {"as given": trial.default_options()} | found
+        return {"as given": trial.default_options(even_rows=False)} | found
     return found
 
 
 def compare(matrix: PETSc.Mat, rhs: PETSc.Vec, best_solution: PETSc.Vec) -> Iterator[Candidate]:
     """Yield each candidate as it finishes, and leave the fastest one's answer in the last Vec."""
-    defaults = trial.krylov_defaults()
-    # One Krylov method may stop on a norm that each preconditioner scales differently.
-    database = PETSc.Options()
-    takes_true_norm = database.getString("ksp_type", "") in ("cg", "gmres", "bcgs", "richardson")
-    if takes_true_norm and not any(map(database.hasName, ("ksp_norm_type", "ksp_pc_side"))):
-        defaults["ksp_norm_type"] = "unpreconditioned"
-
-    solution = rhs.duplicate()
+    scaling, solution = trial.row_scaling_of(matrix), rhs.duplicate()
     best = math.inf
     for name, own in _candidates(matrix).items():
-        options = own | defaults
+        with trial.setting(own):
+            equations = Equations(matrix, scaling.factors, scaling.attempts()[0])
+        options = own | _krylov_options(even_rows=equations.is_scaled or scaling.is_even)
         try:
-            with trial.setting(options), _in_its_format(matrix) as operator:
-                outcome, memory = _measure(operator, rhs, solution, best)
+            with trial.setting(options), trial.operator_for(equations) as operator:
+                outcome, memory = _measure(operator, equations, rhs, solution, best)
             candidate = Candidate(name, options, outcome, memory)
         except ValueError as error:
             candidate = Candidate(name, options, error=str(error))
@@ -86,26 +81,33 @@ def compare(matrix: PETSc.Mat, rhs: PETSc.Vec, best_solution: PETSc.Vec) -> Iter
             solution.copy(best_solution)
         yield candidate
     solution.destroy()
+    scaling.destroy()
 
 
-@contextlib.contextmanager
-def _in_its_format(matrix: PETSc.Mat) -> Iterator[PETSc.Mat]:
-    operator = trial.converted(matrix)
-    yield operator
-    if operator is not matrix:
-        operator.destroy()
+def _krylov_options(*, even_rows: bool) -> dict[str, str]:
+    options, database = trial.krylov_defaults(even_rows=even_rows), PETSc.Options()
+    # One Krylov method may stop on a norm that each preconditioner scales differently.
+    takes_true_norm = database.getString("ksp_type", "") in ("cg", "gmres", "bcgs", "richardson")
+    is_open = not any(map(database.hasName, ("ksp_norm_type", "ksp_pc_side")))
+    if takes_true_norm and is_open and even_rows:
+        options["ksp_norm_type"] = "unpreconditioned"
+    return options
 
 
 def _measure(
-    matrix: PETSc.Mat, rhs: PETSc.Vec, solution: PETSc.Vec, best_seconds: float
+    matrix: PETSc.Mat,
+    equations: Equations,
+    rhs: PETSc.Vec,
+    solution: PETSc.Vec,
+    best_seconds: float,
 ) -> tuple[trial.Outcome, int | None]:
     comm = matrix.comm.tompi4py()
     # Untimed, since the first use of a preconditioner imports and compiles.
     with trial.solver_for(matrix) as ksp:
         allowed = ksp.max_it
         ksp.setTolerances(max_it=min(allowed, _WARM_UP_ITERATIONS))
-        trial.timed_solve(ksp, rhs, solution)
-        warm = trial.timed_solve(ksp, rhs, solution)
+        trial.timed_solve(ksp, rhs, solution, equations)
+        warm = trial.timed_solve(ksp, rhs, solution, equations)
     if math.isfinite(best_seconds):
         per_iteration = warm.solve_seconds / (warm.iterations + 1)
         patience = max(_LEAST_SECONDS, _PATIENCE * best_seconds)
@@ -116,7 +118,7 @@ def _measure(
     before = probes.live_heap()
     with trial.solver_for(fresh) as ksp:
         ksp.setTolerances(max_it=allowed)
-        outcome = trial.timed_solve(ksp, rhs, solution)
+        outcome = trial.timed_solve(ksp, rhs, solution, equations)
         # Changing the method frees its Krylov vectors and keeps the preconditioner.
         ksp.setType("preonly")
         after = probes.live_heap()

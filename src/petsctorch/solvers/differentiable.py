@@ -1,7 +1,6 @@
 """A KSP solve that torch can differentiate."""
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +15,21 @@ from petsctorch.bridge.tensor import export
 from petsctorch.bridge.vec import as_vec
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
+from petsctorch.kernels._coefficients import DIAGONAL_KIND, promoted
 from petsctorch.runtime.together import failing_together, require_same
-from petsctorch.solvers.database import as_options, needs_entries, reason_name, with_defaults
+from petsctorch.solvers.database import as_options, needs_entries, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
+from petsctorch.solvers.refusals import abandoned_on_error, refusals_as_one_line
+from petsctorch.solvers.row_scaling import RowScaling, invert
 from petsctorch.solvers.stencil_matrix import StencilMatrix
+from petsctorch.solvers.true_residual import Equations, Verdict, checked_solve
 
 _DEFAULTS = {
     "ksp_type": "gmres",
     "pc_type": "python",
     "pc_python_type": "petsctorch.BlockILU",
 }
+_NEEDS_A_TRANSPOSE = "the backward pass needs a solver with a transpose, in each of its parts; "
 
 
 class NotConvergedError(ArithmeticError):
@@ -52,45 +56,97 @@ class _System:
             stack.callback(free_dropped_objects, grid.comm)
             stack.enter_context(one_stream(rhs.device))
 
-            def owned(thing: Any) -> Any:
-                stack.callback(thing.destroy)
-                return thing
-
             def vec(tensor: torch.Tensor) -> PETSc.Vec:
                 plain = tensor.detach().resolve_conj().contiguous()
-                return owned(as_vec(plain, block_size=self.dof, comm=grid.comm))
+                return _owned(stack, as_vec(plain, block_size=self.dof, comm=grid.comm))
 
             coefficients = dict(zip(self.offsets, values, strict=True))
-            matrix = owned(StencilMatrix(grid, coefficients, dof=self.dof, device=rhs.device))
+            matrix = StencilMatrix(grid, coefficients, dof=self.dof, device=rhs.device)
+            _owned(stack, matrix)
             stack.enter_context(with_defaults(prefix, _DEFAULTS | self.options))
-            dmda = stack.enter_context(dm_if_needed(grid, self.dof, prefix, rhs.device))
-            ksp = owned(PETSc.KSP().create(grid.comm))
-            ksp.setOptionsPrefix(prefix or None)
-            ksp.setOperators(owned(matrix.to_aij()) if needs_entries(prefix) else matrix)
-            if dmda is not None:
-                ksp.getPC().setDM(dmda)
-            ksp.setFromOptions()
+            scaling, columns = _scaling_of(stack, matrix, of_columns=forward is not None)
             x, b = vec(solution), vec(rhs)
-            (ksp.solve if forward is None else ksp.solveTranspose)(b, x)
-            converged, norm = ksp.is_converged, ksp.norm
-            # A method such as preonly reports success without a look at the residual.
-            if ksp.getConvergedReason() == PETSc.KSP.ConvergedReason.CONVERGED_ITS:
-                residual = owned(b.duplicate())
-                (matrix.mult if forward is None else matrix.multTranspose)(x, residual)
-                residual.axpy(-1.0, b)
-                norm = residual.norm()
-                converged = norm <= max(math.sqrt(ksp.rtol) * b.norm(), ksp.atol)
+            verdicts = []
+            for is_scaled in scaling.attempts(prefix):
+                equations = Equations(matrix, scaling.factors, is_scaled, columns)
+                verdicts.append(self._attempt(equations, b, x, rhs.device))
+                if verdicts[-1].converged:
+                    break
             export(x, "r")  # Uploads it, if a solver without GPU code left it on the host.
             with failing_together(grid.comm):
-                if not converged:
-                    reason = reason_name(PETSc.KSP.ConvergedReason, ksp.getConvergedReason())
+                if not verdicts[-1].converged:
+                    _, reason, iterations, plain, scaled, _ = verdicts[0]
                     raise NotConvergedError(
                         f"the {'forward' if forward is None else 'adjoint'} solve ended with "
-                        f"{reason} after {ksp.its} iterations, at a residual of {norm:.3g}"
+                        f"{reason} after {iterations} iterations, at a relative residual of "
+                        f"{plain:.3g}, or {scaled:.3g} with rows of one size"
                     )
             return solution, {} if forward is None else matrix.coefficient_gradients(
                 x, vec(forward)
             )
+
+    def _attempt(
+        self, equations: Equations, b: PETSc.Vec, x: PETSc.Vec, device: torch.device
+    ) -> Verdict:
+        grid, prefix = self.grid, self.prefix
+        with contextlib.ExitStack() as stack:
+            matrix: Any = equations.matrix
+            if equations.is_scaled:
+                matrix = _owned(stack, self._scaled(matrix, equations.row_factors))
+            dmda = stack.enter_context(dm_if_needed(grid, self.dof, prefix, device))
+            if equations.column_factors:
+                stack.enter_context(with_defaults(prefix, _smoothers_with_a_transpose(prefix)))
+            ksp = _owned(stack, PETSc.KSP().create(grid.comm))
+            ksp.setOptionsPrefix(prefix or None)
+            ksp.setOperators(_owned(stack, matrix.to_aij()) if needs_entries(prefix) else matrix)
+            if dmda is not None:
+                ksp.getPC().setDM(dmda)
+            ksp.setFromOptions()
+            if equations.column_factors:
+                stack.enter_context(refusals_as_one_line(grid.comm, _NEEDS_A_TRANSPOSE))
+            with abandoned_on_error(ksp):
+                return checked_solve(ksp, equations, b, x)
+
+    def _scaled(self, matrix: StencilMatrix, factors: PETSc.Vec) -> StencilMatrix:
+        axes, dof = self.grid.dim, self.dof
+        by_row = export(factors, "r").view(*self.grid.shape, dof)
+        coefficients = {}
+        for offset, given in matrix.coefficients.items():
+            values, rows = promoted(given, axes, DIAGONAL_KIND, dof), by_row.to(given.device)
+            coefficients[offset] = values * (rows if values.ndim == rows.ndim else rows[..., None])
+        return StencilMatrix(self.grid, coefficients, dof=dof)
+
+
+def _owned(stack: contextlib.ExitStack, thing: Any) -> Any:
+    stack.callback(thing.destroy)
+    return thing
+
+
+def _scaling_of(
+    stack: contextlib.ExitStack, matrix: StencilMatrix, *, of_columns: bool
+) -> tuple[RowScaling, PETSc.Vec | None]:
+    """Return the scaling by sums of magnitudes, and if asked, the same for the scaled columns."""
+    magnitudes: Any = matrix.duplicate(copy=True)
+    for values in magnitudes.coefficients.values():
+        values.copy_(values.abs())
+    columns, rows = matrix.createVecs()
+    _owned(stack, columns).set(1)
+    magnitudes.mult(columns, rows)
+    scaling = _owned(stack, RowScaling(matrix, rows))
+    if of_columns:
+        magnitudes.multTranspose(scaling.factors, columns)
+        invert(columns)
+    magnitudes.destroy()
+    return scaling, columns if of_columns else None
+
+
+def _smoothers_with_a_transpose(prefix: str) -> dict[str, str]:
+    """Return ILU on each rank in place of SOR, the default of every multigrid among the options."""
+    return {
+        f"{name.removesuffix('pc_type')}mg_levels_pc_type": "bjacobi"
+        for name, value in PETSc.Options(prefix).getAll().items()
+        if name.endswith("pc_type") and value == "mg"
+    }
 
 
 class _Solve(torch.autograd.Function):
@@ -133,11 +189,13 @@ def solve_stencil(
         coefficients: A, as for `StencilMatrix`.
         rhs: This rank's points, `grid.shape` or `grid.shape + (dof,)`; x has the same shape.
             The solve runs on its device.
+        rtol: Of the true residual, however the rows are scaled.
         options: PETSc options for both solves. The options database overrides them.
         prefix: The prefix of their options in the database.
 
     Raises:
         NotConvergedError: On all ranks, from either pass.
+        ValueError: On all ranks, from the backward pass, if the solver has no transpose.
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")

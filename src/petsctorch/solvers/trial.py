@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,36 +9,44 @@ from dataclasses import dataclass
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.runtime import libpetsc
 from petsctorch.runtime.device import cuda_option, usable_device
-from petsctorch.runtime.together import failing_together
-from petsctorch.solvers.database import reason_name
+from petsctorch.solvers.refusals import abandoned_on_error, refusals_as_one_line
+from petsctorch.solvers.row_scaling import RowScaling
+from petsctorch.solvers.true_residual import Equations, checked_solve
 
 Options = Mapping[str, str]
-
-_SECONDS_TO_MEET = 10
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A finished solve. `relative_residual` is |b - Ax| / |b|, or None if that is not finite."""
+    """A finished solve. The residuals are |b - Ax| / |b|, with the rows as given and at one size.
+
+    One that is not finite is None.
+    """
 
     converged: bool
     reason: str
     iterations: int
     relative_residual: float | None
+    scaled_residual: float | None
     tolerance: float
+    rows_scaled: bool
     ksp_type: str
     pc_type: str
     setup_seconds: float
     solve_seconds: float
 
 
-def krylov_defaults() -> dict[str, str]:
-    """Return the Krylov options that the user has left open."""
+def krylov_defaults(*, even_rows: bool = True) -> dict[str, str]:
+    """Return the Krylov options that the user has left open.
+
+    Unless the solver's rows are of one size, only a preconditioned norm weighs them alike.
+    """
     database = PETSc.Options()
     defaults = {"ksp_rtol": "1e-8"}
     # GMRES then stops on the true residual. Not every other method can take the right side.
-    if not any(map(database.hasName, ("ksp_type", "ksp_norm_type"))):
+    if even_rows and not any(map(database.hasName, ("ksp_type", "ksp_norm_type"))):
         defaults["ksp_pc_side"] = "right"
     return {name: value for name, value in defaults.items() if not database.hasName(name)}
 
@@ -49,12 +56,13 @@ def python_pc(name: str) -> dict[str, str]:
     return {"pc_type": "python", "pc_python_type": f"petsctorch.{name}"}
 
 
-def default_options() -> dict[str, str]:
+def default_options(*, even_rows: bool = True) -> dict[str, str]:
     """Return the options that `petsctorch solve` uses unless the user gives others."""
     database = PETSc.Options()
     chosen = database.getString("pc_type", "python")
     pc = python_pc("BlockJacobi") if chosen == "python" else {}
-    return krylov_defaults() | {name: pc[name] for name in pc if not database.hasName(name)}
+    left_open = {name: pc[name] for name in pc if not database.hasName(name)}
+    return krylov_defaults(even_rows=even_rows) | left_open
 
 
 @contextlib.contextmanager
@@ -71,36 +79,6 @@ def setting(options: Options) -> Iterator[None]:
             del database[name]
         for name, value in before.items():
             database[name] = value
-
-
-@contextlib.contextmanager
-def refusals_as_one_line(comm: MPI.Intracomm) -> Iterator[None]:
-    """Turn PETSc's refusal of an option into the same ValueError on every rank.
-
-    The body is collective, so an error on some ranks alone leaves the others waiting in it. Then
-    nobody comes to the meeting, and the error is raised as it is, for the caller to end the job.
-    """
-    meeting = comm.Dup()
-    try:
-        yield
-    except PETSc.Error as error:
-        arrived, deadline = meeting.Ibarrier(), time.monotonic() + _SECONDS_TO_MEET
-        while not arrived.Test():
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.001)
-        meeting.Free()
-        with failing_together(comm):
-            raise ValueError(_cause(error)) from None
-    meeting.Free()
-
-
-def _cause(error: PETSc.Error) -> str:
-    if error.__cause__ is not None:
-        return str(error.__cause__)
-    lines = [re.sub(r"^\[ *\d+\] ", "", line) for line in str(error).splitlines()[1:]]
-    words = [line for line in lines if not re.search(r"\(\) at |https?://", line)]
-    return "PETSc: " + (" ".join(words[-1].split()) if words else f"error {error.ierr}")
 
 
 def wants_cuda(device: str | None) -> bool:
@@ -136,40 +114,79 @@ def solver_for(matrix: PETSc.Mat) -> Iterator[PETSc.KSP]:
     ksp.destroy()
 
 
-def timed_solve(ksp: PETSc.KSP, rhs: PETSc.Vec, solution: PETSc.Vec) -> Outcome:
-    """Set up, solve into `solution`, and check PETSc's verdict against the true residual."""
-    comm = ksp.comm.tompi4py()
-    solution.zeroEntries()
+def row_scaling_of(matrix: PETSc.Mat) -> RowScaling:
+    """Return the scaling that makes the largest entry in each row of an AIJ matrix 1."""
+    sizes = matrix.createVecLeft()
+    libpetsc.call("MatGetRowMaxAbs", matrix, sizes, None)
+    return RowScaling(matrix, sizes)
+
+
+@contextlib.contextmanager
+def operator_for(equations: Equations) -> Iterator[PETSc.Mat]:
+    """Yield the matrix for a solver: scaled as `equations` say, in the format of `-mat_type`."""
+    with contextlib.ExitStack() as copies:
+        matrix = equations.matrix
+        if equations.is_scaled:
+            matrix = copies.enter_context(_freed(matrix.copy()))
+            matrix.diagonalScale(equations.row_factors)
+            matrix.setOption(PETSc.Mat.Option.SYMMETRIC, False)
+        if (operator := converted(matrix)) is not matrix:
+            copies.close()
+            copies.enter_context(_freed(operator))
+        yield operator
+
+
+@contextlib.contextmanager
+def _freed(matrix: PETSc.Mat) -> Iterator[PETSc.Mat]:
+    try:
+        yield matrix
+    except ValueError:  # On every rank, unlike any other error.
+        matrix.destroy()
+        raise
+    matrix.destroy()
+
+
+def solve(matrix: PETSc.Mat, rhs: PETSc.Vec, solution: PETSc.Vec) -> Outcome:
+    """Solve under the options database and the command's defaults, with scaled rows if it helps."""
+    scaling, outcomes = row_scaling_of(matrix), []
+    for is_scaled in scaling.attempts():
+        equations = Equations(matrix, scaling.factors, is_scaled)
+        with (
+            setting(default_options(even_rows=is_scaled or scaling.is_even)),
+            operator_for(equations) as operator,
+            solver_for(operator) as ksp,
+        ):
+            outcomes.append(timed_solve(ksp, rhs, solution, equations))
+        if outcomes[-1].converged:
+            break
+    scaling.destroy()
+    return outcomes[-1] if outcomes[-1].converged else outcomes[0]
+
+
+def timed_solve(
+    ksp: PETSc.KSP, rhs: PETSc.Vec, solution: PETSc.Vec, equations: Equations | None = None
+) -> Outcome:
+    """Set up, and solve into `solution`. By default the equations are the KSP's own."""
+    comm, matrix = ksp.comm.tompi4py(), ksp.getOperators()[0]
+    equations = equations or Equations(matrix, row_scaling_of(matrix).factors, is_scaled=False)
     comm.Barrier()
     start = time.perf_counter()
     ksp.setUp()
     ksp.getPC().setUpOnBlocks()
     set_up = time.perf_counter()
-    ksp.solve(rhs, solution)
+    with abandoned_on_error(ksp):
+        verdict = checked_solve(ksp, equations, rhs, solution)
     end = time.perf_counter()
 
-    residual = rhs.duplicate()
-    ksp.getOperators()[0].mult(solution, residual)
-    residual.axpy(-1.0, rhs)
-    scale = rhs.norm() or 1.0
-    relative = residual.norm() / scale
-    residual.destroy()
-
-    rtol, atol, _, _ = ksp.getTolerances()
-    tolerance = max(rtol, atol / scale)
-    code = ksp.getConvergedReason()
-    reason = reason_name(PETSc.KSP.ConvergedReason, code)
-    # `preonly` always reports success, and a preconditioned norm can be far from the true one.
-    believable = relative <= max(tolerance, math.sqrt(tolerance))
-    if code > 0 and not believable:
-        reason = "DIVERGED_TRUE_RESIDUAL"
     pc = ksp.getPC()
     return Outcome(
-        converged=bool(code > 0 and believable),
-        reason=reason,
-        iterations=ksp.getIterationNumber(),
-        relative_residual=float(relative) if math.isfinite(relative) else None,
-        tolerance=float(tolerance),
+        converged=verdict.converged,
+        reason=verdict.reason,
+        iterations=verdict.iterations,
+        relative_residual=verdict.plain if math.isfinite(verdict.plain) else None,
+        scaled_residual=verdict.scaled if math.isfinite(verdict.scaled) else None,
+        tolerance=verdict.tolerance,
+        rows_scaled=equations.is_scaled,
         ksp_type=ksp.getType(),
         pc_type=pc.getPythonType() if pc.getType() == "python" else pc.getType(),
         setup_seconds=comm.allreduce(set_up - start, MPI.MAX),

@@ -98,12 +98,52 @@ def test_a_method_that_tests_no_residual_must_still_solve():
     torch.testing.assert_close(x, i * (31 - i) / 2)
 
 
+@pytest.mark.skipif(live_heap() is None, reason="needs glibc's heap statistics")
 def test_repeated_solves_leave_nothing_behind():
     grid = pt.Grid(30)
     rhs, heap = torch.ones(grid.shape, dtype=SCALAR), []
+    centre = torch.logspace(0, 9, 30, dtype=SCALAR)[grid.slices]  # Its rows get scaled.
     for _ in range(3):
         for _ in range(10):
-            pt.solve_stencil(grid, {0: 2.0}, rhs, options="-pc_type none")
+            pt.solve_stencil(grid, {0: centre}, rhs, options="-pc_type none")
         gc.collect()
-        heap.append(live_heap() or 0)
+        heap.append(live_heap())
     assert grid.comm.allreduce(heap[2] - heap[1], max) < 10 * 1000
+
+
+def gradient_of_a_drift(options):
+    grid = pt.Grid((17, 17))
+    centre = torch.full(grid.shape, 4.1, dtype=SCALAR, requires_grad=True)
+    drift = {(0, 0): centre, (1, 0): -1.2, (-1, 0): -0.8, (0, 1): -1.0, (0, -1): -1.0}
+    x = pt.solve_stencil(grid, drift, torch.ones(grid.shape, dtype=SCALAR), options=options)
+    return torch.autograd.grad(x.real.sum(), centre)[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-pc_type mg",
+        "-pc_type mg -pc_mg_levels 3 -pc_mg_cycle_type w -mg_levels_ksp_type richardson",
+        "-pc_type mg -pc_mg_levels 3 -mg_levels_1_pc_type jacobi",
+        "-pc_type gamg",
+        "-pc_type bjacobi -sub_pc_type mg",
+    ],
+)
+def test_multigrid_gives_the_gradient(options):
+    torch.testing.assert_close(gradient_of_a_drift(options), gradient_of_a_drift(""))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-pc_type sor",
+        "-pc_type mg -pc_mg_levels 3 -mg_levels_pc_type sor",
+        "-pc_type mg -pc_mg_levels 2 -mg_coarse_pc_type sor",
+        "-pc_type asm -sub_pc_type gamg -sub_mg_levels_pc_type sor",
+    ],
+)
+def test_a_chosen_part_with_no_transpose_is_named(options):
+    with pytest.raises(ValueError, match=r"needs a solver with a transpose.* SOR"):
+        gradient_of_a_drift(options)
+    gc.collect()
+    assert gradient_of_a_drift("-pc_type mg -pc_mg_levels 2").isfinite().all()
