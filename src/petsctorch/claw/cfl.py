@@ -1,24 +1,70 @@
 """The Courant number, agreed among the ranks."""
 
+import numbers
+import zlib
+from typing import Any
+
 import numpy as np
 from clawpack import pyclaw
 from mpi4py import MPI
 
-from petsctorch.runtime.together import mpi_comm
+from petsctorch.runtime.together import failing_together, mpi_comm
 
 
 class CFL(pyclaw.CFL):
-    """The largest Courant number on any rank."""
+    """The largest Courant number on any rank.
+
+    Its reduction also carries a checksum of the numbers on which a step needs the ranks to agree.
+    """
 
     def __init__(self, global_max: float) -> None:
         super().__init__(global_max)
-        self._comm = mpi_comm()
+        self._comm: MPI.Intracomm | None = None
+        self._numbers: dict[Any, Any] = {}
+
+    def get_global_max(self) -> float:
+        """Return the largest number on any rank, as after `set_local_max`. Collective."""
+        self._reduce()
+        return self.get_cached_max()
 
     def update_global_max(self, new_local_max: float) -> None:
         """Raise the number to the largest that any rank reports. Collective."""
         # PyClaw's maximum goes first because it drops a NaN, on which ranks need not agree.
         super().update_global_max(new_local_max)
-        if self._comm.size > 1:
-            largest = np.array(self.get_cached_max(), dtype=float)
-            self._comm.Allreduce(MPI.IN_PLACE, largest, op=MPI.MAX)
-            self.set_global_max(float(largest))
+        self._reduce()
+
+    def _compare_next(self, state: Any, dt: float) -> None:
+        """Have the next reduction compare the time, the step and the scalars in `problem_data`."""
+        self._numbers = {
+            f"problem_data[{key!r}]": value
+            for key, value in state.problem_data.items()
+            if isinstance(value, float | int | numbers.Number | np.bool_)
+            or (isinstance(value, np.ndarray) and not value.ndim)
+        }
+        self._numbers.update({"the time": state.t, "the step, solver.dt,": dt})
+
+    def _reduce(self) -> None:
+        comm = mpi_comm(self._comm)
+        if comm.size == 1:
+            return
+        compared, self._numbers = self._numbers, {}
+        checksum = zlib.crc32(repr(compared).encode())
+        largest = np.array([self.get_cached_max(), checksum, -checksum], dtype=float)
+        comm.Allreduce(MPI.IN_PLACE, largest, op=MPI.MAX)
+        self.set_global_max(float(largest[0]))
+        if largest[1] != -largest[2]:
+            _require_agreement(comm, compared)
+
+
+def _require_agreement(comm: MPI.Intracomm, compared: dict[str, Any]) -> None:
+    first = comm.bcast(compared)
+    with failing_together(comm):
+        for name, value in compared.items():
+            theirs = first.get(name, value)
+            if value != theirs and not (value != value and theirs != theirs):
+                raise ValueError(
+                    f"the ranks disagree: {name} is {theirs} on rank 0 and {value} on rank "
+                    f"{comm.rank}. Each rank sees only its own cells, and draws its own random "
+                    "numbers: reduce or broadcast the value, or run a serial script with "
+                    "`petsctorch claw --whole`. Keep a value that is meant to differ in a list"
+                )

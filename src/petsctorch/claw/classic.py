@@ -1,11 +1,14 @@
 """The classic solvers. PyClaw's own `step` and time loop drive them."""
 
+from dataclasses import replace
 from typing import Any
 
 from clawpack import pyclaw
 from clawpack.pyclaw.classic import solver as serial
 
 from petsctorch.claw import ghosts
+from petsctorch.claw.division import Division
+from petsctorch.claw.fortran_kernels import ClassicStep
 from petsctorch.claw.solver import Solver
 from petsctorch.claw.state import State, interior
 
@@ -13,9 +16,31 @@ from petsctorch.claw.state import State, interior
 class ClawSolver(Solver, serial.ClawSolver):
     """The base of the classic solvers."""
 
+    def _kernel(self, state: State) -> ClassicStep:
+        settings = (state.grid.delta, self.dt, self._method, self._mthlim, self.fwave)
+        return ClassicStep(self.fmod, self.rp, self.num_ghost, *settings)
+
+    def _step_with(self, workers: Division, state: State) -> None:
+        self._apply_bcs(state)
+        self.qbc, courant_number = workers.run(self._kernel(state), self.qbc, self.auxbc)
+        self.cfl.update_global_max(courant_number)
+        self._read_back(state)
+
+    def _read_back(self, state: State) -> None:
+        state.set_q_from_qbc(self.num_ghost, self.qbc)
+        if state.num_aux:
+            state.set_aux_from_auxbc(self.num_ghost, self.auxbc)
+
 
 class ClawSolver1D(ClawSolver, pyclaw.ClawSolver1D):
     """PyClaw's classic solver in 1D, in parallel."""
+
+    def step_hyperbolic(self, solution: Any) -> None:
+        """Advance the homogeneous system by `dt`. Collective."""
+        if workers := self._workers():
+            self._step_with(workers, solution.states[0])
+        else:
+            super().step_hyperbolic(solution)
 
 
 class _SweepingSolver(ClawSolver):
@@ -40,55 +65,37 @@ class _SweepingSolver(ClawSolver):
             interior(self.auxbc, self.num_ghost)[...] = state.aux
         self._read_back(state)
 
-    def _read_back(self, state: State) -> None:
-        state.set_q_from_qbc(self.num_ghost, self.qbc)
-        if state.num_aux:
-            state.set_aux_from_auxbc(self.num_ghost, self.auxbc)
+    def _kernel(self, state: State) -> ClassicStep:
+        return replace(
+            super()._kernel(state),
+            is_split=bool(self.dimensional_split),
+            has_transverse_waves=self.transverse_waves != 0,
+            work_shapes=tuple(a.shape for a in (self.aux1, self.aux2, self.aux3, self.work)),
+        )
 
     def step_hyperbolic(self, solution: Any) -> None:
         """Advance the homogeneous system by `dt`. Collective."""
         state = solution.states[0]
         self._move_into_ghosted(state)
-        if not self.dimensional_split or self.kernel_language != "Fortran":
+        if workers := self._workers():
+            self._step_with(workers, state)
+        elif self.dimensional_split and self.kernel_language == "Fortran":
+            self._sweep_own_cells(state)
+        else:
             super().step_hyperbolic(solution)
-            return
+
+    def _sweep_own_cells(self, state: State) -> None:
         self._apply_bcs(state)
-        courant_numbers = []
+        kernel, courant_numbers = self._kernel(state), []
         for axis in range(self.num_dim):
             if axis:
                 # A sweep leaves ghosts behind the cells they mirror: those at its ends, and in 3D
                 # the outer layer beside it. The next sweep would make that an error at each seam.
                 ghosts.exchange(state.patch.partition, self.qbc, self.num_ghost, (axis - 1, axis))
-            courant_numbers.append(self._sweep(state.grid, axis))
+            self.qbc, courant_number = kernel.sweep(self.qbc, self.auxbc, axis)
+            courant_numbers.append(courant_number)
         self.cfl.update_global_max(max(courant_numbers))
         self._read_back(state)
-
-    def _sweep(self, grid: Any, axis: int) -> float:
-        """Update `qbc` along one axis and return this rank's Courant number."""
-        sweep = getattr(self.fmod, f"step{self.num_dim}ds")
-        normal_solver = getattr(self.rp, f"rpn{self.num_dim}")._cpointer
-        self.qbc, courant_number = sweep(
-            max(grid.num_cells),
-            self.num_ghost,
-            *grid.num_cells,
-            # Old and new values can be one array: each line is read before it is written.
-            self.qbc,
-            self.qbc,
-            self.auxbc,
-            *grid.delta,
-            self.dt,
-            self._method,
-            self._mthlim,
-            self.aux1,
-            self.aux2,
-            self.aux3,
-            self.work,
-            axis + 1,
-            self.fwave,
-            # The transverse solvers are never called, but Fortran wants an address for each.
-            *[normal_solver] * self.num_dim,
-        )
-        return courant_number
 
 
 class ClawSolver2D(_SweepingSolver, pyclaw.ClawSolver2D):

@@ -1,16 +1,20 @@
 """Drive a parallel run, of which rank 0 alone reports."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from clawpack import pyclaw
 
+from petsctorch.claw import adoption, check
 from petsctorch.claw.fileio.team import Team
 from petsctorch.claw.fileio.through_pyclaw import whole_solution
 from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.plot import on_this_rank_alone
-from petsctorch.claw.solution import Solution
+from petsctorch.claw.solution import Solution, share
 from petsctorch.claw.solver import Solver
+from petsctorch.runtime import solo
+from petsctorch.runtime.output import say_on_stderr
 from petsctorch.runtime.together import failing_together, mpi_comm
 
 
@@ -18,6 +22,33 @@ class Controller(pyclaw.Controller):
     """PyClaw's controller. `run` is collective, and `frames` hold this rank's cells."""
 
     frames: list[Any]
+
+    def run(self) -> Any:
+        """Run as PyClaw does, and return the solver's status. Collective."""
+        solution = self.solution
+        adoption.adopt(solution, Solution)
+        if not isinstance(solution, Solution) or not solution.states:
+            return super().run()
+        if check.current is not None and check.current.is_reference:
+            # Its files would replace an earlier run's, or stand in the way of the real one's.
+            self.output_format, self.outdir = None, check.current.folder
+        self._spare_earlier_frames(solution)
+        status = super().run()
+        solution.patch.grid._resumes_at = solution.t
+        if solution.patch.grid.gauges:
+            with failing_together(solution.patch.partition.comm):
+                pass  # Any rank may read any gauge's file, once all have closed theirs.
+        return status
+
+    def _spare_earlier_frames(self, solution: Solution) -> None:
+        """Number a restart as serial PyClaw does, from 0, unless that writes over its past."""
+        (folder, number), solution._origin = solution._origin or (None, 0), None
+        if number and self.output_format is not None and folder == Path(self.outdir).resolve():
+            solution._start_frame = number
+            say_on_stderr(
+                f"petsctorch claw: the restart goes on from frame {number}, where serial PyClaw "
+                "would write over frame 0 and on; Solution(..., count_from_zero=True) does that"
+            )
 
     def check_validity(self) -> None:
         """Also refuse serial parts, which would run, but on this rank's cells alone."""
@@ -54,10 +85,15 @@ class PetClawController(Controller):
         super().__init__()
         self.output_format = "petsc"
 
+    def run(self) -> Any:
+        if getattr(self.solution, "_is_read_alone", False):
+            share(self.solution)
+        return super().run()
+
 
 def log_on_first_rank_only() -> None:
     """Drop PyClaw's progress messages on the other ranks, where they would only repeat."""
-    if mpi_comm().rank:
+    if mpi_comm().rank or (solo.current is not None and solo.current.is_late):
         for part in ("controller", "solver", "solution", "fileio"):
             logging.getLogger(f"pyclaw.{part}").addFilter(
                 lambda record: record.levelno >= logging.WARNING

@@ -1,6 +1,7 @@
 """A patch that the ranks share, and each rank's part of it."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,8 +10,11 @@ from clawpack.pyclaw import geometry as serial
 from clawpack.pyclaw.geometry import Dimension
 from petsc4py import PETSc
 
+from petsctorch.claw import adoption, fit
+from petsctorch.claw.forks import Partition
 from petsctorch.claw.gauges import GaugedGrid
 from petsctorch.grid.grid import Grid
+from petsctorch.grid.pool import dmda
 from petsctorch.runtime.together import mpi_comm
 
 
@@ -68,11 +72,13 @@ class Patch(serial.Patch):
 
     def __init__(self, dimensions: Dimension | Sequence[Dimension], *, comm: Any = None) -> None:
         super().__init__(dimensions)
+        if comm is None:
+            fit.choose_for_patch(math.prod(self.num_cells_global), self.num_dim)
         options = PETSc.Options()
         ranks = [options.getInt(f"da_processors_{axis}", PETSc.DECIDE) for axis in "xyz"]
         is_shared = mpi_comm(comm).size > 1
         self._take_part(
-            Grid(
+            Partition(
                 self.num_cells_global,
                 comm=comm,
                 proc_sizes=ranks[: self.num_dim] if is_shared else None,
@@ -86,6 +92,38 @@ class Patch(serial.Patch):
             for whole, (start, stop) in zip(self.dimensions, partition.ranges, strict=True)
         ]
         self.grid = GaugedGrid(owned, self.dimensions, partition)
+
+    @property
+    def _da(self) -> PETSc.DMDA:
+        """PetClaw's DMDA of the patch, with one value a cell and no ghosts. Collective."""
+        return self._dmda(1, 0)
+
+    def _dmda(self, values: int, num_ghost: int) -> PETSc.DMDA:
+        return dmda(
+            sizes=self.partition.sizes,
+            dof=values,
+            boundary_type=("periodic",) * self.num_dim,
+            stencil_type="box",
+            stencil_width=num_ghost,
+            ownership_ranges=self.partition.ownership_ranges,
+            comm=self.partition.comm,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        adoption.require_whole(self.partition)
+        attributes = {name: value for name, value in vars(self).items() if name != "partition"}
+        return adoption.as_serial(self, Patch, attributes)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self.partition = Partition(self.num_cells_global, comm=PETSc.COMM_SELF)
+        self.grid.__class__ = GaugedGrid
+        self.grid._whole, self.grid._partition = self.dimensions, self.partition
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -103,6 +141,8 @@ class Domain(serial.Domain):
         super().__init__(*geometry)
         if "patches" not in vars(self):
             raise TypeError(f"a Domain is made of dimensions or patches, not of {geometry[0]!r}")
+        for given in geometry[0] if isinstance(geometry[0], list | tuple) else geometry:
+            adoption.adopt(given, Patch)  # A state that came with it must keep the same patch.
         self.patches: Sequence[Patch] = [
             patch if isinstance(patch, Patch) else _shared(patch, comm) for patch in self.patches
         ]
@@ -122,6 +162,7 @@ def owned_cells(partition: Grid) -> tuple[slice, ...]:
 
 def require_parallel(user: str, part: object, kind: type) -> None:
     """Raise TypeError if a script hands one of serial PyClaw's objects to a parallel one."""
+    adoption.adopt(part, kind)
     if not isinstance(part, kind):
         raise TypeError(
             f"a parallel {user} needs a {kind.__name__} from petsctorch.claw, not a "

@@ -1,12 +1,17 @@
 """The SharpClaw solvers. PyClaw's own `step` and time loop drive them."""
 
-from collections.abc import Callable
+import importlib
+import weakref
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from clawpack import pyclaw
 from clawpack.pyclaw.sharpclaw import solver as serial
 
+from petsctorch.claw import compiled, workspace
+from petsctorch.claw.fortran_kernels import SharpClawChange
 from petsctorch.claw.solver import Solver
 from petsctorch.claw.state import State
 
@@ -18,20 +23,48 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
     """What the SharpClaw solvers share: PyClaw's arithmetic, with fewer arrays alive."""
 
     dq_dt: Any
+    fmod: Any
+    rp: Any
+    _copies_of_q = 10
+    _workspace: workspace.Workspace | None = None
+    _parked: Sequence[tuple[ModuleType, compiled.Variables]] = ()
 
     def _allocate_registers(self, solution: Any) -> None:
         super()._allocate_registers(solution)
         if self.time_integrator == "RK":
             self._registers.pop()  # PyClaw makes one more than the method has stages.
 
-    def _set_fortran_parameters(
-        self, state: State, clawparams: Any, workspace: Any, reconstruct: Any
-    ) -> None:
-        super()._set_fortran_parameters(state, clawparams, workspace, reconstruct)
-        # No reconstruction reaches the outermost ghosts. Their values are never used, but a
-        # Riemann solver that checks them, as euler_3D does, would stop on what the heap held.
-        first_cell = state.q[(slice(None), *(0,) * self.num_dim)]
-        workspace.ql[...] = workspace.qr[...] = first_cell[:, np.newaxis]
+    def setup(self, solution: Any) -> None:
+        """Prepare for a solution as PyClaw does, also while another solver is alive."""
+        if self.kernel_language == "Fortran":
+            name = f"clawpack.pyclaw.sharpclaw.sharpclaw{self.num_dim}"
+            self.fmod = self.fmod or importlib.import_module(name)
+            _evict(self.fmod)
+            self.fmod.clawparams.dealloc_clawparams()
+        super().setup(solution)
+
+    def _set_fortran_parameters(self, state: State, *blocks: Any) -> None:
+        super()._set_fortran_parameters(state, *blocks)
+        self._workspace = workspace.Workspace(
+            max(state.grid.num_cells) + 2 * self.num_ghost,
+            self.num_ghost,
+            self.num_waves,
+            self.lim_type,
+            self.char_decomp,
+            state.q[(slice(None), *(0,) * self.num_dim)].copy(),
+        )
+        self._workspace.take_over(self.fmod)
+        _tenants[self.fmod.__file__] = self
+
+    def _apply_bcs(self, state: State) -> None:
+        """Also take the Fortran back from any other solver, since each stage begins here."""
+        if self._workspace is not None and not self._workspace.is_in(self.fmod):
+            _evict(self.fmod)
+            for module, variables in self._parked:
+                compiled.restore(module, variables)
+            self._workspace.allocate_in(self.fmod)
+            _tenants[self.fmod.__file__] = self
+        super()._apply_bcs(state)
 
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
         """Advance by one Runge-Kutta or multistep step. Collective."""
@@ -41,29 +74,48 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
 
     def dq_hyperbolic(self, state: State) -> np.ndarray:
         """Return dt times the rate of change of the homogeneous system. Collective."""
+        is_fortran = self.kernel_language == "Fortran"
+        is_wave_limited = is_fortran and (self.lim_type, self.char_decomp) == (1, 1)
         seams = [int(not at_end) for at_end in state.grid.on_upper_boundary]
-        is_wave_limited = (self.kernel_language, self.lim_type, self.char_decomp) == (
-            "Fortran",
-            1,
-            1,
-        )
-        if not (is_wave_limited and any(seams)):
+        if not is_fortran and not state.grid.on_lower_boundary[0]:
+            return self._python_change_above_seam(state)
+        if (workers := self._workers()) and is_wave_limited:
+            workers.decline("lim_type 1 with char_decomp 1 needs whole lines")
+            workers = None
+        if not (workers or (is_wave_limited and any(seams))):
             return super().dq_hyperbolic(state)
-        # This reconstruction stops one interface short of the upper end. So where that end is a
-        # seam between ranks, the Fortran gets one more cell, whose own result is dropped.
         self._apply_bcs(state)
-        padding = [(0, 0), *((0, seam) for seam in seams)]
-        q, aux = (np.pad(array, padding, mode="edge") for array in (self.qbc, self.auxbc))
-        cells, ghost, dim = np.add(state.grid.num_cells, seams), self.num_ghost, self.num_dim
-        sizes = (1, cells[0], ghost, cells[0]) if dim == 1 else (ghost, max(cells), *cells)
-        riemann = getattr(self.rp, "rp1" if dim == 1 else f"rpn{dim}")._cpointer
-        total = (
-            getattr(self.tfluct, f"tfluct{dim}")._cpointer if self.tfluct_solver else self.tfluct
-        )
-        flux = getattr(self.fmod, f"flux{dim}")
-        change, courant_number = flux(q, aux, self.dt, state.t, *sizes, riemann, total)
+        assert self._workspace is not None
+        total = self.tfluct if self.tfluct_solver else None
+        kernel = SharpClawChange(self.fmod, self.rp, total, self._workspace, state.t, self.dt)
+        if workers:
+            change, courant_number = workers.run(kernel, self.qbc, self.auxbc)
+        else:
+            # This reconstruction stops one interface short of the upper end. So where that end is
+            # a seam between ranks, the Fortran gets one more cell, whose own result is dropped.
+            padding = [(0, 0), *((0, seam) for seam in seams)]
+            q, aux = (np.pad(array, padding, mode="edge") for array in (self.qbc, self.auxbc))
+            change, courant_number = kernel.run(q, aux)
         self.cfl.update_global_max(courant_number)
+        ghost = self.num_ghost
         return change[(slice(None), *(slice(ghost, ghost + n) for n in state.grid.num_cells))]
+
+    def _python_change_above_seam(self, state: State) -> np.ndarray:
+        # PyClaw's Courant number takes in an interface among the lower ghosts, which no
+        # reconstruction reaches. At a seam that is the neighbour's to count, with its true speed.
+        riemann = self.rp
+
+        def without_ghosts_speeds(*arguments: Any) -> tuple[np.ndarray, ...]:
+            waves, speeds, *fluctuations = riemann(*arguments)
+            speeds = np.array(speeds)
+            speeds[:, : self.num_ghost - 1] = 0
+            return waves, speeds, *fluctuations
+
+        self.rp = without_ghosts_speeds
+        try:
+            return super().dq_hyperbolic(state)
+        finally:
+            self.rp = riemann
 
     def ssp104(self, state: State) -> None:
         """Take Ketcheson's ten-stage step, rounding as PyClaw does, with no large temporary."""
@@ -100,9 +152,23 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         )
 
     def __del__(self) -> None:
-        # PyClaw frees its Fortran workspace here, and fails if the solver was never set up.
-        if getattr(self, "fmod", None) is not None and self._registers is not None:
-            super().__del__()
+        # PyClaw would free the Fortran's workspace, whichever solver has it.
+        fmod = getattr(self, "fmod", None)
+        if self._workspace is not None and fmod is not None and self._workspace.is_in(fmod):
+            workspace.free(fmod)
+            fmod.clawparams.dealloc_clawparams()
+
+
+# By the file of each Fortran module, the solver whose arrays and settings it has.
+_tenants: weakref.WeakValueDictionary[str, SharpClawSolver] = weakref.WeakValueDictionary()
+
+
+def _evict(fmod: Any) -> None:
+    """Free the Fortran for another solver. Its tenant keeps the settings, `cparam` included."""
+    if (tenant := _tenants.pop(fmod.__file__, None)) is not None:
+        modules = filter(compiled.is_compiled, (fmod, tenant.rp, tenant.tfluct))
+        tenant._parked = [(module, compiled.variables_of(module)) for module in modules]
+    workspace.free(fmod)
 
 
 def _evaluate(

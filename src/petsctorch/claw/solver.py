@@ -6,13 +6,15 @@ import numpy as np
 from clawpack.pyclaw import solver as serial
 from clawpack.pyclaw.solver import BC
 
-from petsctorch.claw import ghosts
+from petsctorch.claw import check, fit, ghosts
+from petsctorch.claw.division import Division
 from petsctorch.claw.finite import require_finite
 from petsctorch.claw.gauges import record_gauges
 from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.implicit_source import ImplicitSource
 from petsctorch.claw.state import State
 from petsctorch.memory import ledger
+from petsctorch.runtime import solo
 
 
 class Solver(serial.Solver):
@@ -23,23 +25,38 @@ class Solver(serial.Solver):
     implicit_source: ImplicitSource | None = None
     check_finite = True
     _dt_is_chosen = False
+    _is_q_checked = False
+    # Among whom the kernels are shared, if the arrays are whole.
+    _division: Division | None = None
+    # Rank 0's peak on whole arrays, in units of q.
+    _copies_of_q = 4
 
     def __init__(self, riemann_solver: Any = None, claw_package: str | None = None) -> None:
         # Left to itself, PyClaw guesses the package from the name of the class's module.
-        super().__init__(riemann_solver, claw_package or __package__)
+        # A serial script's subclass has to name PyClaw's, whose CFL would not reduce.
+        is_foreign = claw_package and not claw_package.startswith("clawpack")
+        super().__init__(riemann_solver, claw_package if is_foreign else __package__)
+        fit.expect(self.num_eqn, self._copies_of_q)
 
     def evolve_to_time(self, solution: Any, tend: float | None = None) -> Any:
         """Advance as PyClaw does, but return no state that is not finite. Collective."""
         status = super().evolve_to_time(solution, tend)
+        if check.current is not None:
+            check.current.look(self, solution.state, before_step=False)
         if self.check_finite:
             require_finite(solution.state)
+            self._is_q_checked = True
         return status
 
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
         """Take one step, between the two halves of `implicit_source` if there is one."""
         source, state, time = self.implicit_source, solution.state, solution.t
-        if self.check_finite:  # Not after the step, which may yet be rejected.
+        if check.current is not None:
+            check.current.look(self, state, before_step=True)
+        # Not after the step, which may yet be rejected.
+        if self.check_finite and not self._is_q_checked:
             require_finite(state)
+        self._is_q_checked = False
         if source is None:
             return super().step(solution, take_one_step, tstart, tend)
         if "LMM" in getattr(self, "time_integrator", ""):
@@ -65,11 +82,17 @@ class Solver(serial.Solver):
         partition = state.patch.partition
         partition._halo_plan(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
         self.cfl._comm = partition.comm
+        if solo.current is not None:
+            self._division = Division(solo.current, state.grid.num_cells, self.num_ghost)
+        self._is_q_checked = False
         super()._allocate_bc_arrays(state)
         ledger.register(self, "fields", _ghosted_bytes, allocator="numpy", label="PyClaw solver")
 
     def _apply_bcs(self, state: State) -> None:
         """Fill `qbc` and `auxbc`, in serial PyClaw's order, which decides corners. Collective."""
+        partition = state.patch.partition
+        if max(partition.proc_sizes) > 1:
+            self.cfl._compare_next(state, self.dt)
         self.qbc = state.get_qbc_from_q(self.num_ghost, self.qbc)
         lower = [("q", self.qbc, self.bc_lower, self.user_bc_lower)]
         upper = [("q", self.qbc, self.bc_upper, self.user_bc_upper)]
@@ -78,7 +101,6 @@ class Solver(serial.Solver):
             lower.insert(0, ("aux", self.auxbc, self.aux_bc_lower, self.user_aux_bc_lower))
             upper.insert(0, ("aux", self.auxbc, self.aux_bc_upper, self.user_aux_bc_upper))
 
-        partition = state.patch.partition
         for axis, dim in enumerate(state.grid.dimensions):
             for is_lower, conditions in ((True, lower), (False, upper)):
                 for name, array, kinds, custom in conditions:
@@ -98,6 +120,10 @@ class Solver(serial.Solver):
         if any(BC.custom in kinds for _, _, kinds, _ in (*lower, *upper)):
             for _, array, _, _ in lower:
                 ghosts.exchange(partition, array, self.num_ghost)
+
+    def _workers(self) -> Division | None:
+        """Return the ranks that take part in the next kernel on whole arrays, if there are any."""
+        return self._division if self._division and self._division.admits(self) else None
 
     def write_gauge_values(self, solution: Any) -> None:
         """Record the gauges at the solution's time. Collective."""

@@ -7,11 +7,10 @@ import numpy as np
 from clawpack import pyclaw
 from petsc4py import PETSc
 
-from petsctorch.claw import ghosts
+from petsctorch.claw import adoption, ghosts
 from petsctorch.claw.geometry import Domain, Patch, require_parallel
 from petsctorch.claw.slabs import gather_whole
 from petsctorch.claw.values import Values
-from petsctorch.grid.pool import dmda
 from petsctorch.memory import ledger
 from petsctorch.runtime.threads import limit_torch_threads
 
@@ -54,10 +53,13 @@ class State(pyclaw.State):
 
     def __init__(self, geom: Patch | Domain, num_eqn: int, num_aux: int = 0) -> None:
         patch = geom.patch if isinstance(geom, pyclaw.Domain) else geom
+        self._make_room(patch)
+        super().__init__(patch, num_eqn, num_aux)
+
+    def _make_room(self, patch: Patch) -> None:
         require_parallel("State", patch, Patch)
         self._values = {name: Values(patch.partition) for name in ("q", "aux", "p", "F")}
         self._num_ghost = 0
-        super().__init__(patch, num_eqn, num_aux)
         ledger.register(self, "fields", _own_bytes, allocator="numpy", label="PyClaw state")
 
     @property
@@ -73,18 +75,8 @@ class State(pyclaw.State):
         return torch.from_numpy(self.q)
 
     def _dmda_of(self, name: str) -> PETSc.DMDA | None:
-        partition, count = self.patch.partition, self._values[name].count
-        if not count:
-            return None
-        return dmda(
-            sizes=partition.sizes,
-            dof=count,
-            boundary_type=("periodic",) * partition.dim,
-            stencil_type="box",
-            stencil_width=self._num_ghost if name in ("q", "aux") else 0,
-            ownership_ranges=partition.ownership_ranges,
-            comm=partition.comm,
-        )
+        count, ghost = self._values[name].count, self._num_ghost if name in ("q", "aux") else 0
+        return self.patch._dmda(count, ghost) if count else None
 
     def is_valid(self) -> bool:
         """Accept any order in memory, since the solvers work on their own ghosted copy."""
@@ -118,6 +110,16 @@ class State(pyclaw.State):
     def get_aux_global(self) -> np.ndarray | None:
         """Return a copy of aux over the whole patch on rank 0, and None elsewhere. Collective."""
         return gather_whole(self.patch.partition, stored(self, "aux")) if self.num_aux else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        attributes = vars(self) | {name: values.get() for name, values in self._values.items()}
+        del attributes["_values"], attributes["_num_ghost"]
+        return adoption.as_serial(self, State, attributes)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self._make_room(attributes["patch"])
+        for name, value in attributes.items():
+            setattr(self, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = type(self)(copy.deepcopy(self.patch), self.num_eqn, self.num_aux)

@@ -1,25 +1,91 @@
 """`petsctorch claw`: run a PyClaw or PetClaw script in parallel, unedited."""
 
 import argparse
+import contextlib
 import importlib.util
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
 
 from petsctorch.cli._claw_imports import redirect_imports
+from petsctorch.cli._claw_mode import Mode, outside_the_job
 from petsctorch.cli.petsc_options import parse
+from petsctorch.runtime.launcher import launcher_rank
 from petsctorch.runtime.script import run_script
 
+# The run on one rank that `--check` starts saves its first steps in this folder.
+_RECORD = "--record="
 
-def main(argv: list[str]) -> int:
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="petsctorch claw",
         description="Run a script with petsctorch.claw in place of clawpack.pyclaw and "
         "clawpack.petclaw. Start it with mpiexec -n RANKS.",
+        epilog="A script that imports PetClaw, petsctorch.claw, mpi4py or petsc4py runs as with "
+        "--local, and any other as with --whole.",
+        allow_abbrev=False,
     )
+    modes = parser.add_mutually_exclusive_group()
+    for mode, meaning in (
+        ("whole", "rank 0 runs the script on whole arrays, and the others share its steps"),
+        ("local", "every rank runs the script, on its own cells"),
+    ):
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=meaning)
+    parser.add_argument(
+        "--check", action="store_true", help="compare the set-up and first steps with one rank's"
+    )
+    parser.add_argument(_RECORD[:-1], type=Path, help=argparse.SUPPRESS)
     parser.add_argument("script", metavar="SCRIPT", help="a Python file")
     parser.add_argument("arguments", nargs="*", metavar="ARGS", default=[], help="for the script")
+    return parser
+
+
+def main(argv: list[str]) -> int:
     # All that follows the script is its own, flags included.
-    arguments, _ = parse(parser, argv[:1])
+    own = next((at + 1 for at, word in enumerate(argv) if not word.startswith("-")), len(argv))
+    arguments, _ = parse(_parser(), argv[:own])
     for package in ("clawpack", "petsc4py", "mpi4py"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
-    redirect_imports()
-    return run_script(arguments.script, argv[1:])
+
+    with contextlib.ExitStack() as stack:
+        folder, checks = arguments.record, []
+        if arguments.check and not launcher_rank():
+            words = [word for word in argv[:own] if word != "--check"] + argv[own:]
+            folder = stack.enter_context(_recorded_on_one_rank(words))
+
+        def start_check(claw: ModuleType) -> None:
+            if (arguments.check or arguments.record) and not checks:
+                checks.append(claw.check.start(folder, is_reference=bool(arguments.record)))
+
+        mode = Mode(arguments.script, arguments.mode)
+        if not mode.start():
+            return 0
+        redirect_imports(mode, start_check)
+        code = run_script(arguments.script, argv[own:])
+        mode.finish(code)
+        if checks and arguments.check and folder and not code and not checks[0].is_done:
+            checks[0].conclude()
+        return code
+
+
+@contextlib.contextmanager
+def _recorded_on_one_rank(words: list[str]) -> Iterator[Path]:
+    """Yield the folder in which a process of its own has saved the script's first steps."""
+    with tempfile.TemporaryDirectory(prefix="petsctorch-check-") as folder:
+        with outside_the_job():
+            finished = subprocess.run(
+                [sys.executable, "-m", "petsctorch", "claw", f"{_RECORD}{folder}", *words],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+        if finished.returncode:
+            raise ChildProcessError(f"--check: on one rank the script fails:\n{finished.stderr}")
+        yield Path(folder)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 
 from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.output import say_on_stderr
 
 # A script may run a script in turn, as under `petsctorch memory petsctorch claw`.
 _awaiting_end: list[Callable[[int], object] | None] = []
@@ -72,7 +73,7 @@ def _exit_code(error: BaseException) -> int:
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     if error.code is None or isinstance(error.code, int):
         return error.code or 0
-    print(error.code, file=sys.stderr)
+    say_on_stderr(str(error.code))
     return 1
 
 

@@ -8,7 +8,7 @@ from clawpack.pyclaw.sharpclaw import euler_sharpclaw1
 from hypothesis import given
 from hypothesis import strategies as st
 from petsc4py import PETSc
-from support.claw import BC, RK4, assert_same_run, outcome, problem, rough
+from support.claw import BC, RK4, assert_same_run, outcome, problem, rough, whole
 
 import petsctorch.claw as parallel
 
@@ -135,6 +135,66 @@ def advection(pyclaw, kind, language, capacity=False):
 @pytest.mark.parametrize("kind", KINDS)
 def test_python_riemann_solvers(kind):
     assert_same_run(lambda pyclaw: advection(pyclaw, kind, "Python"))
+
+
+@pytest.mark.parametrize("char_decomp", [0, 1])
+def test_python_sharpclaw_counts_no_ghosts_speed_at_a_seam(char_decomp):
+    def dam_break(pyclaw):
+        solver = pyclaw.SharpClawSolver1D(riemann.shallow_1D_py.shallow_hll_1D)
+        solver.kernel_language, solver.all_bcs, solver.char_decomp = "Python", BC.wall, char_decomp
+        solver.num_eqn, solver.num_waves, solver.fwave, solver.dt_initial = 2, 2, False, 0.01
+        claw = problem(pyclaw, 1)
+        claw.solver, claw.tfinal = solver, 1.0
+        claw.solution = pyclaw.Solution(2, pyclaw.Domain([-1.0], [1.0], [40]))
+        claw.problem_data.update(grav=1.0, dry_tolerance=1e-3)
+        claw.q[0], claw.q[1] = np.where(claw.grid.x.centers < 0, 3.0, 1.0), 0
+        return claw
+
+    assert_same_run(dam_break)
+
+
+def test_live_sharpclaw_solvers_take_turns_with_the_fortran():
+    def made(pyclaw, cells, gamma, settings):
+        claw = problem(pyclaw, 1, SHARP, euler=True, cells=[cells], **settings)
+        claw.problem_data["gamma"] = gamma
+        claw.solver.setup(claw.solution)
+        claw.solver.dt = 0.005
+        return claw
+
+    def stepped(*claws):
+        for claw in claws * 3:
+            claw.solver.evolve_to_time(claw.solution)
+        return [claw.solution for claw in claws]
+
+    cases = [(20, 1.4, {}), (31, 1.6, {"weno_order": 7}), (25, 1.2, {"lim_type": 1})]
+    expected = [stepped(made(serial, *case))[0].q for case in cases]
+    claws = [made(parallel, *case) for case in [(22, 1.4, {"lim_type": 3})] * 2 + cases][2:]
+    claws[0].solver.setup(claws[0].solution)
+    np.testing.assert_equal([whole(solution.state) for solution in stepped(*claws)], expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["the time", "the step", "problem_data.'gamma'."])
+def test_ranks_that_disagree_are_stopped(comm, kind, name):
+    claw = problem(parallel, 2, kind, euler=True)
+    solver, state = claw.solver, claw.solution.state
+    state.problem_data.update(unknown=np.nan, own=[comm.rank], **{f"of rank {comm.rank}": 1})
+    solver.dt = 0.01
+    solver.evolve_to_time(claw.solution)
+    if comm.size == 1:
+        return
+    more = 1e-9 * (comm.rank == comm.size - 1)
+    state.t += more * (name == "the time")
+    solver.dt += more * (name == "the step")
+    state.problem_data["gamma"] += more * ("gamma" in name)
+    with pytest.raises(ValueError, match=f"ranks disagree: {name}.* on rank {comm.size - 1}"):
+        solver.evolve_to_time(claw.solution)
+
+
+def test_the_global_courant_number_is_the_largest_of_any_rank(comm):
+    cfl = parallel.CFL(0.0)
+    cfl.set_local_max(comm.rank + 1.0)
+    assert cfl.get_global_max() == cfl.get_cached_max() == comm.size
 
 
 def test_stages_keep_the_capacity_and_so_conserve_mass():

@@ -1,6 +1,7 @@
 """Geometry, gauges, copies, and the PETSc and torch views of a state."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -116,12 +117,15 @@ def test_the_dmda_is_pooled_and_gives_petclaws_ghosts():
 
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_gauges_on_every_edge_between_cells_are_recorded_once(shared_path, dim):
+    def points(patch):
+        """Nodes along the diagonal, which include those between ranks, and a point outside."""
+        return [*zip(*(d.nodes[:-1] for d in patch.dimensions), strict=False), [2.0] * dim]
+
     def run(pyclaw, folder):
         claw = problem(pyclaw, dim)
         state, claw.outdir = claw.solution.state, folder
         state.keep_gauges = True
-        # Nodes along the diagonal include those between ranks, and one outside the patch.
-        state.grid.add_gauges(zip(*(d.nodes for d in state.patch.dimensions), strict=False))
+        state.grid.add_gauges(points(state.patch))
         claw.solver.compute_gauge_values = lambda q, aux: q[0] * aux
         claw.run()
         return claw
@@ -129,16 +133,52 @@ def test_gauges_on_every_edge_between_cells_are_recorded_once(shared_path, dim):
     claw = run(parallel, shared_path)
     state, reference = claw.solution.state, problem(serial, dim)
     reference.run()
-    reference.solution.grid.add_gauges(zip(*reference.solution.grid.nodes, strict=False))
+    reference.solution.grid.add_gauges(points(reference.solution.patch))
     cells, names = reference.solution.grid.gauges, reference.solution.grid.gauge_file_names
-    state.patch.partition.comm.Barrier()
     assert sorted(path.name for path in (shared_path / "_gauges").iterdir()) == sorted(names)
-    for cell, name, kept in zip(cells, names, state.gauge_data, strict=True):
-        np.testing.assert_array_equal(np.loadtxt(shared_path / "_gauges" / name), kept)
+    for cell, file, kept in zip(cells, state.grid.gauge_files, state.gauge_data, strict=True):
+        np.testing.assert_array_equal(np.loadtxt(file.name), kept)
         assert len(kept) == 1 + reference.solver.status["numsteps"]
         at = (slice(None), *np.minimum(cell, np.subtract(reference.num_cells, 1)))
         final = [reference.t, *(reference.q[at][0] * reference.aux[at])]
         np.testing.assert_array_equal(kept[-1], final)
+
+
+def test_a_gauge_on_the_upper_boundary_keeps_its_history_over_restarts(shared_path):
+    def run(tfinal, frames, solution=None, claw=None):
+        if claw is None:
+            claw = problem(parallel, 2, dt_variable=False)
+            claw.solution = solution or claw.solution
+            claw.solution.grid.add_gauges([claw.solution.patch.upper_global])
+        claw.outdir, claw.output_format, claw.write_aux_init = shared_path, "hdf5", True
+        claw.tfinal, claw.num_output_times = tfinal, frames
+        claw.run()
+        return claw, np.loadtxt(shared_path / "_gauges" / "gauge0.8_1.0.txt")
+
+    claw, unbroken = run(0.08, 4)
+    np.testing.assert_array_equal(unbroken[-1, 1:], whole(claw.solution.state)[:, -1, -1])
+    claw, rows = run(0.06, 2, parallel.Solution(1, path=shared_path))
+    np.testing.assert_allclose(rows, unbroken[:7], rtol=1e-14)
+    np.testing.assert_allclose(run(0.08, 1, claw=claw)[1], unbroken, rtol=1e-14)
+    assert len(run(0.02, 1)[1]) == 3
+
+
+def test_the_patch_lends_petclaws_dmda():
+    patch = problem(parallel, 2).solution.patch
+    assert (patch._da.getRanges(), patch._da.dof) == (patch.partition.ranges, 1)
+    assert patch._da == copy.deepcopy(patch)._da
+
+
+def test_only_a_whole_solution_pickles_and_it_loads_as_serial_pyclaws(comm):
+    solution = problem(parallel, 2).solution
+    if comm.size > 1:
+        with pytest.raises(TypeError, match="several ranks share cannot be pickled"):
+            pickle.dumps(solution)
+        return
+    loaded = pickle.loads(pickle.dumps(solution))
+    kinds = [type(part) for part in (loaded, loaded.state, loaded.patch, loaded.grid)]
+    assert kinds == [serial.Solution, serial.State, serial.Patch, serial.geometry.Grid]
+    np.testing.assert_equal((loaded.q, loaded.aux), (solution.q, solution.aux))
 
 
 def test_functionals_sum_over_all_ranks(shared_path, comm):

@@ -70,7 +70,7 @@ pyclaw.plot.html_plot(setplot=setplot)
 
 @pytest.mark.parametrize(
     ("runner", "package"),
-    [((), "petsctorch.claw"), (("-m", "petsctorch", "claw"), "clawpack.pyclaw")],
+    [((), "petsctorch.claw"), (("-m", "petsctorch", "claw"), "clawpack.petclaw")],
 )
 def test_an_error_in_one_ranks_boundary_condition_ends_the_job(tmp_path, runner, package):
     closing = """
@@ -105,7 +105,7 @@ assert (claw.q == 7).all()
 def test_shipped_examples_equal_serial_pyclaw():
     examples = ["nonunif", "stegoton", "dt_initial=1e-5 tfluct", "annulus", "psystem", "Sedov"]
     script = ROOT / "scripts" / "compare-claw-examples"
-    done = launch(sys.executable, script, *examples, "--work", 30_000)
+    done = launch(sys.executable, script, *examples, "--work", 30_000, "--ranks", 2, 3)
     assert done.stdout.endswith("13 equal, 0 different, 0 broken in serial PyClaw\n")
 
 

@@ -1,0 +1,33 @@
+"""On one rank, serial PyClaw's objects and ours hold the same things, and can change class.
+
+So a pickle holds serial PyClaw's classes, which load anywhere, and a script on whole arrays can
+step what it has from a pickle or from VisClaw.
+"""
+
+from typing import Any
+
+from petsctorch.runtime import solo
+
+
+def adopt(part: Any, kind: type) -> None:
+    """Turn serial PyClaw's own form of `kind` into ours, if the script is on whole arrays."""
+    if solo.current is not None and type(part) is kind.__base__:
+        solo.current.settle()
+        attributes = dict(vars(part))
+        vars(part).clear()
+        object.__setattr__(part, "__class__", kind)
+        part.__setstate__(attributes)
+
+
+def as_serial(part: object, kind: type, attributes: dict[str, Any]) -> tuple[Any, ...]:
+    """Return what `__reduce__` must for `part` to load as the serial form of `kind`."""
+    return object.__new__, (kind.__base__ if type(part) is kind else type(part),), attributes
+
+
+def require_whole(partition: Any) -> None:
+    """Raise TypeError if a pickle would hold only a rank's cells."""
+    if max(partition.proc_sizes) > 1:
+        raise TypeError(
+            "a patch that several ranks share cannot be pickled: write a frame, or pickle "
+            "state.get_q_global()"
+        )
