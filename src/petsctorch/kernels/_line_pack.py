@@ -9,9 +9,9 @@ partial tile repeats its last line. The back ends, named `lines`, have two funct
 
 factor(pack, lower, diagonal, upper, report, corners)
     Fills the pack from coefficients shaped (points,), (points, n) or (points, n, n), contiguous
-    but for a stride of 0 between points. Writes the pack's lines of `report`, (lines, 4), whose
-    columns are named below, and of `corners` unless it is None: (lines, 4, n, n), the corner
-    blocks of a line's inverse, row by row.
+    but for a stride of 0 between points. Writes the pack's lines of `report`, (lines, 4 + 2 n),
+    whose columns are named below, and of `corners` unless it is None: (lines, 4, n, n), the corner
+    blocks of a line's inverse, row by row. Pivots are judged as `_pivots.py` describes.
 
 solve(pack, b, out, transpose, ends)
     `b` and `out` are (rows,) or (rows, k), with any strides, and may be one tensor. `ends` is None
@@ -28,8 +28,10 @@ from petsctorch.kernels._pages import allocate
 from petsctorch.kernels._tiles import LANES, interleave
 
 # The report: the first position that failed, or -1; by how much a solve may magnify a relative
-# error in the factors; and the largest and smallest infinity norm of W.
-FAILED_AT, CONDITION, LARGEST, SMALLEST = range(4)
+# error in the factors; and the largest and smallest infinity norm of W. Then come two counts of
+# roundings for each unknown: those in the coefficients, which are given, and those that the
+# last pivot carries on.
+FAILED_AT, CONDITION, LARGEST, SMALLEST, ROUNDINGS = range(5)
 
 _HARMLESS_PADDING = 1 << 14
 

@@ -18,8 +18,17 @@ from torch import Tensor
 
 from petsctorch.kernels._coefficients import FULL_KIND, added, over_grid, promoted
 from petsctorch.kernels._dispatch import pick
-from petsctorch.kernels._line_pack import CONDITION, FAILED_AT, LARGEST, SMALLEST, LinePack, Lines
+from petsctorch.kernels._line_pack import (
+    CONDITION,
+    FAILED_AT,
+    LARGEST,
+    ROUNDINGS,
+    SMALLEST,
+    LinePack,
+    Lines,
+)
 from petsctorch.kernels._narrow import narrowest_safe, storage_dtypes
+from petsctorch.kernels._pivots import SLACK, clear_cancelled, limits_for
 
 
 class Segments:
@@ -39,7 +48,8 @@ class Segments:
 class LineSolver:
     """The factors of the lines along `axis` of points shaped `shape`, with blocks of `size`.
 
-    Call `factor`, then `join`, then `solve`. The last two are collective among segments.
+    Call `factor`, then `join`, then `solve`. The last two are collective among segments. A solve
+    changes nothing here, so threads may share one solver.
     """
 
     def __init__(
@@ -71,21 +81,27 @@ class LineSolver:
     @property
     def nbytes(self) -> int:
         held = sum(pack.nbytes for pack in self.packs)
-        return held + (self._junctions.nbytes + self._ends.nbytes if self._junctions else 0)
+        return held + (self._junctions.nbytes if self._junctions else 0)
 
-    def factor(self, lower: Tensor, diagonal: Tensor, upper: Tensor) -> Tensor:
+    def factor(
+        self, lower: Tensor, diagonal: Tensor, upper: Tensor, roundings: Tensor | None = None
+    ) -> Tensor:
         """Factor the open segments; return the first point that failed in each line that did.
 
         The coefficients are as `_coefficients` describes, of one dtype. They are read until
-        `join` returns, and not kept.
+        `join` returns, and not kept. `roundings`, (lines, size), is how many they hold, if not one.
         """
         axes, n, count = len(self.shape), self.size, self.lines.count
         if self._self_coupled:
+            sizes = added(added(lower.abs(), diagonal.abs(), axes, n), upper.abs(), axes, n)
             diagonal = added(added(lower, diagonal, axes, n), upper, axes, n)
+            clear_cancelled(diagonal, sizes)
         self._like = diagonal.new_empty(0)
         self._kernels = pick("lines", diagonal, n)
         self._values = [self._by_point(values) for values in (lower, diagonal, upper)]
-        self._report = diagonal.new_zeros((count, 4), dtype=diagonal.real.dtype)
+        self._report = diagonal.new_ones((count, ROUNDINGS + 2 * n), dtype=diagonal.real.dtype)
+        if roundings is not None:
+            self._report[:, ROUNDINGS : ROUNDINGS + n] = roundings
         self._corners = diagonal.new_empty((count, 4, n, n)) if self._joined else None
         # The formats of the last factorisation will mostly suit this one.
         first_try = torch.zeros(count, dtype=torch.uint8, device=diagonal.device)
@@ -101,7 +117,6 @@ class LineSolver:
             outcome = self._segments.spread(outcome).real
             report[:, FAILED_AT] = outcome[:, 0] - 1
             report[:, CONDITION] *= outcome[:, 1]
-            self._ends = self._values[1].new_empty((len(report), 2, self.size, 1))
         failed = self._failed_points()
         self.condition = report[:, CONDITION].clone()
         if self._precision != "full" and self._plan and not len(failed):
@@ -119,7 +134,7 @@ class LineSolver:
         """Both are (rows,) or (rows, k), with any strides, and may be one tensor."""
         corrections = None
         if self._junctions:
-            ends = self._ends if b.ndim == 1 else b.new_empty((*self._ends.shape[:3], b.shape[1]))
+            ends = b.new_empty((self.lines.count, 2, self.size, math.prod(b.shape[1:])))
             for pack in self.packs:
                 self._kernels.solve(pack, b, None, transpose, ends)
             joined = self._junctions.solve(self._segments.collect(ends), transpose)
@@ -155,13 +170,19 @@ class LineSolver:
         return self.lines.first_points(lines) + positions[lines].long() * self.lines.inner
 
     def _end_blocks(self) -> Tensor:
-        """Return (lines, 6, n, n): the inverse's corners, then the couplings past both ends."""
+        """Return (lines, 8, n, n): the inverse's corners, the couplings past both ends, and two
+        diagonals: the roundings of the last pivot, and all others of the corners."""
         assert self._corners is not None
         lower, _, upper = self._values
         first = self.lines.first_points(torch.arange(self.lines.count, device=lower.device))
         last = first + (self.lines.length - 1) * self.lines.inner
         cut = [promoted(c, 1, FULL_KIND, self.size)[:, None] for c in (lower[first], upper[last])]
-        return torch.cat([self._corners, *cut], 1)
+        inherited, carried = self._report[:, None, ROUNDINGS:].chunk(2, 2)
+        # The first end has no count of its own. A loose last end's is the length times larger.
+        at_first = (carried / self.lines.length).clamp(max=limits_for(carried.dtype).cancellation)
+        of_products = self.size * math.sqrt(self.lines.length)
+        roundings = torch.cat([carried, inherited + at_first + of_products], 1)
+        return torch.cat([self._corners, *cut, roundings.diag_embed()], 1)
 
 
 class _Junctions:
@@ -175,9 +196,11 @@ class _Junctions:
         return self._solver.nbytes + self._cut.nbytes
 
     def factor(self, blocks: Tensor) -> Tensor:
-        """Take (lines, segments, 6, n, n); return (lines, segments, 2): failed, and condition."""
+        """Take (lines, segments, 8, n, n); return (lines, segments, 2): failed, and condition."""
         lines, segments, _, n, _ = blocks.shape
         count = segments if self._periodic else segments - 1
+        at_last, others = blocks[:, :, 6:].diagonal(dim1=-2, dim2=-1).real.unbind(2)
+        blocks = blocks[:, :, :6]
         _, _, last_first, last_last, own_lower, upper = blocks[:, :count].unbind(2)
         first_first, first_last, _, _, lower, next_upper = blocks.roll(-1, 1)[:, :count].unbind(2)
         self._cut, below, middle, above = (
@@ -187,12 +210,19 @@ class _Junctions:
         middle.diagonal(dim1=-2, dim2=-1).fill_(1)
         middle[..., :n, n:], middle[..., n:, :n] = last_last @ upper, first_first @ lower
         below[..., :n, :n], above[..., n:, n:] = last_first @ own_lower, first_last @ next_upper
+        # A last pivot's roundings count as far as a value comes back to it across the junction.
+        returning = (middle[..., :n, n:] * middle[..., n:, :n].mT).sum(3).abs()
+        across = (SLACK * n * returning).clamp(max=1) * at_last[:, :count]
+        roundings = (across.amax(1) + others.amax(1)).repeat(1, 2)
         if count == 1:  # Spares the storage of two couplings that lead nowhere else.
             middle += below + above if self._periodic else 0
+            clear_cancelled(middle.diagonal(dim1=-2, dim2=-1), 2 * roundings[:, None])
             below = above = blocks.new_zeros(1, 1)
 
         self._solver = LineSolver((lines, count), 1, 2 * n, periodic=self._periodic and count > 1)
-        failed = torch.cat([self._solver.factor(below, middle, above), self._solver.join()])
+        failed = torch.cat(
+            [self._solver.factor(below, middle, above, roundings), self._solver.join()]
+        )
         outcome = blocks.new_zeros((lines, segments, 2))
         outcome[failed // count, :, 0] = 1
         outcome[:, :, 1] = self._solver.condition[:, None]

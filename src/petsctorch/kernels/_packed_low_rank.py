@@ -16,6 +16,7 @@ from petsctorch.kernels._block_layout import compact, members_by_key
 from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._narrow import FIXED_POINT_ONE, narrowest_safe, storage_dtypes
 from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._pivots import limits_for, roundings_of
 from petsctorch.kernels._tiles import LANES, deinterleave, interleave
 from petsctorch.kernels._torch.lapack import inv_ex
 
@@ -129,7 +130,8 @@ class PackedLowRank:
         for key, old in before.items():
             piece = _concatenated(waiting.pop(key))
             # A core computed from the rounded U and V inverts the rounded block exactly.
-            solve_core, usable = _woodbury_core(piece)
+            solve_core, roundings = woodbury_core(piece)
+            usable = roundings < limits_for(piece.core.dtype).roundings
             self.pools[key] = _packed(piece, solve_core, key[2], old)
             failed += piece.numbers[~usable.cpu()].tolist()
         return sorted(failed)
@@ -175,7 +177,7 @@ def _condition(unit: Piece) -> Tensor:
 
     u, v = unit.u.norm(dim=1), unit.v.norm(dim=1)
     error = torch.full_like(u, unit.u.shape[1] ** 0.5)
-    solve_core = _woodbury_core(unit)[0]
+    solve_core = woodbury_core(unit)[0]
     if unit.diagonal is None or solve_core is None:
         return 2 * error[:, 0]
     scaled_u, scaled_v = (
@@ -185,18 +187,19 @@ def _condition(unit: Piece) -> Tensor:
     return inverse_norm * (norm_bound(error, unit.core, v) + norm_bound(u, unit.core, error))
 
 
-def _woodbury_core(piece: Piece) -> tuple[Tensor | None, Tensor]:
-    """Return K, or None without a diagonal, and the mask of blocks that can be used."""
+def woodbury_core(piece: Piece) -> tuple[Tensor | None, Tensor]:
+    """Return K, or None without a diagonal, and each block's roundings; see `_pivots.py`."""
     if piece.diagonal is None:
-        return None, torch.ones(len(piece.u), dtype=torch.bool)
-    update = piece.core @ (piece.v.mT @ (piece.u / piece.diagonal[..., None]))
+        return None, torch.zeros(len(piece.u))
+    scaled = piece.u / piece.diagonal[..., None]
+    update = piece.core @ (piece.v.mT @ scaled)
     identity = torch.eye(update.shape[-1], dtype=update.dtype, device=update.device)
     inverse, info = inv_ex(identity + update)
-    # Rounding seldom leaves an exact zero pivot in a sum that should have cancelled.
-    growth = (inverse.abs() @ (identity.abs() + update.abs())).sum(2)
-    regular = (growth < 0.1 / torch.finfo(update.dtype).eps).all(1) & (info == 0)
+    magnitudes = identity.abs() + piece.core.abs() @ (piece.v.abs().mT @ scaled.abs())
     finite = (piece.diagonal.isfinite() & piece.diagonal.reciprocal().isfinite()).all(1)
-    return -inverse @ piece.core, regular & finite
+    return -inverse @ piece.core, roundings_of(inverse, magnitudes).where(
+        finite & (info == 0), torch.inf
+    )
 
 
 def _packed(

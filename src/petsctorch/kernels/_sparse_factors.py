@@ -6,6 +6,7 @@ rows, so couplings that are diagonal, as diffusion's are, stay diagonal and are 
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._narrow import ADAPTIVE_TOLERANCE, narrowest_safe, storage_dtypes
 from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._pivots import limits_for
 from petsctorch.kernels._row_order import RowOrder
 from petsctorch.kernels._split_rows import (
     Pattern,
@@ -37,7 +39,8 @@ class SparseFactors:
     """The factors of matrices that share one pattern of blocks of `size`.
 
     `modified` is the share of the dropped entries that ILU(0) adds to their row's diagonal block.
-    An update raises SingularBlockError for the first block row that is singular or not finite.
+    An update raises SingularBlockError for the first block row that is singular, even if only to
+    rounding, or not finite.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class SparseFactors:
         self._incomplete, self._colours, self._precision = incomplete, colours, precision
         self._modified = modified
         self._kernels = pick("sweeps", like, size)
+        self._careful = False  # Well-conditioned rows are spared the test of `_pivots.py`.
         self._pattern: Pattern | None = None
         self._order: RowOrder | None = None
         self._wide: SplitRows | None = None  # Kept only while the factors lie in it.
@@ -99,18 +103,28 @@ class SparseFactors:
     def _update(self, read: Callable[[int, SplitRows | None], SplitRows]) -> None:
         spare, self._wide, self._plan, self._segments = self._wide, None, None, []
         rows = self._ordered(read(self.kind, spare))
-        sizes = self._kernels.factor(rows, self._edges, self._incomplete, self._modified)
+        sizes = self._factor(rows)
         if sizes is None:  # The elimination reaches the couplings, and fills them.
             rows = self._ordered(read(FULL_KIND, None))
-            sizes = self._kernels.factor(rows, self._edges, self._incomplete, self._modified)
+            sizes = self._factor(rows)
         self.kind = rows.kind
         peak, condition = sizes
-        if len(condition) and not condition.max().isfinite():
+        worst = float(condition.max()) if len(condition) else 0
+        was_careful, self._careful = self._careful, not worst < limits_for(peak.dtype).cancellation
+        if self._careful and not was_careful:
+            self._wide = rows if self._order is None else None
+            self._update(read)
+            return
+        if not worst < math.inf:
             first = int(condition.isfinite().logical_not_().byte().argmax())
             raise SingularBlockError(
                 [first if self._order is None else int(self._order.order[first])]
             )
         self._store(rows, peak, condition)
+
+    def _factor(self, rows: SplitRows) -> Any:
+        method = self._incomplete, self._modified, self._careful
+        return self._kernels.factor(rows, self._edges, *method)
 
     @property
     def _edges(self) -> list[int] | None:

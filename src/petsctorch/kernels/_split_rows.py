@@ -15,6 +15,7 @@ from torch import Tensor
 
 from petsctorch.kernels._coefficients import FULL_KIND, Term, promoted
 from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._pivots import clear_cancelled
 
 
 class Pattern(NamedTuple):
@@ -90,7 +91,10 @@ def add_to_diagonal(diagonal: Tensor, compressed: Sequence[Tensor], weight: floa
     rows = torch.repeat_interleave(starts.diff().long())
     parts = diagonal.view(-1, group, inner, group, inner).transpose(2, 3)
     places = rows // group, columns.long() % group, rows % group
+    entries = diagonal.diagonal(dim1=1, dim2=2)
+    before = entries.abs()
     parts.index_put_(places, weight * values, accumulate=True)
+    clear_cancelled(entries, 2 * before)
 
 
 def split_stencil(
@@ -134,10 +138,17 @@ def split_stencil(
         next_slots[int(shift > 0)] += mask
 
     blocks = diagonal.view(*shape, size, size).zero_()
+    # The terms may cancel: couplings round a short periodic axis, or to other ranks, are here too.
+    sizes = like.real.new_zeros((*shape, size)) if len(centre) > 1 else None
     for term in centre:
         target, values = blocks[term.box(term.target)], promoted(term.coefficient, 3, 1, size)
         if values.ndim == 3 + FULL_KIND:
             target.add_(values.mT)
+            values = values.diagonal(dim1=-2, dim2=-1)
         else:
             target.diagonal(dim1=-2, dim2=-1).add_(values)
+        if sizes is not None:
+            sizes[term.box(term.target)] += values.abs()
+    if sizes is not None:
+        clear_cancelled(blocks.diagonal(dim1=-2, dim2=-1), sizes)
     return SplitRows(pattern, couplings, diagonal)

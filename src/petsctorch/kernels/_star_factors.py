@@ -20,6 +20,7 @@ from petsctorch.kernels._coefficients import (
     over_grid,
     promoted,
 )
+from petsctorch.kernels._cpu.star_pivots import first_singular_point
 from petsctorch.kernels._cpu.star_sweeps import (
     BEYOND,
     CENTRE,
@@ -33,6 +34,7 @@ from petsctorch.kernels._dispatch import pick
 from petsctorch.kernels._errors import SingularBlockError
 from petsctorch.kernels._narrow import storage_dtypes
 from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._pivots import limits_for
 from petsctorch.kernels._sparse_factors import must_stay_wide, rounding_is_harmless
 
 Coefficients = Mapping[tuple[int, ...], Tensor]
@@ -108,16 +110,21 @@ class StarFactors:
             self._lines = centre.new_zeros(2, self._shape[2], n)
             self._sums = allocate((points if self._modified else 0, n), centre.dtype, centre.device)
         plan.table[CENTRE, 1:BEYOND] = over_grid(centre, self._shape).stride()[:3]
-        extremes = np.empty(3)
-        failed = star_factor(TYPE_NAMES[centre.dtype], n)(
+        extremes, limits = np.empty(4), limits_for(centre.dtype)
+        arguments = (
             plan.table,
             plan.couplings.data_ptr(),
             *self._shape,
             self._incomplete,
             self._modified,
             *(tensor.data_ptr() for tensor in (centre, plan.inverses, self._sums)),
-            extremes,
         )
+        failed = star_factor(TYPE_NAMES[centre.dtype], n)(*arguments, extremes)
+        if failed < 0 and extremes[3] >= limits.cancellation:
+            roundings = allocate((points, n), centre.dtype, centre.device)
+            failed = first_singular_point(TYPE_NAMES[centre.dtype], n)(
+                *arguments, roundings.data_ptr(), (limits.roundings, limits.carried, limits.kept)
+            )
         if failed >= 0:
             raise SingularBlockError([failed])
         self._plans = [self._narrowed(plan, torch.from_numpy(extremes))]

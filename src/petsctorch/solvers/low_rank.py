@@ -11,7 +11,9 @@ from petsc4py import PETSc
 from petsctorch.kernels._block_layout import Group
 from petsctorch.kernels._compression import diagonal_plus_low_rank
 from petsctorch.kernels._low_rank import LowRankBlockDiagonal
-from petsctorch.kernels._packed_low_rank import FAULT, PackedLowRank, Piece
+from petsctorch.kernels._packed_low_rank import FAULT, PackedLowRank, Piece, woodbury_core
+from petsctorch.kernels._pivots import limits_for
+from petsctorch.kernels._torch.tiles import singular_among
 from petsctorch.solvers.base import Breakdown, Preconditioner
 from petsctorch.solvers.diagonal_blocks import BLOCK_OPTIONS, DiagonalBlocks, describe_blocks
 from petsctorch.solvers.operator_matrix import operator_of
@@ -28,6 +30,17 @@ def _tolerance(value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise ValueError("a finite number that is not negative")
+
+
+def _singular_but_for_compression(
+    piece: Piece, dense: torch.Tensor, numbers: torch.Tensor
+) -> list[int]:
+    """Return the singular blocks that stay nearly so. The SVD's error exceeds a rounding."""
+    doubtful = woodbury_core(piece)[1] > limits_for(dense.dtype).cancellation
+    if not doubtful.any():
+        return []
+    blocks = dense[torch.searchsorted(numbers, piece.numbers)]
+    return piece.numbers[singular_among(blocks, doubtful, "product").cpu()].tolist()
 
 
 class LowRank(Preconditioner):
@@ -104,7 +117,10 @@ class LowRank(Preconditioner):
                     raise blocks.breakdown(numbers[~usable].tolist(), "singular or not finite")
                 u, s, v, ranks, diagonal = diagonal_plus_low_rank(dense, rank, tolerance)
                 whole = Piece(numbers, starts[first:last], u, s.diag_embed(), v, diagonal)
-                yield from whole.by_rank(ranks)
+                for piece in whole.by_rank(ranks):
+                    if lost := _singular_but_for_compression(piece, dense, numbers):
+                        raise blocks.breakdown(lost, "singular or not finite")
+                    yield piece
 
     def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
         self._factors.apply(x, out, True, transpose)

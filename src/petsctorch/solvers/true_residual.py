@@ -21,6 +21,8 @@ _Reason = PETSc.KSP.ConvergedReason
 _EPS = float(np.finfo(PETSc.RealType).eps)
 # Of a row of size 1, relative to the largest unknown.
 _ROUNDING = 32 * _EPS
+# Long rows may leave this many times more, which shows once corrections stall.
+_LONG_ROWS = 32
 # Where rounding alone leaves more, the matrix is as good as singular.
 _MOST_ROUNDING = 1e-4
 # If a correction to this tolerance gains nothing, no other will.
@@ -109,7 +111,7 @@ class _Refinement:
                 break
             gained = now.scaled < best.scaled / 2 or now.plain < best.plain / 2
             can_go_on = iterations < most_iterations and math.isfinite(now.plain + now.scaled)
-            if now.rounding >= 1 and not (gained and can_go_on):
+            if now.rounding >= 1 / _LONG_ROWS and not (gained and can_go_on):
                 converged = now.scaled <= max(math.sqrt(tolerance), _MOST_ROUNDING)
             if converged or not can_go_on or not (gained or reduction > _THOROUGH):
                 break

@@ -153,7 +153,7 @@ def assert_stencil_solves(whole, rhs, options):
     b = torch.tensor(rhs[grid.slices], dtype=SCALAR, requires_grad=True)
     x = pt.solve_stencil(grid, own, b, options=options)
     (x.real * torch.tensor(weights[grid.slices])).sum().backward()
-    in_units = b.grad.numpy() * sizes.reshape(rhs.shape)[grid.slices]
+    in_units = b.grad.resolve_conj().numpy() * sizes.reshape(rhs.shape)[grid.slices]
     for found, wanted in ((x.detach().numpy(), expected), (in_units, adjoint)):
         atol = 1e-7 * abs(wanted).max()
         np.testing.assert_allclose(found, wanted.reshape(rhs.shape)[grid.slices], rtol=0, atol=atol)

@@ -1,5 +1,6 @@
-"""A batch is shared among as many threads as torch has."""
+"""A batch is shared among torch's threads, and callers' own threads share no scratch."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from support.dense_cases import assert_same, shuffled
 from petsctorch import kernels
 from petsctorch.bench._dense import on_threads
 from petsctorch.kernels._cpu import threads
+from petsctorch.kernels._dispatch import forced
 
 PLENTY = 1 << 30
 
@@ -53,3 +55,68 @@ def test_python_threads_may_call_at_once():
     with on_threads(2), ThreadPoolExecutor(3) as pool:
         for stack, inverses in zip(stacks, pool.map(kernels.inverse, stacks), strict=True):
             assert_same(inverses, torch.linalg.inv(stack))
+
+
+def assert_same_from_threads(call, arguments, repeats):
+    """The first calls come at once too, so they also race to compile and to make plans."""
+    meeting = threading.Barrier(len(arguments), timeout=120)
+
+    def repeat(argument):
+        results = []
+        for _ in range(repeats):
+            meeting.wait()
+            results.append(call(argument))
+        return results
+
+    with ThreadPoolExecutor(len(arguments)) as pool:
+        found = list(pool.map(repeat, arguments))
+    for argument, results in zip(arguments, found, strict=True):
+        alone = call(argument)
+        for result in results:
+            torch.testing.assert_close(result, alone, rtol=1e-12, atol=1e-12)
+
+
+def tridiagonal(**options):
+    return lambda blocks: kernels.BlockTridiagonal(-1.0, blocks, -2.0, **options)
+
+
+OPERATORS = {
+    "diagonal": kernels.BlockDiagonal,
+    "narrow inverses": functools.partial(kernels.BlockDiagonal, factor="inverse", precision="half"),
+    "low rank": lambda b: kernels.LowRankBlockDiagonal(b, b[..., 0] * 1e-3, b, diagonal=9.0),
+    "open lines": tridiagonal(),
+    "periodic lines": tridiagonal(periodic=True),
+}
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_python_threads_may_share_an_operator(name, backend):
+    torch.manual_seed(0)
+    blocks = torch.rand(150, 20, 3, 3, dtype=torch.float64) + 6 * torch.eye(3)
+    with forced(backend):
+        operator = OPERATORS[name](blocks)
+
+        def everything(x):
+            applies = operator.solve, operator.multiply
+            return [apply(x, transpose=flag) for apply in applies for flag in (False, True)]
+
+        assert_same_from_threads(everything, list(torch.randn(3, 9000, dtype=torch.float64)), 10)
+
+
+def test_python_threads_may_call_every_function_on_one_layout():
+    torch.manual_seed(0)
+
+    def everything(a):
+        b, factors, lower = a[..., :1], kernels.lu_factor(a), kernels.cholesky(a @ a.mT)
+        return [
+            kernels.inverse(a),
+            kernels.lu_solve(*factors, b),
+            kernels.cholesky_solve(b, lower),
+            kernels.solve_triangular(a, b, upper=False),
+            kernels.bmm(a, b),
+            kernels.map_batches(kernels.inverse, a, out=torch.empty_like(a), budget=1 << 20),
+        ]
+
+    stacks = torch.rand(3, 5000, 3, 3, dtype=torch.float64) + 4 * torch.eye(3)
+    assert_same_from_threads(everything, list(stacks), 5)

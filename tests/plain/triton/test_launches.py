@@ -70,7 +70,7 @@ def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
     low_rank = LowRankTiles(count, index, index, side, side, side, None, None)
     family("low_rank").apply(low_rank, x, x, False, False)
     pack = LinePack.empty(Lines(count, 1, 1), index.view(-1), n, 2, False, a.dtype)
-    family("lines").factor(pack, a, a, a, empty(count, 4), None)
+    family("lines").factor(pack, a, a, a, empty(count, 4 + 2 * pack.size), None)
     family("lines").solve(pack, x, x, False, None)
     field = empty(10**4, 10**4, 1, n)
     plan = family("stencil").prepare([Term(field, (0, 0, 0), 0, (0, 0, 0))], [field.shape])

@@ -140,6 +140,32 @@ def singular_line_is_named(t):
         raise AssertionError("no error was raised")
 
 
+def _failures(build, *arguments, **options):
+    try:
+        build(*arguments, **options)
+    except kernels.SingularBlockError as error:
+        return error.indices
+    return []
+
+
+def rounded_pivots_fail(t):
+    """Of two blocks, and of two lines, the first loses nothing and the second a little."""
+    rates = 0.1 + t.random(2, 4, t.n, t.n).abs()
+    rates = rates + rates.mT
+    shifts = torch.tensor([0, 0.1], dtype=torch.float64)[:, None, None, None]
+    blocks = rates.sum(2).diag_embed() - rates + shifts * torch.eye(t.n)
+    for factor in ("inverse", "lu", "cholesky"):
+        t.holds(_failures(kernels.BlockDiagonal, t.put(blocks[:, 0]), factor=factor) == [0])
+    faces = 0.1 + t.random(2, 4).abs()
+    for periodic in (True, False):
+        faces[:, -1] *= periodic
+        diagonal = blocks + (faces + faces.roll(1, 1))[..., None, None] * torch.eye(t.n)
+        given = map(t.put, (-faces.roll(1, 1), diagonal, -faces))
+        failed = _failures(kernels.BlockTridiagonal, *given, periodic=periodic)
+        t.holds([line for line, _ in failed] == [0])
+
+
 CHECKS = [block_inverses, block_factors, narrow_blocks, low_rank, lines, narrow_lines]
 CHECKS += [periodic_lines]
 CHECKS_AT_ONE_SIZE = [mixed_sizes_and_formats, low_rank_without_diagonal, singular_line_is_named]
+CHECKS_AT_ONE_SIZE += [rounded_pivots_fail]

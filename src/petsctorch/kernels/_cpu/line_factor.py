@@ -7,6 +7,7 @@ import numpy as np
 from petsctorch.kernels._coefficients import FULL_KIND
 from petsctorch.kernels._cpu.compiler import Kernel, specialised, subroutine
 from petsctorch.kernels._cpu.lanes import (
+    any_lane,
     gather,
     lane_numbers,
     load,
@@ -21,8 +22,9 @@ from petsctorch.kernels._cpu.lanes import (
     zeros,
 )
 from petsctorch.kernels._cpu.tile_factor import invert_tile
-from petsctorch.kernels._line_pack import CONDITION, FAILED_AT, LARGEST, SMALLEST
+from petsctorch.kernels._line_pack import CONDITION, FAILED_AT, LARGEST, ROUNDINGS, SMALLEST
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
+from petsctorch.kernels._pivots import MOST_TRACE_ERROR, SLACK
 from petsctorch.kernels._tiles import LANES
 
 _POINTS_AHEAD = 2
@@ -89,6 +91,31 @@ def _add(n: int, target: Any, sign: int, block: Any, zero: Any) -> None:
 
 
 @subroutine
+def _roundings(
+    n: int, inverse: Any, given: Any, taken: Any, counts: Any, limits: Any, zero: Any
+) -> Any:
+    """Return a pivot's roundings, or NaN. `counts` has the n inherited, then the n carried on."""
+    _, _, most_carried, kept = limits
+    total = trace = zero
+    for i in range(n):
+        own = growth = zero
+        for j in range(n):
+            entry, at = load(inverse, (i * n + j) * LANES, zero), (j * n + i) * LANES
+            whole, part = entry * load(given, at, zero), entry * load(taken, at, zero)
+            own += magnitude(whole) + magnitude(part)
+            trace, growth = trace + whole, growth + part
+        trace -= growth
+        own, growth = own * load(counts, i * LANES, zero), magnitude(growth)
+        carried = load(counts, (n + i) * LANES, zero)
+        total += own + growth * carried
+        if n > 1:
+            growth = where(growth * (SLACK * n) > kept, kept, growth * (SLACK * n))
+        own += growth * carried
+        store(counts, (n + i) * LANES, where(own > most_carried, most_carried, own))
+    return where(magnitude(trace - n) > MOST_TRACE_ERROR, np.nan, total)
+
+
+@subroutine
 def _keep(block: Any, count: int, stride: int, target: Any, lanes: int, zero: Any) -> None:
     for entry in range(count):
         if lanes == LANES:
@@ -125,7 +152,9 @@ def factor_lines(working: str, stored: str, coupled: str, lanes: int, fixed_size
         upper: Any,
         report_at: int,
         corners_at: int,
+        limits: Any,
     ) -> None:
+        most_roundings, cancellation, _, _ = limits
         size, length, step, coupling_entries, coupling_step = sizes
         lines_at, starts_at, inverses_at, scales_at, lower_at, upper_at = addresses
         n = fixed_size if fixed_size else size
@@ -134,19 +163,31 @@ def factor_lines(working: str, stored: str, coupled: str, lanes: int, fixed_size
         zero = zeros(real, LANES)
         swaps = on_stack(n * LANES, np.int64)
         plain, flipped = (n * LANES, LANES), (LANES, n * LANES)
-        workspace = np.zeros(8 * block + 16, real)
+        workspace = np.zeros(9 * block + 16, real)
         below = pointer((workspace.ctypes.data + 63) // 64 * 64, real)
         above, inverse = shifted(below, block), shifted(below, 2 * block)
         carried, spare = shifted(below, 3 * block), shifted(below, 4 * block)
         # Up to a sign, `down` is the forward sweep's response to the first point, and `up` carries
         # a value back there. The sum of their products is the first corner of the inverse.
         down, up = shifted(below, 5 * block), shifted(below, 6 * block)
-        corner = shifted(below, 7 * block)
+        corner, original = shifted(below, 7 * block), shifted(below, 8 * block)
+        counts, report = on_stack(2 * n * LANES, real), pointer(report_at, real)
         lane = lane_numbers(zero)
 
-        for tile in range(first, last):
+        # Well-conditioned lines are spared the test of `_pivots.py`, unless junctions need it.
+        tile, careful = first, corners_at != 0
+        while tile < last:
             slots = where(lane > lanes - 1, lanes - 1, lane) + tile * lanes
             starts = gather(pointer(starts_at, np.int64), slots)
+            lines = gather(pointer(lines_at, np.int64), slots)
+            rows = lines * (ROUNDINGS + 2 * n)
+            for i in range(n):
+                inherited = gather(shifted(report, ROUNDINGS + i), rows)
+                careful = careful or any_lane(inherited > 1)
+                store(counts, i * LANES, inherited)
+                store(counts, (n + i) * LANES, zero)
+            for entry in range(n * n):
+                store(spare, entry * LANES, zero)
             failed_at, smallest = zero - 1, zero + np.inf
             worst = growth = most_growth = largest = zero
             for k in range(length):
@@ -172,12 +213,17 @@ def factor_lines(working: str, stored: str, coupled: str, lanes: int, fixed_size
                 if k:
                     coupling = _larger(coupling, _norm(n, full, below, zero))
                     _product(n, full, below, plain, carried, flipped, spare, zero)
-                    _add(n, inverse, -1, spare, zero)
+                if careful:
+                    for entry in range(0, block, LANES):
+                        store(original, entry, load(inverse, entry, zero))
+                _add(n, inverse, -1, spare, zero)
 
                 block_norm = _norm(n, True, inverse, zero)
                 trouble = _invert_in_place(n, inverse, swaps, zero)
                 norm = _norm(n, True, inverse, zero)
-                fine = trouble + (norm + block_norm) * 0 == 0
+                if careful:
+                    trouble += _roundings(n, inverse, original, spare, counts, limits, zero)
+                fine = trouble + (norm + block_norm) * 0 < most_roundings
                 failed_at = where(fine | (failed_at > -1), failed_at, zero + k)
                 worst = _larger(worst, norm * (block_norm + coupling))
                 growth = norm * coupling * growth + 1
@@ -206,12 +252,16 @@ def factor_lines(working: str, stored: str, coupled: str, lanes: int, fixed_size
                         store(corner, entry * LANES, value)
                         store(up, entry * LANES, zero if entry % (n + 1) else zero + 1)
 
-            lines = gather(pointer(lines_at, np.int64), slots)
-            report = pointer(report_at, real)
-            scatter(shifted(report, FAILED_AT), lines * 4, failed_at)
-            scatter(shifted(report, CONDITION), lines * 4, worst * most_growth * most_growth)
-            scatter(shifted(report, LARGEST), lines * 4, largest)
-            scatter(shifted(report, SMALLEST), lines * 4, smallest)
+            if not careful and any_lane(worst > cancellation):
+                careful = True
+                continue
+            tile += 1
+            scatter(shifted(report, FAILED_AT), rows, failed_at)
+            scatter(shifted(report, CONDITION), rows, worst * most_growth * most_growth)
+            scatter(shifted(report, LARGEST), rows, largest)
+            scatter(shifted(report, SMALLEST), rows, smallest)
+            for i in range(n, 2 * n):
+                scatter(shifted(report, ROUNDINGS + i), rows, load(counts, i * LANES, zero))
             if corners_at:
                 _product(n, True, up, plain, inverse, plain, spare, zero)
                 sign = 1 if length % 2 else -1

@@ -10,6 +10,7 @@ from petsctorch.kernels._cpu.line_solve import solve_lines
 from petsctorch.kernels._cpu.threads import run_split
 from petsctorch.kernels._cpu.tiles import TYPE_NAMES, address
 from petsctorch.kernels._line_pack import LinePack
+from petsctorch.kernels._pivots import limits_for
 
 
 def factor(
@@ -20,6 +21,7 @@ def factor(
     report: Tensor,
     corners: Tensor | None,
 ) -> None:
+    limits = limits_for(diagonal.dtype)
     run_split(
         factor_lines(*_constants(pack, diagonal)),
         len(pack.lines),
@@ -28,6 +30,7 @@ def factor(
         *((c.data_ptr(), c.stride(0), c.ndim - 1) for c in (lower, diagonal, upper)),
         report.data_ptr(),
         address(corners),
+        (*limits, limits.carried, limits.kept),
     )
 
 

@@ -15,7 +15,7 @@ from petsctorch.kernels._cpu.lanes import load, on_stack, pointer, shifted, stor
 from petsctorch.kernels._cpu.sweep_factor import invert_with_pivoting
 from petsctorch.kernels._cpu.sweep_solve import block_times, column_widths
 
-_OFFSET, _STEP_Z, _STEP_Y, _STEP_X, BEYOND = range(5)
+_OFFSET, _STEP_Z, _STEP_Y, STEP_X, BEYOND = range(5)
 NOTHING, WRAP, OTHER_RANK = range(3)
 _WEST, _EAST, CENTRE = 4, 5, 6
 # Pivoting is left out while the multipliers of a block add up to less than this.
@@ -23,14 +23,14 @@ _MOST_GROWTH = 16
 
 
 @subroutine
-def _line(base: Any, table: Any, direction: int, z: int, y: int) -> Any:
+def line_of(base: Any, table: Any, direction: int, z: int, y: int) -> Any:
     """Return a direction's coefficients at the start of a line."""
     offset = z * table[direction, _STEP_Z] + y * table[direction, _STEP_Y]
     return shifted(base, table[direction, _OFFSET] + offset)
 
 
 @subroutine
-def _reach(table: Any, direction: int, place: int, extent: int) -> int:
+def reach_of(table: Any, direction: int, place: int, extent: int) -> int:
     """Return the steps along an axis to the neighbour in a direction, or 0 if it is not here."""
     step = 2 * (direction & 1) - 1
     if 0 <= place + step < extent:
@@ -66,8 +66,8 @@ def star_sweep(working: str, stored: str, n: int, backward: bool) -> Kernel:
         zero, tail_zero, rest = zeros(real, width), zeros(real, tail_width), on_stack(n, real)
         base, blank = pointer(base_at, real), pointer(work_at, real)
         gathered = shifted(blank, nx * n)
-        z_step, y_step = table[side, _STEP_X], table[2 + side, _STEP_X]
-        x_step, wraps = table[_WEST + side, _STEP_X], table[_WEST, BEYOND] == WRAP
+        z_step, y_step = table[side, STEP_X], table[2 + side, STEP_X]
+        x_step, wraps = table[_WEST + side, STEP_X], table[_WEST, BEYOND] == WRAP
         first = nx - 1 if backward else 0
         for count in range(nz * ny):
             line = nz * ny - 1 - count if backward else count
@@ -77,12 +77,12 @@ def star_sweep(working: str, stored: str, n: int, backward: bool) -> Kernel:
             inverses = shifted(pointer(inverses_at, entry), line * nx * n * n)
             # The last line of a periodic axis also meets the first.
             for direction in range(1 - side, 4, 2):
-                reach = _reach(
+                reach = reach_of(
                     table, direction, z if direction < 2 else y, nz if direction < 2 else ny
                 )
                 if reach * way < 0:
                     known = shifted(out, reach * (ny if direction < 2 else 1) * nx * n)
-                    coupling, step = _line(base, table, direction, z, y), table[direction, _STEP_X]
+                    coupling, step = line_of(base, table, direction, z, y), table[direction, STEP_X]
                     for x in range(nx):
                         for i in range(n):
                             at = x * n + i
@@ -90,8 +90,8 @@ def star_sweep(working: str, stored: str, n: int, backward: bool) -> Kernel:
                     given = gathered
             z_known = shifted(out, -way * ny * nx * n) if 0 <= z - way < nz else blank
             y_known = shifted(out, -way * nx * n) if 0 <= y - way < ny else blank
-            z_line, y_line = _line(base, table, side, z, y), _line(base, table, 2 + side, z, y)
-            x_line = _line(base, table, _WEST + side, z, y)
+            z_line, y_line = line_of(base, table, side, z, y), line_of(base, table, 2 + side, z, y)
+            x_line = line_of(base, table, _WEST + side, z, y)
             last, tail_last = zero, tail_zero
             for done in range(nx):
                 x = first + way * done
@@ -123,7 +123,7 @@ def star_sweep(working: str, stored: str, n: int, backward: bool) -> Kernel:
             if wraps:
                 x = nx - 1 - first
                 coupling = shifted(
-                    _line(base, table, _EAST - side, z, y), x * table[_EAST - side, _STEP_X]
+                    line_of(base, table, _EAST - side, z, y), x * table[_EAST - side, STEP_X]
                 )
                 for j in range(n):
                     for i in range(n):
@@ -189,7 +189,8 @@ def _inversion(n: int) -> Kernel:
 def star_factor(working: str, n: int) -> Kernel:
     """Build the kernel, which returns the first point that failed, or -1.
 
-    `extremes` gets the least and greatest size of an inverse, and the greatest condition number.
+    `extremes` gets the least and greatest size of an inverse, the greatest condition number, and a
+    bound on how far a pivot has cancelled.
     """
     real = np.dtype(working).type
     invert = _inversion(n)
@@ -209,15 +210,15 @@ def star_factor(working: str, n: int) -> Kernel:
     ) -> int:
         zero, base, weight = zeros(real, n), pointer(base_at, real), real(modified)
         block, work = on_stack(n * n, real), on_stack(n * n, real)
-        least, greatest, worst = np.inf, 0.0, 0.0
-        west_step, east_step = table[_WEST, _STEP_X], table[_EAST, _STEP_X]
+        least, greatest, worst, cancelled = np.inf, 0.0, 0.0, 0.0
+        west_step, east_step = table[_WEST, STEP_X], table[_EAST, STEP_X]
         for line in range(nz * ny):
             z, y = line // ny, line % ny
             own = shifted(pointer(inverses_at, real), line * nx * n * n)
             sums = shifted(pointer(sums_at, real), line * nx * n)
             centre, step = (
-                _line(pointer(centre_at, real), table, CENTRE, z, y),
-                table[CENTRE, _STEP_X],
+                line_of(pointer(centre_at, real), table, CENTRE, z, y),
+                table[CENTRE, STEP_X],
             )
             for x in range(nx):
                 for i in range(n):
@@ -226,15 +227,15 @@ def star_factor(working: str, n: int) -> Kernel:
             if weight:
                 _prepare_row_sums(table, z, y, nz, ny, nx, base, own, sums, weight, n, zero)
             for direction in range(4 if incomplete else 0):
-                reach = _reach(
+                reach = reach_of(
                     table, direction, z if direction < 2 else y, nz if direction < 2 else ny
                 )
                 if reach < 0:
                     dz, dy = (reach, 0) if direction < 2 else (0, reach)
                     away = (dz * ny + dy) * nx
-                    lower, step = _line(base, table, direction, z, y), table[direction, _STEP_X]
-                    upper = _line(base, table, direction ^ 1, z + dz, y + dy)
-                    upper_step = table[direction ^ 1, _STEP_X]
+                    lower, step = line_of(base, table, direction, z, y), table[direction, STEP_X]
+                    upper = line_of(base, table, direction ^ 1, z + dz, y + dy)
+                    upper_step = table[direction ^ 1, STEP_X]
                     for x in range(nx):
                         _eliminate(
                             shifted(own, x * n * n),
@@ -246,7 +247,7 @@ def star_factor(working: str, n: int) -> Kernel:
                             n,
                             zero,
                         )
-            west, east = _line(base, table, _WEST, z, y), _line(base, table, _EAST, z, y)
+            west, east = line_of(base, table, _WEST, z, y), line_of(base, table, _EAST, z, y)
             wraps_at = nx - 1 if incomplete and table[_EAST, BEYOND] == WRAP else -1
             for at in range(n * n):
                 block[at] = 0
@@ -256,8 +257,9 @@ def star_factor(working: str, n: int) -> Kernel:
                     _eliminate(
                         target, shifted(east, x * east_step), own, west, sums, weight, n, zero
                     )
-                before, norm, peak = max(x - 1, 0), 0.0, 0.0
+                before, norm, peak, terms = max(x - 1, 0), 0.0, 0.0, 0.0
                 for j in range(n):
+                    terms += abs(centre[x * step + j * n + j]) + abs(target[j * n + j])
                     right = east[before * east_step + j] if incomplete else real(0)
                     if weight:
                         right += weight * (sums[before * n + j] - right)
@@ -281,7 +283,8 @@ def star_factor(working: str, n: int) -> Kernel:
                     max(greatest, peak),
                     max(worst, peak * norm),
                 )
-        extremes[0], extremes[1], extremes[2] = least, greatest, worst
+                cancelled = max(cancelled, peak * (norm + terms))
+        extremes[0], extremes[1], extremes[2], extremes[3] = least, greatest, worst, cancelled
         return -1
 
     return kernel
@@ -306,7 +309,7 @@ def _prepare_row_sums(
     for x in range(nx):
         store(sums, x * n, zero)
     for direction in range(6):
-        coupling, step = _line(base, table, direction, z, y), table[direction, _STEP_X]
+        coupling, step = line_of(base, table, direction, z, y), table[direction, STEP_X]
         place, extent = (z, nz) if direction < 2 else (y, ny) if direction < 4 else (0, nx)
         first, last = 0, nx
         if direction == _EAST:
@@ -315,7 +318,7 @@ def _prepare_row_sums(
             place = first = nx - 1
         elif direction == _WEST:
             last = 1
-        reach = _reach(table, direction, place, extent)
+        reach = reach_of(table, direction, place, extent)
         if reach > 0:
             for x in range(first, last):
                 store(sums, x * n, load(sums, x * n, zero) + load(coupling, x * step, zero))

@@ -17,6 +17,7 @@ from petsctorch.kernels._cpu.lanes import (
     where,
     zeros,
 )
+from petsctorch.kernels._cpu.pivots import add_source, passes
 from petsctorch.kernels._cpu.sweep_solve import block_times, coupling_operations
 
 _PREFETCH_ENTRIES = 256
@@ -78,7 +79,7 @@ def _take_largest(sums: Any, n: int, width: int, zero: Any) -> Any:
 
 
 @specialised
-def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kernel:
+def factor_rows(working: str, index_type: str, unrolled: int, kind: int, careful: bool) -> Kernel:
     """Build the kernel. It stops at a row that fails, and returns False if `kind` is too narrow."""
     real, index = np.dtype(working).type, np.dtype(index_type).type
     entries_of, times = coupling_operations(kind)
@@ -89,6 +90,7 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
         size: int,
         incomplete: bool,
         modified: float,
+        limits: Any,
         starts_at: int,
         columns_at: int,
         couplings_at: int,
@@ -97,6 +99,7 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
         work_at: int,
         peak_at: int,
         condition_at: int,
+        roundings_at: int,
     ) -> bool:
         n = unrolled if unrolled else size
         entries, zero = entries_of(n), zeros(real, width)
@@ -105,12 +108,15 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
         couplings, diagonal = pointer(couplings_at, real), pointer(diagonal_at, real)
         work = pointer(work_at, real)
         sums = shifted(work, n * n)
-        for i in range(n):
-            sums[i] = 0
+        sources, roundings = shifted(sums, n), pointer(roundings_at, real)
+        given, taken = shifted(sources, 2 * n), shifted(sources, 2 * n + n * n)
         for row in range(count):
             own = shifted(diagonal, row * n * n)
             for at in range(0, n * n, 8):
                 prefetch(own, at + _PREFETCH_ENTRIES)
+            if careful:
+                for at in range(n * n):
+                    given[at] = own[at]
             # Slots only grow along the rows, so those of earlier rows need no clearing.
             for k in range(below[row], below[row + 1]):
                 slots[columns[k]] = k
@@ -124,17 +130,19 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                         store(work, j * n + top, times(lower, column, n, top, zero))
                 for m in range(above[pivot], above[pivot + 1]):
                     upper, target, weight = shifted(couplings, m * entries), own, 1.0
+                    to_diagonal = True
                     if columns[m] != row:
                         slot = slots[columns[m]]
                         if below[row] <= slot < below[row + 1] or slot >= above[row]:
                             if kind != FULL_KIND and n > 1:
                                 return False
-                            target = shifted(couplings, slot * entries)
+                            target, to_diagonal = shifted(couplings, slot * entries), False
                         elif modified:
                             weight = modified
                         else:
                             continue
                     for j in range(n):
+                        before = target[j * n + j]
                         for top in range(0, n, width):
                             at = j * n + top
                             if kind == FULL_KIND:
@@ -144,6 +152,9 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                                     load(work, at, zero) * upper[j if kind == DIAGONAL_KIND else 0]
                                 )
                             store(target, at, load(target, at, zero) - product * weight)
+                        if careful and to_diagonal:
+                            part = before - target[j * n + j]
+                            add_source(sources, n, j, part, roundings[pivot * n + j])
 
             _add_row_sums(own, n, sums, n, width, zero)
             scalars = real(0)
@@ -155,7 +166,14 @@ def factor_rows(working: str, index_type: str, unrolled: int, kind: int) -> Kern
                     else:
                         _add_row_sums(block, entries // n, sums, n, width, zero)
             norm = _take_largest(sums, n, width, zero) + scalars
+            if careful:
+                for at in range(n * n):
+                    taken[at] = given[at] - own[at]
             invert_with_pivoting(own, work, n, width, zero)
+            if careful:
+                carried = shifted(roundings, row * n)
+                if not passes(own, given, taken, sources, carried, n, limits):
+                    norm = np.inf
             _add_row_sums(own, n, sums, n, width, zero)
             peak = _take_largest(sums, n, width, zero)
             pointer(peak_at, real)[row], pointer(condition_at, real)[row] = peak, peak * norm

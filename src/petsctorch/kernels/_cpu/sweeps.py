@@ -14,6 +14,7 @@ from petsctorch.kernels._cpu.sweep_solve import sweep, sweep_transposed
 from petsctorch.kernels._cpu.sweep_split import copy_values, find_pattern
 from petsctorch.kernels._cpu.tiles import TYPE_NAMES, address
 from petsctorch.kernels._pages import allocate
+from petsctorch.kernels._pivots import limits_for
 from petsctorch.kernels._split_rows import Pattern, Segment, SplitRows, starts_from
 
 NEEDS_LEVELS = False
@@ -59,15 +60,23 @@ def split(starts: Tensor, columns: Tensor, values: Tensor, out: SplitRows) -> bo
 
 
 def factor(
-    rows: SplitRows, edges: Any, incomplete: bool, modified: float
+    rows: SplitRows, edges: Any, incomplete: bool, modified: float, careful: bool
 ) -> tuple[Tensor, Tensor] | None:
     count, size, _ = rows.diagonal.shape
     peak, condition = rows.diagonal.new_zeros(2, count)
     slots = rows.pattern.columns.new_full((count,), -1)
-    work = rows.diagonal.new_empty(size + 1, size)
-    kernel = factor_rows(*_names(rows.diagonal, slots), _unrolled_size(size, count), rows.kind)
-    tensors = *rows.pattern, rows.couplings, rows.diagonal, slots, work, peak, condition
-    holds = kernel(count, size, incomplete, float(modified), *map(address, tensors))
+    work, limits = rows.diagonal.new_zeros(3 * size + 3, size), limits_for(rows.diagonal.dtype)
+    roundings = allocate((count if careful else 0, size), work.dtype, work.device)
+    unrolled = _unrolled_size(size, count)
+    tensors = *rows.pattern, rows.couplings, rows.diagonal, slots, work, peak, condition, roundings
+    holds = factor_rows(*_names(work, slots), unrolled, rows.kind, careful)(
+        count,
+        size,
+        incomplete,
+        float(modified),
+        (limits.roundings, limits.carried, limits.kept),
+        *map(address, tensors),
+    )
     return (peak, condition) if holds else None
 
 

@@ -21,7 +21,11 @@ from petsctorch.kernels._cpu.lanes import (
     where,
     zeros,
 )
+from petsctorch.kernels._pivots import MOST_TRACE_ERROR
 from petsctorch.kernels._tiles import LANES
+
+# A block's verdict is 0, 1 if it failed, or this if only its inverse can tell.
+DOUBTFUL = 2
 
 
 @inlined
@@ -141,12 +145,26 @@ def _keep(_: int, __: Any, ___: Any, ____: Any, zero: Any) -> Any:
     return zero
 
 
+@inlined
+def _has_small_pivot(n: int, a: Any, triangular: bool, cancellation: float, zero: Any) -> Any:
+    """Compare each pivot with its column of the upper factor, which bounds its rounding."""
+    excess = zero
+    for k in range(n):
+        first, step = (k * (k + 1) >> 1, 1) if triangular else (k, n)
+        pivot = magnitude(load(a, (first + k * step) * LANES, zero))
+        column = zero
+        for j in range(k):
+            column += magnitude(load(a, (first + j * step) * LANES, zero))
+        excess = where(column > pivot * cancellation, 1, excess)
+    return excess > 0
+
+
 @specialised
 def factor_tiles(job: str, working: str, unrolled_size: int) -> Kernel:
     """Build the kernel that fills tiles from row-major blocks. `job` is a form, or "copy"."""
     real = np.dtype(working).type
     routine = {"copy": _keep, "product": invert_tile, "lu": _lu, "cholesky": _cholesky}[job]
-    triangular = job == "cholesky"
+    triangular, inverts, factors = job == "cholesky", job == "product", job in ("lu", "cholesky")
 
     def kernel(
         first: int,
@@ -156,10 +174,13 @@ def factor_tiles(job: str, working: str, unrolled_size: int) -> Kernel:
         blocks_at: int,
         values_at: int,
         pivots_at: int,
-        failed_at: int,
+        verdicts_at: int,
+        most_roundings: float,
+        cancellation: float,
     ) -> None:
         n = unrolled_size if unrolled_size else size
         scratch = on_stack(n * LANES, np.int64)
+        transposed = on_stack(n * n * LANES if inverts else 0, real)
         entries = n * (n + 1) >> 1 if triangular else n * n
         zero = zeros(real, LANES)
         lane = lane_numbers(zero)
@@ -174,16 +195,27 @@ def factor_tiles(job: str, working: str, unrolled_size: int) -> Kernel:
                 for j in range(n):
                     prefetch(blocks, (n * n + i * n + j) * LANES)
                     value = gather(shifted(blocks, i * n + j), places)
-                    trouble += value * 0
+                    if inverts:
+                        store(transposed, (j * n + i) * LANES, value)
+                    else:
+                        trouble += value * 0
                     if j <= i or not triangular:
                         store(a, entry * LANES, value)
                         entry += 1
             pivots = shifted(pointer(pivots_at, np.uint8), tile * n * LANES)
             trouble += routine(n, a, scratch, pivots, zero)
-            for entry in range(entries):
-                trouble += load(a, entry * LANES, zero) * 0
-            failed = where(trouble == 0, 0, zeros(np.int64, LANES) + 1)
-            store(pointer(failed_at, np.uint8), tile * LANES, failed)
+            trace = zero
+            for at in range(0, entries * LANES, LANES):
+                term = load(a, at, zero) * (load(transposed, at, zero) if inverts else zero)
+                trouble, trace = trouble + magnitude(term), trace + term
+            if inverts:
+                trouble = where(magnitude(trace - n) > MOST_TRACE_ERROR, np.nan, trouble)
+            verdict = zeros(np.int64, LANES)
+            if factors:
+                small = cancellation**0.5 if triangular else cancellation
+                verdict = where(_has_small_pivot(n, a, triangular, small, zero), DOUBTFUL, verdict)
+            verdict = where(trouble < most_roundings, verdict, zeros(np.int64, LANES) + 1)
+            store(pointer(verdicts_at, np.uint8), tile * LANES, verdict)
 
     return kernel
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from petsctorch.kernels._cpu.threads import run_split
 from petsctorch.kernels._cpu.tile_apply import apply_tiles
-from petsctorch.kernels._cpu.tile_factor import factor_tiles, measure_tiles
+from petsctorch.kernels._cpu.tile_factor import DOUBTFUL, factor_tiles, measure_tiles
+from petsctorch.kernels._pivots import limits_for
 from petsctorch.kernels._tiles import LANES, Tiles
 from petsctorch.kernels._torch import tiles as plain
 
@@ -40,20 +41,31 @@ def pack(blocks: Tensor, tiles: Tiles) -> None:
 
 
 def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
-    return _fill(tiles.form, blocks, tiles) if tiles.lanes == LANES else plain.factor(blocks, tiles)
+    if tiles.lanes != LANES:
+        return plain.factor(blocks, tiles)
+    verdicts = _fill(tiles.form, blocks, tiles)
+    if tiles.form != "product" and DOUBTFUL in verdicts.numpy():
+        places = (verdicts == DOUBTFUL).nonzero()[:, 0]
+        chosen = plain.as_read(blocks[places], tiles.form)
+        inverses = Tiles.empty(
+            "product", tiles.size, len(chosen), LANES, blocks.dtype, blocks.device
+        )
+        verdicts[places] = _fill("product", chosen, inverses)
+    return verdicts.view(torch.bool)
 
 
 def _fill(job: str, blocks: Tensor, tiles: Tiles) -> Tensor:
-    failed = torch.empty(len(tiles.values) * LANES, dtype=torch.bool, device="cpu")
+    verdicts = torch.empty(len(tiles.values) * LANES, dtype=torch.uint8, device="cpu")
     run_split(
         factor_tiles(job, TYPE_NAMES[blocks.dtype], unrolled_size(tiles.size, tiles.count)),
         len(tiles.values),
         blocks.nbytes * tiles.size,
         tiles.size,
         tiles.count,
-        *map(address, (blocks, tiles.values, tiles.pivots, failed)),
+        *map(address, (blocks, tiles.values, tiles.pivots, verdicts)),
+        *limits_for(blocks.dtype),
     )
-    return failed[: tiles.count]
+    return verdicts[: tiles.count]
 
 
 def measure(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels._coefficients import FULL_KIND, promoted
-from petsctorch.kernels._line_pack import LinePack
+from petsctorch.kernels._line_pack import ROUNDINGS, LinePack
 from petsctorch.kernels._narrow import fixed_point_scale, write_narrow
+from petsctorch.kernels._pivots import judged
 from petsctorch.kernels._torch.lapack import inv_ex
 
 
@@ -21,23 +22,28 @@ def factor(
     failed_at, worst, growth, most_growth, largest = report.new_zeros(5, len(starts))
     failed_at, smallest = failed_at - 1, largest + torch.inf
     inverse = before = down = up = total = diagonal.new_empty(0)
+    lines = pack.lines.view(-1)
+    inherited = report[lines, ROUNDINGS : ROUNDINGS + n]
+    roundings = torch.zeros_like(inherited)
     for k in range(length):
         points = starts + k * pack.step
-        below, block, above = (
+        below, given, above = (
             promoted(values[points], 1, FULL_KIND, n) for values in (lower, diagonal, upper)
         )
         for packed, values in ((pack.lower, lower), (pack.upper, upper)):
             _store(packed, k, promoted(values[points], 1, pack.kind, n))
-        coupling = torch.zeros_like(worst)
+        coupling, taken = torch.zeros_like(worst), torch.zeros_like(given)
         if k:
             carried = inverse @ before
-            block = block - below @ carried
+            taken = below @ carried
             coupling = torch.maximum(_norm(below), _norm(before))
+        block = given - taken
         inverse, info = inv_ex(block)
+        regular, roundings = judged(inverse, given, taken, roundings, inherited)
         norm, block_norm, before = _norm(inverse), _norm(block), above
         _store_inverse(pack, k, inverse)
 
-        failed = (info != 0) | ~(norm + block_norm).isfinite()
+        failed = (info != 0) | ~regular | ~(norm + block_norm).isfinite()
         failed_at = torch.where(failed & (failed_at < 0), k, failed_at)
         worst = torch.maximum(worst, norm * (block_norm + coupling))
         growth = (1 + norm * coupling * growth).clamp(max=length)
@@ -49,8 +55,8 @@ def factor(
         elif corners is not None:
             down = total = inverse
             up = torch.eye(n, dtype=inverse.dtype, device=inverse.device)
-    lines = pack.lines.view(-1)
-    report[lines] = torch.stack([failed_at, worst * most_growth**2, largest, smallest], 1)
+    figures = [failed_at, worst * most_growth**2, largest, smallest]
+    report[lines] = torch.cat([torch.stack(figures, 1), inherited, roundings], 1)
     if corners is not None:
         corners[lines] = torch.stack([total, up @ inverse, down, inverse], 1)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels._coefficients import DIAGONAL_KIND, FULL_KIND, promoted
+from petsctorch.kernels._pivots import judged
 from petsctorch.kernels._split_rows import Pattern, Segment, SplitRows, sorted_pattern
 from petsctorch.kernels._torch.lapack import inv_ex
 
@@ -78,12 +79,13 @@ def _eliminations(pattern: Pattern, modified: float) -> Tensor:
 
 
 def factor(
-    rows: SplitRows, edges: list[int], incomplete: bool, modified: float
+    rows: SplitRows, edges: list[int], incomplete: bool, modified: float, careful: bool
 ) -> tuple[Tensor, Tensor] | None:
     """Eliminate if `incomplete`, and invert the diagonal blocks, in place.
 
     Returns each inverse's norm, and that times the norm of its block row, which is not finite for
     the first row that failed. Returns None, with the values spoilt, if the kind is too narrow.
+    Only if `careful` does a pivot fail that is singular but for rounding.
     """
     pattern, couplings, diagonal = rows
     count, size, _ = diagonal.shape
@@ -97,12 +99,24 @@ def factor(
     if fills and size > 1 and rows.kind != FULL_KIND:
         return None
     row_sums = diagonal.real.new_empty(count, size)
+    given = diagonal.clone() if careful else None
+    # By row and unknown: what was taken from the diagonal, that times the roundings that came with
+    # it, and the roundings that the row carries on.
+    taken, arrived, roundings = row_sums.new_zeros(3, count if careful else 0, size)
     cuts = torch.searchsorted(updates[0].contiguous(), updates.new_tensor(edges)).tolist()
     for span, done in zip(itertools.pairwise(edges), itertools.pairwise(cuts), strict=True):
         blocks = diagonal[slice(*span)]
         row_sums[slice(*span)] = blocks.abs().sum(1)
         inverses, info = inv_ex(blocks)
-        blocks.copy_(inverses.masked_fill_(info[:, None, None] != 0, torch.nan))
+        failed = info != 0
+        if given is not None:
+            own = slice(*span)
+            change = given[own] - blocks
+            weight = taken[own].maximum(change.diagonal(dim1=1, dim2=2).abs())
+            earlier = (arrived[own] / weight).where(weight > 0, 0)
+            regular, roundings[own] = judged(inverses.mT, given[own].mT, change.mT, earlier)
+            failed |= ~regular
+        blocks.copy_(inverses.masked_fill_(failed[:, None, None], torch.nan))
         pivots, below, above, targets = updates[:, slice(*done)]
         lower, upper = (promoted(couplings[at], 1, FULL_KIND, size) for at in (below, above))
         products = upper @ diagonal[pivots] @ lower * weights[slice(*done)]
@@ -111,7 +125,11 @@ def factor(
             couplings.view(-1, size, size).index_add_(
                 0, targets[filled], products[filled], alpha=-1
             )
-            targets, products = targets[~filled], products[~filled]
+            targets, products, pivots = targets[~filled], products[~filled], pivots[~filled]
+        if careful:
+            parts = products.diagonal(dim1=1, dim2=2).abs()
+            taken.index_add_(0, targets - len(couplings), parts)
+            arrived.index_add_(0, targets - len(couplings), parts * roundings[pivots])
         diagonal.index_add_(0, targets - len(couplings), products, alpha=-1)
     magnitudes = promoted(couplings.abs(), 1, DIAGONAL_KIND, size)
     row_sums.index_add_(

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from petsctorch.kernels._pivots import is_regular, limits_for
 from petsctorch.kernels._tiles import Tiles, deinterleave, interleave
-from petsctorch.kernels._torch.lapack import lu_factor_ex
+from petsctorch.kernels._torch.lapack import inv_ex, lu_factor_ex
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
@@ -15,25 +16,45 @@ def pack(blocks: Tensor, tiles: Tiles) -> None:
 def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
     """Invert or factor contiguous (count, n, n) blocks into full-precision tiles of any form.
 
-    Returns the (count,) mask of blocks that failed. A symmetric block's inverse is symmetric.
+    Returns the (count,) mask of blocks that failed, as `_pivots.py` judges by their inverses. Of
+    other forms, only the blocks with a small pivot are inverted for that. A symmetric block's
+    inverse is symmetric.
     """
+    cancellation = limits_for(blocks.dtype).cancellation
     if tiles.form == "cholesky":
         lower, info = torch.linalg.cholesky_ex(blocks)
         rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
         entries = lower[:, rows, columns]
+        pivots, peaks = lower.diagonal(dim1=1, dim2=2).abs() ** 2, blocks.diagonal(dim1=1, dim2=2)
+        lost = singular_among(blocks, (peaks.abs() > cancellation * pivots).any(1), tiles.form)
     else:
         packed, swaps, info = lu_factor_ex(blocks)
         if tiles.pivots is not None:
             permutation = torch.lu_unpack(packed, swaps, unpack_data=False)[0].real.argmax(1)
             tiles.pivots.copy_(interleave(permutation, tiles.lanes))
+            pivots, peaks = packed.diagonal(dim1=1, dim2=2).abs(), packed.triu().abs().amax(1)
+            lost = singular_among(blocks, (peaks > cancellation * pivots).any(1), tiles.form)
         else:
             identity = torch.eye(tiles.size, dtype=blocks.dtype, device=blocks.device)
             inverse = torch.linalg.lu_solve(packed, swaps, identity.expand_as(blocks))
+            lost = ~is_regular(inverse, blocks)
             hermitian = (blocks == blocks.mH).flatten(1).all(1)
             packed = torch.where(hermitian[:, None, None], inverse / 2 + inverse.mH / 2, inverse)
         entries = packed.flatten(1)
     tiles.values.copy_(interleave(entries, tiles.lanes))
-    return (info != 0) | ~entries.isfinite().all(1) | ~blocks.isfinite().flatten(1).all(1)
+    return lost | (info != 0) | ~entries.isfinite().all(1) | ~blocks.isfinite().flatten(1).all(1)
+
+
+def as_read(blocks: Tensor, form: str) -> Tensor:
+    """Return the matrices that a form takes (count, n, n) blocks for."""
+    return blocks.tril() + blocks.tril(-1).mH if form == "cholesky" else blocks
+
+
+def singular_among(blocks: Tensor, doubtful: Tensor, form: str) -> Tensor:
+    """Return the mask `doubtful`, less the blocks that pass once they are inverted."""
+    chosen = as_read(blocks[doubtful], form)
+    inverses, info = inv_ex(chosen)
+    return doubtful.masked_scatter(doubtful, (info != 0) | ~is_regular(inverses, chosen))
 
 
 def measure(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from petsctorch.kernels._line_pack import LinePack
+from petsctorch.kernels._pivots import limits_for
 from petsctorch.kernels._torch import lines as plain
 from petsctorch.kernels._triton.launch import (
     columns_of,
@@ -27,11 +28,15 @@ def factor(
 ) -> None:
     # Several matrices are alive at once, and lines are few, so each thread holds little.
     shape, slots = shape_for(pack.size, each_thread=2), pack.lines.numel()
+    limits = limits_for(diagonal.dtype)
     factor_lines(
         programs_for(slots, shape["B"]),
         *(diagonal, lower, upper, diagonal.stride(0), lower.stride(0), upper.stride(0)),
         *(pack.lines, pack.starts, pack.inverses, pack.scales, pack.lower, pack.upper),
         *(report, corners, slots, pack.inverses.shape[1], pack.step),
+        MOST_ROUNDINGS=limits.roundings,
+        MOST_CARRIED=limits.carried,
+        KEPT=limits.kept,
         DIAGONAL_KIND=diagonal.ndim - 1,
         LOWER_KIND=lower.ndim - 1,
         UPPER_KIND=upper.ndim - 1,

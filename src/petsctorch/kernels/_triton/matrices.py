@@ -35,6 +35,11 @@ def largest(a: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def total_of(a: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(a, 1, keep_dims=True), 0, keep_dims=True)
+
+
+@triton.jit
 def anywhere(mask: tl.tensor) -> tl.tensor:
     return largest(mask.to(tl.int32)) != 0
 

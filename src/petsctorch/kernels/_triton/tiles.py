@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from petsctorch.kernels._narrow import FIXED_POINT_ONE
+from petsctorch.kernels._pivots import MOST_TRACE_ERROR, limits_for
 from petsctorch.kernels._tiles import Tiles
 from petsctorch.kernels._torch import tiles as plain
 from petsctorch.kernels._triton.launch import (
@@ -23,10 +24,12 @@ from petsctorch.kernels._triton.matrices import (
     invert,
     not_finite,
     shape_for,
+    total_of,
 )
 from petsctorch.kernels._triton.vectors import indices, program, substitute, tiled, times
 
 _ONE = tl.constexpr(FIXED_POINT_ONE)
+_MOST_TRACE_ERROR = tl.constexpr(MOST_TRACE_ERROR)
 
 pack, measure = plain.pack, plain.measure
 
@@ -38,6 +41,7 @@ def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
     factor_tiles(
         programs_for(slots, shape["B"]),
         *(blocks, tiles.values, tiles.pivots, failed, tiles.count, slots),
+        MOST_ROUNDINGS=limits_for(blocks.dtype).roundings,
         FORM=tiles.form,
         LANES=tiles.lanes,
         **shape,
@@ -53,6 +57,7 @@ def factor_tiles(
     failed: tl.tensor,
     count: tl.tensor,
     slots: tl.tensor,
+    MOST_ROUNDINGS: tl.constexpr,
     FORM: tl.constexpr,
     LANES: tl.constexpr,
     N: tl.constexpr,
@@ -65,7 +70,14 @@ def factor_tiles(
     a = tl.load(blocks + (tl.minimum(slot, count - 1) * N + i) * N + j, live, other=0)
     spoilt, mirrored = not_finite(a), tl.permute(a, (1, 0, 2))
     if FORM == "cholesky":
-        a, info = factor_cholesky(tl.where(i >= j, a, mirrored), i, j, N)
+        a = tl.where(i >= j, a, mirrored)
+        mirrored = a
+    # Every form is judged by the inverse.
+    inverse, info = invert(a, i, j, N)
+    spoilt |= ~(total_of(tl.abs(inverse * mirrored)) < MOST_ROUNDINGS)
+    spoilt |= tl.abs(total_of(inverse * mirrored) - N) > _MOST_TRACE_ERROR
+    if FORM == "cholesky":
+        a, info = factor_cholesky(a, i, j, N)
         place = tiled(slot, N * (N + 1) // 2, LANES) + (i * (i + 1) // 2 + j) * LANES
         live &= i >= j
     else:
@@ -75,7 +87,7 @@ def factor_tiles(
             tl.store(pivots + tiled(slot, N, LANES) + i * LANES, origins, (i < N) & (slot < slots))
         else:
             lopsided = anywhere(a != mirrored)
-            a, info = invert(a, i, j, N)
+            a = inverse
             # The sum is formed once and mirrored: a fused multiply-add rounds its terms unalike.
             mean = a * 0.5 + tl.permute(a, (1, 0, 2)) * 0.5
             a = tl.where(lopsided, a, tl.where(i >= j, mean, tl.permute(mean, (1, 0, 2))))
