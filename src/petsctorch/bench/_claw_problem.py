@@ -3,10 +3,13 @@
 import contextlib
 import importlib
 import tempfile
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+
+from petsctorch.runtime import solo
 
 SERIAL, PETCLAW, OURS = "clawpack.pyclaw", "clawpack.petclaw", "petsctorch.claw"
 
@@ -47,6 +50,23 @@ def _let_petclaw_start() -> None:
         createLocalVector = PETSc.DMDA.createLocalVec
 
     vars(PETSc).setdefault("DA", DA)
+
+
+def on_whole_arrays(script: Callable[[], Any]) -> Any:
+    """Call a function on rank 0, as `petsctorch claw` runs a serial script. Collective."""
+    from mpi4py import MPI
+
+    orders, result = MPI.COMM_WORLD.Dup(), None
+    if orders.rank:
+        solo.obey(orders)
+    else:
+        alone = solo.Solo(orders)
+        alone.start_petsc()
+        alone.settle()
+        result = script()
+        alone.rejoin()
+    orders.Free()
+    return result
 
 
 def acoustics(pyclaw: Any, case: str, cells: int, **domain_options: Any) -> Any:

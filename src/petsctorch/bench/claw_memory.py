@@ -1,25 +1,55 @@
 """Peak memory of a PyClaw run, beside serial PyClaw and PetClaw."""
 
-from petsctorch.bench._claw_problem import CASES, OURS, PETCLAW, SERIAL, acoustics, back_end
+from typing import Any
+
+from petsctorch.bench._claw_problem import (
+    CASES,
+    OURS,
+    PETCLAW,
+    SERIAL,
+    acoustics,
+    back_end,
+    on_whole_arrays,
+)
 from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
 from petsctorch.memory.probes import peak_rss, rss
 
-_RIVALS = {"PetClaw_2_ranks": (PETCLAW, 2), "serial_PyClaw": (SERIAL, 0), "ours_2_ranks": (OURS, 2)}
+_RIVALS = {
+    "PetClaw_2_ranks": (PETCLAW, 2),
+    "serial_PyClaw": (SERIAL, 0),
+    "local_2_ranks": (OURS, 2),
+}
 _KEPT_FRAMES = 11
 
 
-def peak_in_units_of_q(package: str, case: str, cells: int, frames: int) -> float:
-    """Run two steps, or one for each kept frame, and return the largest rank's peak."""
-    pyclaw = back_end(package)
-    from mpi4py import MPI
-
-    imports = rss()
+def _run(pyclaw: Any, case: str, cells: int, frames: int) -> int:
+    """Run two steps, or one for each kept frame, and return the bytes of this rank's q."""
     claw = acoustics(pyclaw, case, cells)
     claw.keep_copy, claw.output_style = frames > 0, 3
     claw.num_output_times, claw.nstepout = (frames - 1, 1) if frames else (1, 2)
     claw.run()
-    return MPI.COMM_WORLD.allreduce((peak_rss() - imports) / claw.solution.q.nbytes, op=MPI.MAX)
+    return claw.solution.q.nbytes
+
+
+def peak_in_units_of_q(package: str, case: str, cells: int, frames: int) -> float:
+    """Return the largest rank's peak, in units of its own q."""
+    pyclaw = back_end(package)
+    from mpi4py import MPI
+
+    imports = rss()
+    size = _run(pyclaw, case, cells, frames)
+    return MPI.COMM_WORLD.allreduce((peak_rss() - imports) / size, op=MPI.MAX)
+
+
+def peaks_on_whole_arrays(case: str, cells: int, frames: int) -> list[float]:
+    """Return each rank's peak under a serial script, in units of the whole q."""
+    pyclaw = back_end(OURS)
+    from mpi4py import MPI
+
+    imports = rss()
+    size = on_whole_arrays(lambda: _run(pyclaw, case, cells, frames))
+    return MPI.COMM_WORLD.allgather((peak_rss() - imports) / MPI.COMM_WORLD.bcast(size))
 
 
 def run(quick: bool) -> list[Table]:
@@ -32,6 +62,11 @@ def run(quick: bool) -> list[Table]:
         "PetClaw is patched to start.",
         [],
     )
+    whole = Table(
+        "The same under a serial script, on whole arrays",
+        "In units of the whole q, on 2 ranks, beside a rank with local arrays.",
+        [],
+    )
     for label, (case, frames) in runs.items():
         problem = {"case": case, "cells": cells, "frames": frames}
         peaks = {
@@ -41,4 +76,7 @@ def run(quick: bool) -> list[Table]:
             for rival, (package, ranks) in _RIVALS.items()
         }
         table.rows.append({"case": label, **peaks})
-    return [table]
+        first, worker = in_new_process(__name__, peaks_on_whole_arrays.__name__, ranks=2, **problem)
+        local = peaks["local_2_ranks"] / 2
+        whole.rows.append({"case": label, "rank_0": first, "worker": worker, "local_rank": local})
+    return [table, whole]

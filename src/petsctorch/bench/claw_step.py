@@ -4,7 +4,14 @@ import statistics
 import time
 from typing import Any
 
-from petsctorch.bench._claw_problem import OURS, PETCLAW, SERIAL, acoustics, back_end
+from petsctorch.bench._claw_problem import (
+    OURS,
+    PETCLAW,
+    SERIAL,
+    acoustics,
+    back_end,
+    on_whole_arrays,
+)
 from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
 
@@ -35,9 +42,13 @@ def step_times(case: str, cells: int, untimed: int, timed: int, rounds: int) -> 
         "serial_PyClaw": (back_end(SERIAL), alone, {}),
         "ours_1_rank": (back_end(OURS), alone, {"comm": alone}),
         "PetClaw_2_ranks": (back_end(PETCLAW), world, {}),
-        "ours_2_ranks": (back_end(OURS), world, {}),
+        "local_2_ranks": (back_end(OURS), world, {}),
     }
     seconds: dict[str, list[float]] = {}
+
+    def serial_script() -> float:
+        return _seconds_per_step(acoustics(back_end(OURS), case, cells), untimed, timed, alone)
+
     for _ in range(rounds):
         for name, (pyclaw, comm, options) in rivals.items():
             if comm is world or world.rank == 0:
@@ -49,13 +60,15 @@ def step_times(case: str, cells: int, untimed: int, timed: int, rounds: int) -> 
             while not finished.Test():
                 time.sleep(0.01)
             PETSc.garbage_cleanup()
+        seconds.setdefault("whole_2_ranks", []).append(on_whole_arrays(serial_script) or 0.0)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def run(quick: bool) -> list[Table]:
     table = Table(
         "Seconds for a PyClaw step of 3D acoustics",
-        f"Medians of {_ROUNDS} rounds, taken in turn. PetClaw is patched to start.",
+        f"Medians of {_ROUNDS} rounds, taken in turn. PetClaw is patched to start. "
+        "Local and whole are the arrays that a script sees.",
         [],
     )
     for case, (cells, untimed, timed) in _RUNS.items():
@@ -69,7 +82,8 @@ def run(quick: bool) -> list[Table]:
         seconds = in_new_process(__name__, step_times.__name__, ranks=2, rounds=rounds, **problem)
         ratios = {
             "1_rank_/_serial": seconds["ours_1_rank"] / seconds["serial_PyClaw"],
-            "serial_/_2_ranks": seconds["serial_PyClaw"] / seconds["ours_2_ranks"],
+            "serial_/_local": seconds["serial_PyClaw"] / seconds["local_2_ranks"],
+            "whole_/_local": seconds["whole_2_ranks"] / seconds["local_2_ranks"],
         }
         table.rows.append({"case": f"{case}, {problem['cells']}³", **seconds, **ratios})
     return [table]

@@ -9,14 +9,14 @@ from typing import Any
 from petsctorch.runtime import solo
 
 
-def adopt(part: Any, kind: type) -> None:
+def adopt(part: Any, kind: Any) -> None:
     """Turn serial PyClaw's own form of `kind` into ours, if the script is on whole arrays."""
     if solo.current is not None and type(part) is kind.__base__:
         solo.current.settle()
         attributes = dict(vars(part))
         vars(part).clear()
         object.__setattr__(part, "__class__", kind)
-        part.__setstate__(attributes)
+        kind.__setstate__(part, attributes)
 
 
 def as_serial(part: object, kind: type, attributes: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The Courant number, agreed among the ranks."""
 
-import numbers
 import zlib
 from typing import Any
 
@@ -9,6 +8,10 @@ from clawpack import pyclaw
 from mpi4py import MPI
 
 from petsctorch.runtime.together import failing_together, mpi_comm
+
+_SCALARS = (float, int, complex, np.number, np.bool_)
+# As tuples, which a script is not likely to use as keys of its own.
+_TIME, _STEP = ("the time",), ("the step, solver.dt,",)
 
 
 class CFL(pyclaw.CFL):
@@ -36,19 +39,18 @@ class CFL(pyclaw.CFL):
     def _compare_next(self, state: Any, dt: float) -> None:
         """Have the next reduction compare the time, the step and the scalars in `problem_data`."""
         self._numbers = {
-            f"problem_data[{key!r}]": value
+            key: value
             for key, value in state.problem_data.items()
-            if isinstance(value, float | int | numbers.Number | np.bool_)
-            or (isinstance(value, np.ndarray) and not value.ndim)
+            if isinstance(value, _SCALARS) or (isinstance(value, np.ndarray) and _is_scalar(value))
         }
-        self._numbers.update({"the time": state.t, "the step, solver.dt,": dt})
+        self._numbers[_TIME], self._numbers[_STEP] = state.t, dt
 
     def _reduce(self) -> None:
         comm = mpi_comm(self._comm)
         if comm.size == 1:
             return
         compared, self._numbers = self._numbers, {}
-        checksum = zlib.crc32(repr(compared).encode())
+        checksum = zlib.crc32(np.array(list(compared.values()), complex).data)
         largest = np.array([self.get_cached_max(), checksum, -checksum], dtype=float)
         comm.Allreduce(MPI.IN_PLACE, largest, op=MPI.MAX)
         self.set_global_max(float(largest[0]))
@@ -56,11 +58,16 @@ class CFL(pyclaw.CFL):
             _require_agreement(comm, compared)
 
 
-def _require_agreement(comm: MPI.Intracomm, compared: dict[str, Any]) -> None:
+def _is_scalar(array: np.ndarray) -> bool:
+    return array.ndim == 0 and array.dtype.kind in "biufc"
+
+
+def _require_agreement(comm: MPI.Intracomm, compared: dict[Any, Any]) -> None:
     first = comm.bcast(compared)
     with failing_together(comm):
-        for name, value in compared.items():
-            theirs = first.get(name, value)
+        for key, value in compared.items():
+            name = key[0] if key in (_TIME, _STEP) else f"problem_data[{key!r}]"
+            theirs = first.get(key, value)
             if value != theirs and not (value != value and theirs != theirs):
                 raise ValueError(
                     f"the ranks disagree: {name} is {theirs} on rank 0 and {value} on rank "

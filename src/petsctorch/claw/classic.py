@@ -24,6 +24,11 @@ class ClawSolver(Solver, serial.ClawSolver):
         self._apply_bcs(state)
         self.qbc, courant_number = workers.run(self._kernel(state), self.qbc, self.auxbc)
         self.cfl.update_global_max(courant_number)
+        # A pass over the whole q would keep all ranks waiting, and each has just checked its slab.
+        is_last = (
+            not (self.step_source or self.implicit_source) and type(self).__module__ == __name__
+        )
+        self._stepped_finite = is_last and workers.found_finite
         self._read_back(state)
 
     def _read_back(self, state: State) -> None:

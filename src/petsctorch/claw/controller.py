@@ -22,6 +22,7 @@ class Controller(pyclaw.Controller):
     """PyClaw's controller. `run` is collective, and `frames` hold this rank's cells."""
 
     frames: list[Any]
+    output_format: Any
 
     def run(self) -> Any:
         """Run as PyClaw does, and return the solver's status. Collective."""

@@ -75,7 +75,7 @@ class GaugedGrid(serial.Grid):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GaugedGrid":
         twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
 
@@ -84,7 +84,7 @@ def _keep_rows_before(time: float | None, path: Path) -> None:
         path.write_bytes(b"")
         return
 
-    def is_earlier(row: bytes) -> bool:
+    def is_earlier(row: Any) -> bool:
         try:
             return row.endswith(b"\n") and float(row.split()[0]) < time - _TIME_ROUNDING * abs(time)
         except (ValueError, IndexError):  # A heading of the script's.

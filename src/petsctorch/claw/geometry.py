@@ -115,14 +115,14 @@ class Patch(serial.Patch):
         return adoption.as_serial(self, Patch, attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         self.partition = Partition(self.num_cells_global, comm=PETSc.COMM_SELF)
         self.grid.__class__ = GaugedGrid
         self.grid._whole, self.grid._partition = self.dimensions, self.partition
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -85,9 +85,8 @@ def run_shared(
     the whole grid has serial PyClaw's Courant number. Then, or on an error, q is as it was.
     """
     own, *others = _slabs(kernel, q.shape[-1], ranks)
-    pickled = compiled.dumps(kernel)
     with _one_thread_at_a_time, _signals_held():
-        comm, sends = alone.comm, []
+        comm, pickled, sends = alone.comm, compiled.dumps(kernel), []
         assert comm is not None
         mine = q[..., own.read]
         before = _buffer("before", mine.shape) if kernel.is_in_place else None

@@ -72,17 +72,17 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
             self.dq_dt = None  # Freed before its successor is made, not after.
         return super().step(solution, take_one_step, tstart, tend)
 
+    @property
+    def _is_wave_limited(self) -> bool:
+        return (self.kernel_language, self.lim_type, self.char_decomp) == ("Fortran", 1, 1)
+
     def dq_hyperbolic(self, state: State) -> np.ndarray:
         """Return dt times the rate of change of the homogeneous system. Collective."""
-        is_fortran = self.kernel_language == "Fortran"
-        is_wave_limited = is_fortran and (self.lim_type, self.char_decomp) == (1, 1)
-        seams = [int(not at_end) for at_end in state.grid.on_upper_boundary]
-        if not is_fortran and not state.grid.on_lower_boundary[0]:
+        if self.kernel_language == "Python" and not state.grid.on_lower_boundary[0]:
             return self._python_change_above_seam(state)
-        if (workers := self._workers()) and is_wave_limited:
-            workers.decline("lim_type 1 with char_decomp 1 needs whole lines")
-            workers = None
-        if not (workers or (is_wave_limited and any(seams))):
+        seams = [int(not at_end) for at_end in state.grid.on_upper_boundary]
+        workers = self._workers()
+        if not (workers or (self._is_wave_limited and any(seams))):
             return super().dq_hyperbolic(state)
         self._apply_bcs(state)
         assert self._workspace is not None

@@ -31,6 +31,7 @@ class Solution(pyclaw.Solution):
 
     states: list[State]
     domain: Domain | None
+    _start_frame: int
     # In a PetClaw script, serial PyClaw's class reads a whole frame on the rank that calls it.
     _reads_alone = False
     _is_read_alone = False
@@ -66,7 +67,7 @@ class Solution(pyclaw.Solution):
         return adoption.as_serial(self, Solution, attributes)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         for state in self.states:
             adoption.adopt(state, State)
         for patch in [] if self.domain is None else self.domain.patches:

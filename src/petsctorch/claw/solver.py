@@ -25,7 +25,8 @@ class Solver(serial.Solver):
     implicit_source: ImplicitSource | None = None
     check_finite = True
     _dt_is_chosen = False
-    _is_q_checked = False
+    # Whether q has been found finite: at the end of the last call, and by the last step's kernel.
+    _ended_finite = _stepped_finite = False
     # Among whom the kernels are shared, if the arrays are whole.
     _division: Division | None = None
     # Rank 0's peak on whole arrays, in units of q.
@@ -43,9 +44,9 @@ class Solver(serial.Solver):
         status = super().evolve_to_time(solution, tend)
         if check.current is not None:
             check.current.look(self, solution.state, before_step=False)
-        if self.check_finite:
+        if self.check_finite and not self._stepped_finite:
             require_finite(solution.state)
-            self._is_q_checked = True
+        self._ended_finite, self._stepped_finite = self.check_finite, False
         return status
 
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
@@ -54,9 +55,9 @@ class Solver(serial.Solver):
         if check.current is not None:
             check.current.look(self, state, before_step=True)
         # Not after the step, which may yet be rejected.
-        if self.check_finite and not self._is_q_checked:
+        if self.check_finite and not (self._ended_finite or self._stepped_finite):
             require_finite(state)
-        self._is_q_checked = False
+        self._ended_finite = self._stepped_finite = False
         if source is None:
             return super().step(solution, take_one_step, tstart, tend)
         if "LMM" in getattr(self, "time_integrator", ""):
@@ -84,7 +85,7 @@ class Solver(serial.Solver):
         self.cfl._comm = partition.comm
         if solo.current is not None:
             self._division = Division(solo.current, state.grid.num_cells, self.num_ghost)
-        self._is_q_checked = False
+        self._ended_finite = False
         super()._allocate_bc_arrays(state)
         ledger.register(self, "fields", _ghosted_bytes, allocator="numpy", label="PyClaw solver")
 

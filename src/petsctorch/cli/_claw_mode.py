@@ -5,6 +5,7 @@ import contextlib
 import os
 import site
 import sysconfig
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,7 @@ class Mode:
     def __init__(self, script: str, choice: str | None) -> None:
         self._script, self._choice = os.path.abspath(script), choice
         # The packages for all ranks that the script imports, as far as is known.
-        self.packages = _among(
-            name for statement in _parsed(script).body for name in _imported_by(statement)
-        )
+        self.packages = _among(_sure_imports(Path(script), Path(script).resolve().parent, set()))
         self._owes_notice = choice is None and launcher_rank() == 0 and ranks_in_job() > 1
 
     @property
@@ -53,7 +52,8 @@ class Mode:
                     return False
         is_late = comm is not None and comm.rank > 0
         alone = solo.Solo(None if is_late else comm, is_late=is_late)
-        alone.on_rejoining.enter_context(outside_the_job())
+        if not is_late:
+            alone.on_rejoining.enter_context(outside_the_job())
         if self._choice == "whole":
             alone.settle()
         return True
@@ -118,6 +118,8 @@ def outside_the_job() -> Iterator[None]:
     environment = dict(os.environ)
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     leave_job()
+    # These only inform, and a script may read them.
+    os.environ.update({k: v for k, v in environment.items() if k.startswith("OMPI_COMM_WORLD_")})
     hidden = {name: value for name, value in environment.items() if name not in os.environ}
     yield
     os.environ.update(hidden)
@@ -134,11 +136,23 @@ def _among(names: Iterable[str]) -> set[str]:
     }
 
 
-def _parsed(path: str) -> ast.Module:
+def _parsed(path: str | Path) -> ast.Module:
     try:
-        return ast.parse(Path(path).read_bytes())
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(Path(path).read_bytes())
     except (OSError, SyntaxError, ValueError):  # Running the script reports these.
         return ast.Module([], [])
+
+
+def _sure_imports(file: Path, folder: Path, seen: set[Path]) -> Iterator[str]:
+    """Yield what a file imports on no condition, itself or through the modules in a folder."""
+    seen.add(file)
+    for statement in _parsed(file).body:
+        for name in _imported_by(statement):
+            yield name
+            stem = folder / name.partition(".")[0]
+            for beside in {stem.with_suffix(".py"), stem / "__init__.py"} - seen:
+                yield from _sure_imports(beside, folder, seen)
 
 
 def _imported_by(statement: ast.stmt) -> list[str]:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from petsctorch.cli._claw_imports import redirect_imports
 from petsctorch.cli._claw_mode import Mode, outside_the_job
@@ -53,7 +54,8 @@ def main(argv: list[str]) -> int:
             raise ModuleNotFoundError(name=package)
 
     with contextlib.ExitStack() as stack:
-        folder, checks = arguments.record, []
+        folder = arguments.record
+        checks: list[Any] = []
         if arguments.check and not launcher_rank():
             words = [word for word in argv[:own] if word != "--check"] + argv[own:]
             folder = stack.enter_context(_recorded_on_one_rank(words))

@@ -6,6 +6,7 @@ Fortran Clawpack's binary frames have the same headers, with the values of q in 
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from petsctorch.claw.fileio import binary, metadata
 from petsctorch.claw.fileio.frame import Frame, reading
@@ -13,6 +14,7 @@ from petsctorch.claw.fileio.lines import Lines, lines_of
 from petsctorch.claw.fileio.team import Header, Team, dimension
 from petsctorch.claw.slabs import Box
 from petsctorch.claw.state import State, stored
+from petsctorch.runtime import solo
 from petsctorch.runtime.atomic import replacing
 
 PREFIX = "fort"
@@ -28,16 +30,25 @@ def write(team: Team, frame: Frame) -> None:
     if frame.with_aux:
         _write_patches(team, frame.path(_AUX), "aux")
     described = metadata.describe_frame(team.states, frame.main, frame.with_aux)
+    counts = {name: described[name] for name in ("num_eqn", "nstates", "num_aux", "num_dim")}
+    if solo.current is not None:  # A serial script gets serial PyClaw's very files.
+        described = metadata.as_pyclaws(described)
+        if _may_hold_p(frame):
+            counts["num_eqn"] = first.num_eqn
     with replacing(frame.path(_METADATA)) as partial:
         partial.write_bytes(metadata.dumps(described))
-    counts = [(described[name], name) for name in ("num_eqn", "nstates", "num_aux", "num_dim")]
     # Last, since a reader takes this file as the sign that the frame is there.
     with replacing(frame.path(_SUMMARY)) as partial:
         partial.write_text(
             _real_line(first.t, "time")
-            + "".join(_count_line(*count) for count in [*counts, (0, "num_ghost")])
+            + "".join(_count_line(count, name) for name, count in counts.items())
+            + _count_line(0, "num_ghost")
             + f"ascii{'':18}file_format\n"
         )
+
+
+def _may_hold_p(frame: Frame) -> bool:
+    return frame.prefix != PREFIX  # A controller writes p under a prefix of its own.
 
 
 def _count_line(count: int, name: str) -> str:
@@ -107,6 +118,8 @@ def read(team: Team, frame: Frame, file_format: str = "ascii") -> None:
     with reading(path := frame.path(_METADATA)):
         described = metadata.loads(path.read_bytes())[0] if path.exists() else {}
     summary = _read_summary(frame.path(_SUMMARY), file_format)
+    if _may_hold_p(frame) and _counts_derived_values(described, summary):
+        summary = replace(summary, num_eqn=described["num_eqn"])
     aux_path = next(iter(frame.aux_paths(_AUX)), None) if summary.num_aux else None
     with reading(frame.path(_SUMMARY)):
         # Each patch's header differs from this one only in its place.
@@ -121,6 +134,13 @@ def read(team: Team, frame: Frame, file_format: str = "ascii") -> None:
             common.check_unset_aux()
     read_patches = _read_text if summary.file_format == "ascii" else _read_binary
     read_patches(team, frame, summary, common, aux_path)
+
+
+def _counts_derived_values(described: dict[str, Any], summary: _Summary) -> bool:
+    """In serial PyClaw's frame of p, only the .pkl file has the number of values in a cell."""
+    count, time = described.get("num_eqn"), described.get("t")
+    is_of_this_frame = isinstance(time, float) and math.isclose(time, summary.t, rel_tol=1e-8)
+    return is_of_this_frame and isinstance(count, int)
 
 
 def _read_text(

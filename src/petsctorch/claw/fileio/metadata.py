@@ -22,6 +22,10 @@ _PROTOCOL = 4
 _CLAIMING_MEMORY = ("PUT", "LONG_BINPUT", "FRAME")
 # Of what petsctorch adds to Clawpack's layouts. Clawpack's own frames have no such key.
 _VERSION_KEY, _VERSION = "petsctorch_version", 1
+_PYCLAWS_KEYS = (
+    *("t", "num_eqn", "nstates", "num_aux", "num_dim"),
+    *("write_aux", "problem_data", "mapc2p"),
+)
 
 
 def describe(state: State) -> dict[str, Any]:
@@ -47,6 +51,13 @@ def describe_frame(states: list[State], main: str, with_aux: bool) -> dict[str, 
         "num_dim": first.num_dim,
         "write_aux": with_aux,
     }
+
+
+def as_pyclaws(described: dict[str, Any]) -> dict[str, Any]:
+    """Return serial PyClaw's form of what `describe_frame` returned, unless a capacity is lost."""
+    if described["index_capa"] >= 0:
+        return described
+    return {key: described[key] for key in _PYCLAWS_KEYS if key in described}
 
 
 def _can_be_stored(value: object) -> bool:
