@@ -3,6 +3,7 @@
 What it prints and writes must not depend on how it is run.
 """
 
+import contextlib
 import copy
 import logging
 import multiprocessing
@@ -129,6 +130,17 @@ def a_loop_by_hand():
     solution = pyclaw.Solution(state, pyclaw.Domain(state.patch))
     solver.evolve_to_time(solution)
     show("unpickled", solution.q, solution.patch is state.patch)
+
+    from clawpack.visclaw.data import ClawPlotData
+
+    frames = ClawPlotData()
+    frames.outdir = os.path.abspath("_output")
+    for number, kind in enumerate(("ClawSolver", SHARP), 1):
+        with contextlib.redirect_stdout(None):  # It prints the folder.
+            frame = frames.getframe(number)
+        problem(pyclaw, 2, kind, dt=0.01).solver.evolve_to_time(frame, 0.1)
+        frame.write(number, "from VisClaw")
+        show("from VisClaw", frame.q)
 
 
 def python_riemann_solver():

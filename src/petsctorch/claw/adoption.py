@@ -4,9 +4,11 @@ So a pickle holds serial PyClaw's classes, which load anywhere, and a script on 
 step what it has from a pickle or from VisClaw.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from petsctorch.runtime import solo
+
+_Part = TypeVar("_Part")
 
 
 def adopt(part: Any, kind: Any) -> None:
@@ -22,6 +24,13 @@ def adopt(part: Any, kind: Any) -> None:
 def as_serial(part: object, kind: type, attributes: dict[str, Any]) -> tuple[Any, ...]:
     """Return what `__reduce__` must for `part` to load as the serial form of `kind`."""
     return object.__new__, (kind.__base__ if type(part) is kind else type(part),), attributes
+
+
+def shallow_copy(part: _Part) -> _Part:
+    """Return what `copy.copy` would, if it did not go by `__reduce__` and change the class."""
+    twin = object.__new__(type(part))
+    twin.__dict__.update(vars(part))
+    return twin
 
 
 def require_whole(partition: Any) -> None:

@@ -34,9 +34,12 @@ class Controller(pyclaw.Controller):
             # Its files would replace an earlier run's, or stand in the way of the real one's.
             self.output_format, self.outdir = None, check.current.folder
         self._spare_earlier_frames(solution)
+        grid = solution.patch.grid
+        if getattr(grid, "_resumes_at", None) is not None:
+            grid._resumes_at = solution.t  # The script may have set the clock back.
         status = super().run()
-        solution.patch.grid._resumes_at = solution.t
-        if solution.patch.grid.gauges:
+        grid._resumes_at = solution.t
+        if grid.gauges:
             with failing_together(solution.patch.partition.comm):
                 pass  # Any rank may read any gauge's file, once all have closed theirs.
         return status

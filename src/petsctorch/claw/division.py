@@ -17,6 +17,7 @@ _CELLS_OPTION, _CELLS_PER_RANK = "claw_cells_per_rank", 4096
 _CALLBACKS = ("before_step", "step_source", "dq_src", "implicit_source")
 # Small enough to keep a state physical, and large enough to start a wave at each interface.
 _NOISE = 1e-7
+_MOST_TRIALS = 8
 
 
 class Division:
@@ -24,7 +25,7 @@ class Division:
 
     def __init__(self, alone: Solo, cells: list[int], num_ghost: int) -> None:
         self._alone = alone
-        self._is_tried = False
+        self._has_passed, self._trials = False, 0
         # Whether the ranks have seen that the last result is finite.
         self.found_finite = False
         least = max(PETSc.Options().getInt(_CELLS_OPTION, _CELLS_PER_RANK), 1)
@@ -63,30 +64,33 @@ class Division:
         """Return `kernel.run(q, aux)`, with the workers' help if that gives the same."""
         shared = None
         try:
-            if not self._is_tried:
-                self._try_out(kernel, q, aux)
-                self._is_tried = True
-            shared = run_shared(self._alone, self._ranks, kernel, q, aux)
+            self._has_passed = self._has_passed or self._passes_trial(kernel, q, aux)
+            if self._has_passed:
+                shared = run_shared(self._alone, self._ranks, kernel, q, aux)
         except NotShareableError as obstacle:
             self._ranks, self._why_no_more = 1, str(obstacle)
         self.found_finite = shared is not None
         return shared or kernel.run(q, aux)
 
-    def _try_out(self, kernel: Kernel, q: np.ndarray, aux: np.ndarray) -> None:
+    def _passes_trial(self, kernel: Kernel, q: np.ndarray, aux: np.ndarray) -> bool:
         """Refuse a user's Riemann solver that goes by a cell's index, as for its position."""
         own = [solver.__name__ for solver in kernel.solvers if not compiled.is_clawpacks(solver)]
         if not own:
-            return
+            return True
         rough = np.random.default_rng(0).random(q.shape[::-1]).T
         rough *= _NOISE * (abs(q).max() or 1)
         rough += q
         shared = run_shared(self._alone, self._ranks, kernel, rough.copy("F"), aux)
+        self._trials += 1
+        if shared is None and self._trials < _MOST_TRIALS:
+            return False  # A first step is often far too long, and the next one is not.
         if shared is None:
-            raise NotShareableError(f"a trial of {own[0]} was not finite")
+            raise NotShareableError(f"trials of {own[0]} on perturbed data were not finite")
         whole = kernel.run(rough, aux)
         found, expected = (interior(result, kernel.num_ghost) for result, _ in (shared, whole))
         if shared[1] != whole[1] or not np.array_equal(found, expected):
             raise NotShareableError(f"{own[0]} gives other values on a part of the grid")
+        return True
 
 
 def _obstacle(solver: Any) -> str | None:

@@ -121,9 +121,7 @@ class Patch(serial.Patch):
         self.grid._whole, self.grid._partition = self.dimensions, self.partition
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        return adoption.shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -146,6 +144,12 @@ class Domain(serial.Domain):
         self.patches: Sequence[Patch] = [
             patch if isinstance(patch, Patch) else _shared(patch, comm) for patch in self.patches
         ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return adoption.as_serial(self, Domain, vars(self))
+
+    def __copy__(self) -> Self:
+        return adoption.shallow_copy(self)
 
 
 def _shared(whole: serial.Patch, comm: Any) -> Patch:

@@ -27,6 +27,7 @@ class Solution(pyclaw.Solution):
     """PyClaw's solution, from states and a domain or from a frame on disk.
 
     A run that starts from a frame goes on from that frame's number, unless `count_from_zero`.
+    On whole arrays it does so by default only if its output would replace that frame's past.
     """
 
     states: list[State]
@@ -68,10 +69,7 @@ class Solution(pyclaw.Solution):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        for state in self.states:
-            adoption.adopt(state, State)
-        for patch in [] if self.domain is None else self.domain.patches:
-            adoption.adopt(patch, Patch)
+        adopt_parts(self)
 
     def write(
         self,
@@ -84,6 +82,7 @@ class Solution(pyclaw.Solution):
         write_p: bool = False,
     ) -> None:
         """Write a frame in one format or several. Each file appears whole. Collective."""
+        adopt_parts(self)
         team = Team(self.patch.partition.comm, self.states)
         request = _request(frame, path, file_prefix, write_aux and self.num_aux > 0, options)
         if write_p:
@@ -143,6 +142,14 @@ class PetClawSolution(Solution):
     """The solution of scripts that import PetClaw, which reads each rank's own cells."""
 
     _reads_alone = False
+
+
+def adopt_parts(solution: Any) -> None:
+    """On whole arrays, make ours the states and patches that came from serial PyClaw's code."""
+    for state in solution.states:
+        adoption.adopt(state, State)
+    for patch in [] if solution.domain is None else solution.domain.patches:
+        adoption.adopt(patch, Patch)
 
 
 def share(solution: Solution) -> None:

@@ -12,6 +12,7 @@ from petsctorch.claw.finite import require_finite
 from petsctorch.claw.gauges import record_gauges
 from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.implicit_source import ImplicitSource
+from petsctorch.claw.solution import adopt_parts
 from petsctorch.claw.state import State
 from petsctorch.memory import ledger
 from petsctorch.runtime import solo
@@ -39,8 +40,14 @@ class Solver(serial.Solver):
         super().__init__(riemann_solver, claw_package if is_foreign else __package__)
         fit.expect(self.num_eqn, self._copies_of_q)
 
+    def setup(self, solution: Any) -> None:
+        """Prepare for a solution as PyClaw does. Collective."""
+        adopt_parts(solution)
+        super().setup(solution)
+
     def evolve_to_time(self, solution: Any, tend: float | None = None) -> Any:
         """Advance as PyClaw does, but return no state that is not finite. Collective."""
+        adopt_parts(solution)
         status = super().evolve_to_time(solution, tend)
         if check.current is not None:
             check.current.look(self, solution.state, before_step=False)
@@ -51,6 +58,7 @@ class Solver(serial.Solver):
 
     def step(self, solution: Any, take_one_step: bool, tstart: float, tend: float | None) -> Any:
         """Take one step, between the two halves of `implicit_source` if there is one."""
+        adopt_parts(solution)
         source, state, time = self.implicit_source, solution.state, solution.t
         if check.current is not None:
             check.current.look(self, state, before_step=True)

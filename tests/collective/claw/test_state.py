@@ -160,6 +160,8 @@ def test_a_gauge_on_the_upper_boundary_keeps_its_history_over_restarts(shared_pa
     claw, rows = run(0.06, 2, parallel.Solution(1, path=shared_path))
     np.testing.assert_allclose(rows, unbroken[:7], rtol=1e-14)
     np.testing.assert_allclose(run(0.08, 1, claw=claw)[1], unbroken, rtol=1e-14)
+    claw.solution.t = 0.0
+    assert len(run(0.03, 1, claw=claw)[1]) == 4
     assert len(run(0.02, 1)[1]) == 3
 
 
@@ -177,6 +179,7 @@ def test_only_a_whole_solution_pickles_and_it_loads_as_serial_pyclaws(comm):
         return
     loaded = pickle.loads(pickle.dumps(solution))
     kinds = [type(part) for part in (loaded, loaded.state, loaded.patch, loaded.grid)]
+    assert b"petsctorch" not in pickle.dumps(solution)
     assert kinds == [serial.Solution, serial.State, serial.Patch, serial.geometry.Grid]
     np.testing.assert_equal((loaded.q, loaded.aux), (solution.q, solution.aux))
 
