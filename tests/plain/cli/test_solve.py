@@ -9,6 +9,7 @@ import pyamg
 import pytest
 import scipy.io
 import scipy.sparse
+import scipy.sparse.linalg
 from support.launch import petsctorch, python
 
 CG = ("-ksp_type", "cg", "-ksp_rtol", "1e-10")
@@ -48,6 +49,17 @@ def test_default_solve_saves_a_solution_with_the_reported_residual(bar, tmp_path
     assert result["relative_residual"] == pytest.approx(residual, rel=1e-2)
 
 
+def test_boundary_values_by_a_penalty_give_the_direct_solution(tmp_path):
+    rim = np.pad(np.zeros((18, 18)), 1, constant_values=1e10).ravel()
+    a = pyamg.gallery.poisson((20, 20), format="csc") + scipy.sparse.diags_array(rim, format="csc")
+    scipy.sparse.save_npz(tmp_path / "a.npz", a)
+    np.save(tmp_path / "b.npy", b := rim + 0.1)
+    for flags in ([], ["--compare"]):
+        petsctorch("solve", "a.npz", "--rhs", "b.npy", "--output", "x.npy", *flags, cwd=tmp_path)
+        x = np.load(tmp_path / "x.npy")
+        np.testing.assert_allclose(x, scipy.sparse.linalg.spsolve(a, b), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [(("-ksp_max_it", 2), "DIVERGED_"), (("-ksp_type", "preonly"), "DIVERGED_TRUE_RESIDUAL")],
@@ -68,6 +80,7 @@ def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, optio
         (("--block-size", 7), 2, "bar.mtx.gz: block size 7 does not divide its 600 rows"),
         (("-pc_type", "ilu"), 2, "PETSc: Could not locate a solver type"),
         (("--output", "x.txt"), 0, "x.txt: the name must end in"),
+        (("--output", "no/x.npy", "--block-size", 7), 2, "cannot write no/x.npy"),
         (("--output", "bar.mtx.gz"), 0, "would overwrite this input"),
     ],
 )
