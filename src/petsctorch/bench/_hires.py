@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 START = (1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0057)
 DURATION = 321.8122
+# No rate depends on a species that is further from its own than this.
+REACH = 2
 
 
-def rates(y: Sequence[Any]) -> list[Any]:
+def rates(y: Sequence[Any] | np.ndarray) -> list[Any]:
     """Return the eight rates, for floats or for tensors."""
     y1, y2, y3, y4, y5, y6, y7, y8 = y
     binding = 280.0 * y6 * y8
@@ -23,6 +26,17 @@ def rates(y: Sequence[Any]) -> list[Any]:
         binding - 1.81 * y7,
         -binding + 1.81 * y7,
     ]
+
+
+_LINEAR_PART = np.array([np.subtract(rates(unit), rates([0] * 8)) for unit in np.eye(8).tolist()]).T
+
+
+def jacobian(_: float, y: np.ndarray) -> np.ndarray:
+    matrix = _LINEAR_PART.copy()
+    for row, sign in ((5, -280.0), (6, 280.0), (7, -280.0)):
+        matrix[row, 5] += sign * y[7]
+        matrix[row, 7] += sign * y[5]
+    return matrix
 
 
 def rhs(y: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from petsctorch._extras import naming_missing_extra
+from petsctorch.bench._refusal import CannotRunHereError
 from petsctorch.runtime.launcher import launcher_rank
 
 _TIME_LIMIT_SECONDS = 3600
@@ -38,14 +39,14 @@ def leave_job() -> None:
 def mpiexec(ranks: int) -> list[str]:
     """Return the words that start a command on `ranks` ranks."""
     if not shutil.which("mpiexec"):
-        raise NotImplementedError("it needs petsctorch[petsc], and an mpiexec on the PATH")
+        raise CannotRunHereError("it needs petsctorch[petsc], and an mpiexec on the PATH")
     return ["mpiexec", "-n", str(ranks)]
 
 
 def in_new_process(module: str, function: str, *, ranks: int = 0, **arguments: Any) -> Any:
     """Return `module.function(**arguments)` from a new process, or from rank 0 of `ranks`.
 
-    Arguments and result travel as JSON, dataclasses as dictionaries. Raises NotImplementedError if
+    Arguments and result travel as JSON, dataclasses as dictionaries. Raises CannotRunHereError if
     this installation cannot run it.
     """
     launcher = mpiexec(ranks) if ranks else []
@@ -63,7 +64,7 @@ def in_new_process(module: str, function: str, *, ranks: int = 0, **arguments: A
             raise ChildProcessError(f"{module}.{function} ended with code {finished.returncode}")
         refusal, value = json.loads(result.read_text())
     if refusal:
-        raise NotImplementedError(refusal)
+        raise CannotRunHereError(refusal)
     return value
 
 
@@ -76,7 +77,7 @@ def _serve(module: str, function: str, arguments: dict[str, Any], result: str) -
 
                 abort_on_uncaught_exception()
             value = getattr(importlib.import_module(module), function)(**arguments)
-    except (ModuleNotFoundError, NotImplementedError) as error:
+    except (ModuleNotFoundError, CannotRunHereError) as error:
         refusal = str(error)
     if not launcher_rank():
         Path(result).write_text(json.dumps([refusal, value], default=dataclasses.asdict))

@@ -30,7 +30,22 @@ def diffusion_terms(weights: tuple[float, ...]) -> dict[tuple[int, ...], Any]:
     }
 
 
-def reacting_step(side: int, c: float, layers: int | None = None) -> StencilMatrix:
+def _varying_diffusion(grid: Grid, weights: tuple[float, ...]) -> dict[tuple[int, ...], Any]:
+    """Return the same with a factor from 1/3 to 3 for each face and species."""
+    terms: dict[tuple[int, ...], Any] = {(0, 0, 0): 0}
+    for axis, (step, weight) in enumerate(zip(np.eye(3, dtype=int), weights, strict=True)):
+        shape = (*np.add(grid.sizes, step)[::-1], SPECIES)
+        faces = weight * 3 ** np.random.default_rng(axis).uniform(-1, 1, shape)
+        for sign, unused in ((-1, -1), (1, 0)):
+            own = np.delete(faces, unused, 2 - axis)[grid.slices]
+            terms[tuple(sign * step)] = -own
+            terms[0, 0, 0] += own
+    return terms
+
+
+def reacting_step(
+    side: int, c: float, layers: int | None = None, *, varying: bool = False
+) -> StencilMatrix:
     """Return identity + rates + diffusion of weight (1, 1, c), the same on any number of ranks.
 
     In each cell every species turns into every other, at a random rate of up to 200.
@@ -43,14 +58,17 @@ def reacting_step(side: int, c: float, layers: int | None = None) -> StencilMatr
             for z in range(planes.start, planes.stop)
         ]
     )
-    terms = diffusion_terms((1, 1, c))
-    losses = rates.sum(axis=-2)[..., None]
-    terms[0, 0, 0] = (1 + terms[0, 0, 0] + losses) * np.eye(SPECIES) - rates
+    terms = _varying_diffusion(grid, (1, 1, c)) if varying else diffusion_terms((1, 1, c))
+    losses = 1 + terms[0, 0, 0] + rates.sum(axis=-2)
+    terms[0, 0, 0] = losses[..., None] * np.eye(SPECIES) - rates
     return StencilMatrix(grid, terms, dof=SPECIES)
 
 
 def in_all_formats(stencil: StencilMatrix) -> dict[str, PETSc.Mat]:
-    aij = stencil.to_aij()
+    # Not `to_aij`'s own result, which also holds a map for refreshing its values.
+    sizes, rows = stencil.getSizes(), stencil.to_aij().getValuesCSR()
+    aij = PETSc.Mat().createAIJ(sizes, bsize=SPECIES, csr=rows, comm=stencil.comm)
+    stencil._stencil.layout.attach_to(aij)
     return {"stencil": stencil, "AIJ": aij, "BAIJ": aij.convert("baij", PETSc.Mat())}
 
 
@@ -80,12 +98,16 @@ def ours(name: str, matrix: str, precision: str = "full") -> Entrant:
 
 
 def stock_entrants() -> list[Entrant]:
-    ilu = "-pc_type ilu" if PETSc.COMM_WORLD.size == 1 else "-pc_type bjacobi"
+    ilu = "-pc_type ilu -" if PETSc.COMM_WORLD.size == 1 else "-pc_type bjacobi -sub_"
     hypre = [Entrant("hypre", "-pc_type hypre", "AIJ")] * PETSc.Sys.hasExternalPackage("hypre")
     return [
         Entrant("pbjacobi", "-pc_type pbjacobi", "AIJ"),
-        Entrant("ILU", ilu, "AIJ"),
-        Entrant("ILU", ilu, "BAIJ"),
+        Entrant("pbjacobi", "-pc_type pbjacobi", "BAIJ"),
+        *(
+            Entrant(f"ILU({levels})", f"{ilu}pc_factor_levels {levels}", matrix)
+            for levels in range(3)
+            for matrix in ("AIJ", "BAIJ")
+        ),
         Entrant("SOR", "-pc_type sor", "AIJ"),
         Entrant("SOR", "-pc_type sor", "BAIJ"),
         Entrant("GAMG", "-pc_type gamg", "AIJ"),
@@ -138,9 +160,9 @@ def under_both_methods(entrants: list[Entrant]) -> list[Entrant]:
     return [replace(e, method=method) for e in entrants for method in ("gmres", "bcgs")]
 
 
-def stock_contenders(side: int, c: float) -> list[Entrant]:
+def stock_contenders(side: int, c: float, varying: bool) -> list[Entrant]:
     """Return the stock solvers that have a chance on `side`³, judged on half that side."""
-    matrices = in_all_formats(reacting_step(side // 2, c))
+    matrices = in_all_formats(reacting_step(side // 2, c, varying=varying))
     seconds: dict[Entrant, float] = {}
     for entrant in stock_entrants():
         for variant in under_both_methods([entrant]):
@@ -153,16 +175,18 @@ def stock_contenders(side: int, c: float) -> list[Entrant]:
 
 
 def race(
-    teams: Mapping[str, list[Entrant]], matrices: Mapping[str, PETSc.Mat], rounds: int
+    teams: Mapping[str, list[Entrant]], matrices: Mapping[str, PETSc.Mat]
 ) -> dict[str, tuple[Entrant, Outcome]]:
-    """Return each team's fastest entrant, and its best of `rounds` more runs taken in turn."""
+    """Return each team's fastest entrant, and the best of its three runs, taken in turn."""
     heats: dict[Entrant, Outcome] = {}
     for entrant in dict.fromkeys(entrant for team in teams.values() for entrant in team):
         if "petsctorch" in entrant.options and entrant.method != "bcgs":
             timed(entrant, matrices)  # Compiles.
         heats[entrant] = timed(entrant, matrices)
     winners = {name: min(team, key=lambda e: heats[e].seconds) for name, team in teams.items()}
-    for _ in range(rounds):
+    if failed := [name for name, entrant in winners.items() if heats[entrant].seconds == np.inf]:
+        raise ArithmeticError(f"no solver converged for {', '.join(failed)}")
+    for _ in range(2):
         for entrant in dict.fromkeys(winners.values()):
             heats[entrant] = min(heats[entrant], timed(entrant, matrices), key=lambda o: o.seconds)
     return {name: (entrant, heats[entrant]) for name, entrant in winners.items()}

@@ -13,6 +13,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bench import _by_hand
+from petsctorch.bench._refusal import require_real_petsc
 from petsctorch.bench._timing import time_in_turn
 from petsctorch.models.cases import gray_scott, thin_layer
 from petsctorch.solvers.database import as_options, with_defaults
@@ -56,6 +57,7 @@ def _fastest(candidates: Mapping[Any, Callable[[], object]]) -> Any:
 
 
 def race(case: str, cells: int, steps: int, quick: bool) -> dict[str, Any]:
+    require_real_petsc("ReactionDiffusion")
     torch.set_num_threads(1)
     module, by_hand, method, start_time, dt = _CASES[case]
     # Fixed steps of a useful length cannot pass the chemistry's first transient.
@@ -99,5 +101,5 @@ def race(case: str, cells: int, steps: int, quick: bool) -> dict[str, Any]:
         "iterations": results["ours"][1],
         "seconds": seconds["ours"],
         "speedup": seconds["stock"] / seconds["ours"],
-        "largest_difference": MPI.COMM_WORLD.allreduce(difference, MPI.MAX),
+        "largest_difference": float(np.max(MPI.COMM_WORLD.allgather(difference))),
     }

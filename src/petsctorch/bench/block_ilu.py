@@ -34,10 +34,10 @@ def measure(side: int) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
     comm = MPI.COMM_WORLD
     matrices = step.in_all_formats(step.reacting_step(side, 1))
-    stock = next(e for e in step.stock_entrants() if (e.name, e.matrix) == ("ILU", "BAIJ"))
+    stock = next(e for e in step.stock_entrants() if (e.name, e.matrix) == ("ILU(0)", "BAIJ"))
     entrants = [stock, *(step.ours("BlockILU", "BAIJ", name) for name in ("full", "adaptive"))]
     entrants.append(step.ours("BlockILU", "stencil", "adaptive"))
-    results = step.race({str(e): step.under_both_methods([e]) for e in entrants}, matrices, 2)
+    results = step.race({str(e): step.under_both_methods([e]) for e in entrants}, matrices)
     baseline = results[str(stock)][1].seconds
 
     def row(entrant: step.Entrant, outcome: step.Outcome) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from petsctorch.bench._block_systems import as_petsc, new_pc, solved, with_diffusion
+from petsctorch.bench._refusal import require_real_petsc
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
-from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.kernels._low_rank import LowRankBlockDiagonal
 from petsctorch.solvers.block_jacobi import BlockJacobi
 from petsctorch.solvers.low_rank import LowRank
@@ -18,7 +18,7 @@ from petsctorch.solvers.operator_matrix import as_mat
 
 
 def run(quick: bool) -> list[Table]:
-    require_real_doubles("this benchmark")
+    require_real_petsc("this benchmark")
     torch.set_num_threads(1)
     side, size, rank = (4, 20, 2) if quick else (16, 64, 4)
     random = np.random.default_rng(0)

@@ -18,52 +18,64 @@ def run(quick: bool) -> list[Table]:
     times, memory, poisson = ([row for part in parts for row in part[at]] for at in range(3))
     system = (
         f"{side}³ cells of 5 species: identity, a dense rate matrix for each cell, and diffusion "
-        "of weight 1, 1 and c."
+        "of weight 1, 1 and c. Varying couplings have a factor from 1/3 to 3 for each face and "
+        "species."
     )
     return [
         Table(
             "Time to solution",
-            f"{system} Set-up and solve to a true relative residual of 1e-8, one thread a rank. "
-            "The stock solver is the fastest of pbjacobi, ILU, SOR, GAMG and hypre under GMRES "
-            "and BiCGStab; those twice as slow as the best on half the side are dropped there.",
+            f"{system} Set-up and solve to a true relative residual of 1e-8, one thread a rank; "
+            "the best of three runs in turn. The stock solver is the fastest of pbjacobi, ILU with "
+            "0 to 2 levels of fill, SOR, GAMG and hypre under GMRES and BiCGStab; those twice as "
+            "slow as the best on half the side are dropped there.",
             times,
         ),
-        Table("Memory", f"{system} Live heap of the matrix and its preconditioner.", memory),
-        Table("Scalar Poisson problem", f"{side + 1}³ points, CG to 1e-8, with set-up.", poisson),
+        Table(
+            "Memory",
+            f"{system} Live heap of the matrix and its preconditioner, in full precision. The "
+            "ratio is to the smaller of the two stock formats.",
+            memory,
+        ),
+        Table(
+            "Scalar Poisson problem",
+            f"{side + 1}³ points, CG to 1e-8, with set-up; the best of three runs in turn.",
+            poisson,
+        ),
     ]
 
 
 def measure(side: int, quick: bool) -> tuple[list[Row], list[Row], list[Row]]:
     import torch
+    from mpi4py import MPI
 
     torch.set_num_threads(1)
-    times = [row for c in (1000, 1) for row in time_to_solution(side, c, quick)]
-    return times, memory(side), poisson(side + 1)
+    if MPI.COMM_WORLD.size > 1:
+        return [row for c in (1000, 1) for row in time_to_solution(side, c, False, quick)], [], []
+    cases = [(c, varying) for c in (1000, 1) for varying in (False, True)]
+    times = [row for case in cases for row in time_to_solution(side, *case, quick)]
+    return times, [memory(side, varying) for varying in (False, True)], poisson(side + 1)
 
 
-def time_to_solution(side: int, c: float, quick: bool = False) -> list[Row]:
+def _couplings(varying: bool) -> str:
+    return "varying" if varying else "constant"
+
+
+def time_to_solution(side: int, c: float, varying: bool, quick: bool) -> list[Row]:
     from petsctorch.bench import _reacting_step as step
 
-    if c > 1:
-        precisions = ["full"] if quick else ["full", "single"]
-        teams = {
-            form: [step.ours("Line", form, precision) for precision in precisions]
-            for form in ("stencil", "AIJ")
-        }
-    elif quick:
-        teams = {"best, stencil": [step.ours("Line", "stencil")]}
-    else:
-        names = ("BlockJacobi", "BlockILU", "Line")
-        teams = {"best, stencil": [step.ours(name, "stencil", "single") for name in names]}
-    teams = {name: step.under_both_methods(team) for name, team in teams.items()}
-    teams["stock"] = step.stock_contenders(side, c)
-    matrices = step.in_all_formats(step.reacting_step(side, c))
-    results = step.race(teams, matrices, rounds=2)
+    name = "Line" if c > 1 or quick else "BlockILU"
+    entrants = [step.ours(name, "stencil"), step.ours(name, "AIJ")]
+    entrants += [] if quick else [step.ours(name, "stencil", "single")]
+    teams = {str(entrant): step.under_both_methods([entrant]) for entrant in entrants}
+    teams["stock"] = step.stock_contenders(side, c, varying)
+    matrices = step.in_all_formats(step.reacting_step(side, c, varying=varying))
+    results = step.race(teams, matrices)
     stock, baseline = results.pop("stock")
     return [
         {
             "ranks": matrices["AIJ"].comm.size,
             "c": c,
+            "couplings": _couplings(varying),
             "ours": str(entrant),
             "iterations": outcome.iterations,
             "set-up_s": outcome.set_up_seconds,
@@ -77,7 +89,7 @@ def time_to_solution(side: int, c: float, quick: bool = False) -> list[Row]:
     ]
 
 
-def memory(side: int) -> list[Row]:
+def memory(side: int, varying: bool) -> Row:
     from mpi4py import MPI
     from petsc4py import PETSc
 
@@ -86,22 +98,21 @@ def memory(side: int) -> list[Row]:
 
     def mebibytes(entrant: step.Entrant) -> float | None:
         def build() -> PETSc.KSP:
-            mat: Any = step.reacting_step(side, 1000)
-            if entrant.matrix == "BAIJ":
-                mat = step.in_all_formats(mat)["BAIJ"]
-            ksp = step.set_up(replace(entrant, method="preonly"), mat)
-            PETSc.garbage_cleanup()
-            return ksp
+            mat: Any = step.reacting_step(side, 1000, varying=varying)
+            if entrant.matrix != "stencil":
+                mat = step.in_all_formats(mat)[entrant.matrix]
+            return step.set_up(replace(entrant, method="preonly"), mat)
 
-        return heap_cost(build, world, unit=2**20 // world.size)
+        return heap_cost(build, MPI.COMM_WORLD, unit=2**20)
 
-    world = MPI.COMM_WORLD
-    ilu = next(e for e in step.stock_entrants() if (e.name, e.matrix) == ("ILU", "BAIJ"))
-    ours, stock = mebibytes(step.ours("Line", "stencil")), mebibytes(ilu)
-    share = ours / stock if ours and stock else None
-    return [
-        {"ranks": world.size, "stencil, Line_MiB": ours, "BAIJ, ILU_MiB": stock, "share": share}
-    ]
+    ours = mebibytes(step.ours("Line", "stencil"))
+    stock = {e.matrix: mebibytes(e) for e in step.stock_entrants() if e.name == "ILU(0)"}
+    return {
+        "couplings": _couplings(varying),
+        "stencil, Line_MiB": ours,
+        **{f"{matrix}, ILU(0)_MiB": cost for matrix, cost in stock.items()},
+        "times_less": min(filter(None, stock.values())) / ours if ours else None,
+    }
 
 
 def poisson(side: int) -> list[Row]:
@@ -118,7 +129,8 @@ def poisson(side: int) -> list[Row]:
     matrices["DMDA"].assemble()
     geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
     entrants = [step.ours("Line", "stencil"), step.Entrant("Jacobi", "-pc_type jacobi", "stencil")]
-    entrants += [e for e in step.stock_entrants() if e.matrix == "AIJ" and e.name != "pbjacobi"]
+    left_out = ("pbjacobi", "ILU(2)")
+    entrants += [e for e in step.stock_entrants() if e.matrix == "AIJ" and e.name not in left_out]
     entrants.append(step.Entrant("geometric multigrid", geometric, "DMDA"))
     teams = {str(e): [replace(e, method="cg")] for e in entrants}
     return [
@@ -129,5 +141,5 @@ def poisson(side: int) -> list[Row]:
             "set-up_s": outcome.set_up_seconds,
             "total_s": outcome.seconds,
         }
-        for entrant, outcome in step.race(teams, matrices, rounds=1).values()
+        for entrant, outcome in step.race(teams, matrices).values()
     ]

@@ -8,17 +8,17 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bench._peak import peak_growth
+from petsctorch.bench._refusal import require_real_petsc
 from petsctorch.bench._scaled_jobs import JOBS, Job
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
-from petsctorch.bridge.scalars import require_real_doubles
 
 # Large enough to get the same kernels compiled as the full size.
 _WARM_UP_FACTOR = 1 / 32
 
 
 def run(quick: bool) -> list[Table]:
-    require_real_doubles("this benchmark")
+    require_real_petsc("this benchmark")
     torch.set_num_threads(1)
     rows = []
     for name, build in JOBS.items():

@@ -4,13 +4,13 @@ import torch
 from petsc4py import PETSc
 
 import petsctorch as pt
+from petsctorch.bench._refusal import require_real_petsc
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
-from petsctorch.bridge.scalars import require_real_doubles
 
 
 def run(quick: bool) -> list[Table]:
-    require_real_doubles("petsc4py's own view")
+    require_real_petsc("petsc4py's own view")
     vec = PETSc.Vec().createSeq(1 << 20)
     tensor = torch.from_numpy(vec.array.copy())
 

@@ -3,7 +3,6 @@
 import argparse
 import ast
 import json
-import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -11,8 +10,10 @@ from rich.table import Table as RichTable
 
 import petsctorch.bench
 from petsctorch.bench._launch import in_new_process, leave_job
+from petsctorch.bench._refusal import CannotRunHereError
 from petsctorch.bench._table import Table
 from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.output import say_on_stderr
 
 
 def _summaries() -> dict[str, str]:
@@ -64,8 +65,8 @@ def main(argv: list[str]) -> int:
         module = f"petsctorch.bench.{name.replace('-', '_')}"
         try:
             results[name] = in_new_process(module, "run", quick=arguments.quick)
-        except NotImplementedError as refusal:
-            print(f"petsctorch bench: {name} cannot run here: {refusal}", file=sys.stderr)
+        except CannotRunHereError as refusal:
+            say_on_stderr(f"petsctorch bench: {name} cannot run here: {refusal}")
             if arguments.name:
                 return 1
             continue

@@ -97,6 +97,7 @@ def test_a_grid_outlives_its_dmda_but_not_its_communicator(comm):
         grid.field()
 
 
+@pytest.mark.skipif(live_heap() is None, reason="needs glibc's heap statistics")
 def test_memory_stays_flat_on_subcommunicators(comm):
     def cycles(count):
         for _ in range(count):
@@ -107,15 +108,15 @@ def test_memory_stays_flat_on_subcommunicators(comm):
                 grid.field(2, 1).exchange()
             half.Free()
         gc.collect()
-        return live_heap() or np.nan
+        return live_heap()
 
     def bare_datatypes(count):
         for _ in range(count):
             MPI.DOUBLE.Create_subarray((8, 8), (8, 1), (0, 1)).Commit().Free()
-        return live_heap() or np.nan
+        return live_heap()
 
     # A leak grows in every window; one of MPI's own pools, in only some.
     ours = np.diff([cycles(30) for _ in range(4)]).min()
     # MPICH 5.0.1 itself loses 64 bytes with each datatype, and a cycle makes up to eight.
     by_mpi = np.diff([bare_datatypes(8 * 30) for _ in range(4)]).min()
-    assert not ours - by_mpi > 15_000
+    assert ours - by_mpi <= 15_000

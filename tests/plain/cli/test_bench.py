@@ -1,13 +1,20 @@
 import json
+import math
 import re
 
 import pytest
 from support.build import IS_COMPLEX, needs_real_petsc
-from support.launch import ROOT, petsctorch
+from support.launch import ROOT, petsctorch, python
 
 NAMES = [
     path.stem.replace("_", "-") for path in sorted(ROOT.glob("src/petsctorch/bench/[a-z]*.py"))
 ]
+# The columns that say how right a result is, and their bounds at the quick sizes.
+ACCURACY = {
+    "kernel-memory": ("error", 1e-12),
+    "simulation": ("largest_difference", 1e-8),
+    "stiff-cells": ("error", 2e-2),
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -21,8 +28,20 @@ def test_a_benchmark_runs_and_gives_figures(name, tmp_path):
     tables = json.loads(finished.stdout)["benchmarks"][name]
     assert tables
     assert all(table["rows"] and table["method"] for table in tables)
-    differences = [row.get("largest_difference", 0) for table in tables for row in table["rows"]]
-    assert max(differences) < 1e-8
+    rows = [row for table in tables for row in table["rows"]]
+    figures = [value for row in rows for value in row.values() if isinstance(value, float)]
+    assert figures or name == "gpu-kernels"
+    assert all(map(math.isfinite, figures))
+    if name in ACCURACY:
+        column, bound = ACCURACY[name]
+        assert all(row[column] < bound for row in tables[-1]["rows"])
+
+
+def test_an_operation_that_torch_lacks_is_an_error_and_no_refusal(tmp_path):
+    (tmp_path / "broken.py").write_text("def run():\n    raise NotImplementedError('no kernel')")
+    code = "from petsctorch.bench._launch import in_new_process; in_new_process('broken', 'run')"
+    errors = python(code, cwd=tmp_path, check=False).stderr
+    assert "NotImplementedError: no kernel" in errors and "ChildProcessError" in errors
 
 
 @needs_real_petsc
