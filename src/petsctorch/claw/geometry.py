@@ -146,7 +146,7 @@ class Domain(serial.Domain):
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return adoption.as_serial(self, Domain, vars(self))
+        return adoption.as_serial(self, Domain, self.__dict__)
 
     def __copy__(self) -> Self:
         return adoption.shallow_copy(self)

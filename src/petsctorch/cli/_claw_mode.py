@@ -53,7 +53,8 @@ class Mode:
         is_late = comm is not None and comm.rank > 0
         alone = solo.Solo(None if is_late else comm, is_late=is_late)
         if not is_late:
-            alone.on_rejoining.enter_context(outside_the_job())
+            # Those that stay only inform, and a script may read them.
+            alone.on_rejoining.enter_context(outside_the_job(but=("OMPI_COMM_WORLD_",)))
         if self._choice == "whole":
             alone.settle()
         return True
@@ -113,13 +114,12 @@ def is_library(importer: Mapping[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def outside_the_job() -> Iterator[None]:
+def outside_the_job(but: tuple[str, ...] = ()) -> Iterator[None]:
     """Hide the launcher, so that a process started meanwhile does not take itself for this rank."""
     environment = dict(os.environ)
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     leave_job()
-    # These only inform, and a script may read them.
-    os.environ.update({k: v for k, v in environment.items() if k.startswith("OMPI_COMM_WORLD_")})
+    os.environ.update({name: text for name, text in environment.items() if name.startswith(but)})
     hidden = {name: value for name, value in environment.items() if name not in os.environ}
     yield
     os.environ.update(hidden)
