@@ -14,7 +14,7 @@ with naming_missing_extra():
     from petsctorch.claw.cfl import CFL
     from petsctorch.claw.classic import ClawSolver1D, ClawSolver2D, ClawSolver3D
     from petsctorch.claw.controller import Controller, log_on_first_rank_only
-    from petsctorch.claw.forks import give_forks_their_own_domains
+    from petsctorch.claw.forks import give_children_their_own_domains
     from petsctorch.claw.geometry import Domain, Patch
     from petsctorch.claw.implicit_source import ImplicitSource
     from petsctorch.claw.sharpclaw import SharpClawSolver1D, SharpClawSolver2D, SharpClawSolver3D
@@ -46,4 +46,4 @@ __all__ = [
 
 abort_on_uncaught_exception()
 log_on_first_rank_only()
-give_forks_their_own_domains()
+give_children_their_own_domains()

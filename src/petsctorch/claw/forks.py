@@ -1,4 +1,4 @@
-"""A forked process, as in a `multiprocessing.Pool`, is no rank and must send no message."""
+"""A rank's child process, as in a `multiprocessing.Pool`, is no rank and must send no message."""
 
 import os
 import signal
@@ -8,6 +8,9 @@ from petsc4py import PETSc
 
 from petsctorch.grid.communicators import channels_of
 from petsctorch.grid.grid import Grid
+
+# How a new process would reach the launcher, and join the job under this rank's name.
+_LAUNCHERS_ADDRESS = ("PMIX_", "PMI_FD", "PMI_PORT")
 
 
 class Partition(Grid):
@@ -32,8 +35,11 @@ class Partition(Grid):
             )
 
 
-def give_forks_their_own_domains() -> None:
-    """Have a forked process hold whole the domains that it makes."""
+def give_children_their_own_domains() -> None:
+    """Have a forked or spawned process hold whole the domains that it makes."""
+    for name in [name for name in os.environ if name.startswith(_LAUNCHERS_ADDRESS)]:
+        if name != "PMIX_RANK":  # It is no address, and may be all that tells this rank's number.
+            del os.environ[name]
     channels_of(MPI.COMM_SELF)  # Making communicators takes MPI's threads, which a fork lacks.
     os.register_at_fork(after_in_child=_stand_alone)
 

@@ -183,11 +183,13 @@ solver.evolve_to_time(claw.solution)
 
 def test_a_petclaw_script_reads_whole_frames_with_serial_pyclaw_and_may_fork(tmp_path):
     closing = """
-import multiprocessing
+import multiprocessing, subprocess, sys
 from clawpack.pyclaw import Solution
 claw.run()
 if claw.is_proc_0():
     assert Solution(1).q.shape == (1, 20)
+    alone = "from mpi4py import MPI; assert MPI.COMM_WORLD.size == 1"
+    subprocess.run([sys.executable, "-c", alone], check=True)
 assert pyclaw.Solution(1).q.shape == (1, 10)
 claw.solution = Solution(1)
 claw.run()
