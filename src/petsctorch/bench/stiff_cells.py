@@ -92,7 +92,7 @@ def run(quick: bool) -> list[Table]:
     def loosest(rival: _Rival) -> float:
         # Cells that share steps are tried together; ours are independent.
         sample = starts[: rival.cells if rival.cells == together else looped]
-        ladder = (target * 2 ** (step / 2) for step in range(0 if quick else 8, -20, -1))
+        ladder = (target * 2 ** (step / 2) for step in range(0 if quick else 16, -20, -1))
         return next(rtol for rtol in ladder if error(rival.advance(sample, rtol)) <= target)
 
     rivals = {"solve_ivp": _Rival(_solve_ivp, looped)} | _odeint_rivals(looped, together)
