@@ -1,5 +1,6 @@
 """Stiff reaction and implicit diffusion for a solver, by Strang splitting."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ _DIFFUSION_OPTIONS = {
     "ksp_type": "cg",
     "ksp_rtol": 1e-10,
 }
+# Below this share of its largest value, a component is held to no relative tolerance.
+_NEGLIGIBLE = 1e-3
 
 
 class ImplicitSource:
@@ -35,8 +38,13 @@ class ImplicitSource:
             (..., num_aux), that it names as arguments.
         diffusion, boundaries: As for `ReactionDiffusion`. Periodic axes are the solver's.
         parameters: By name, a number or values in this rank's cells, (nx, ny, nz, ...).
-        rtol, atol: The tolerances of the reaction, as for `integrate_cells`.
+        rtol, atol: The tolerances of the reaction, as for `integrate_cells`. The default `atol`
+            follows each component's largest value on the grid.
+        max_step, switch_times: For the reaction, as for `integrate_cells`.
         options: PETSc options for the diffusion; in the database their prefix is `diffusion_`.
+
+    Attributes:
+        parameters: A dict, read in every step, as are the values that the functions close over.
     """
 
     def __init__(
@@ -47,7 +55,9 @@ class ImplicitSource:
         boundaries: Any = None,
         parameters: Mapping[str, Any] | None = None,
         rtol: float = 1e-6,
-        atol: Any = 1e-9,
+        atol: Any = None,
+        max_step: float | None = None,
+        switch_times: Any = None,
         options: Mapping[str, Any] | str | None = None,
     ) -> None:
         from petsctorch.models.cells import CellIntegrator
@@ -55,15 +65,25 @@ class ImplicitSource:
 
         if reaction is None and diffusion is None:
             raise ValueError("an ImplicitSource needs a reaction, diffusion or both")
-        self._cells = None if reaction is None else CellIntegrator(reaction, rtol=rtol, atol=atol)
-        self._parameters = dict(parameters or {})
+        self._cells = None
+        if reaction is not None:
+            self._cells = CellIntegrator(
+                reaction, rtol=rtol, atol=atol, max_step=max_step, switch_times=switch_times
+            )
+        self.parameters = dict(parameters or {})
         self._diffusion, self._boundaries = diffusion, boundaries
         self._options = _DIFFUSION_OPTIONS | as_options(options)
         self._model: ReactionDiffusion | None = None
         self._model_layout: object = None
+        self._run_start, self._step_start, self._run_state = 0.0, 0.0, 0
 
     def _before_step(self, solver: Any, state: State, time: float) -> None:
         """Advance q in place through the first half of the solver's step. Collective."""
+        if id(state) != self._run_state or time < self._step_start:
+            self._run_start, self._run_state = time, id(state)
+        self._step_start = time
+        if not isinstance(self._diffusion, numbers.Real | tuple) or self._boundaries is not None:
+            self._model = None  # A function or an array may give other values by now.
         self._react(state, time, solver.dt / 2)
         self._diffuse(solver, state, time, solver.dt / 2)
 
@@ -74,18 +94,27 @@ class ImplicitSource:
 
     def _react(self, state: State, time: float, duration: float) -> None:
         from petsctorch.models.cells import CellsFailedError
+        from petsctorch.models.stepping.tolerances import extremes
 
         if self._cells is None:
             return
-        partition = state.patch.partition
+        partition, q = state.patch.partition, state.q_tensor.movedim(0, -1)
+        largest = np.zeros(state.num_eqn)
+        if self._cells.follows_state:
+            lowest, highest = extremes(
+                partition.comm, q.permute(*range(q.ndim - 2, -1, -1), -1).flatten(0, -2)
+            )
+            largest = np.nan_to_num(np.maximum(-lowest, highest), posinf=0.0)
+        # An event is short or long beside the run so far, and not beside half a step.
+        span, least = time + duration - self._run_start, _NEGLIGIBLE * largest
         with failing_together(partition.comm):
-            inputs = dict(self._parameters)
+            inputs = dict(self.parameters)
             if self._cells.function.takes("x"):
                 inputs["x"] = np.stack(state.grid.p_centers, axis=-1)
             if self._cells.function.takes("aux") and state.num_aux:
                 inputs["aux"] = np.moveaxis(state.aux, 0, -1)
             try:
-                self._cells.advance(state.q_tensor.movedim(0, -1), time, duration, inputs)
+                self._cells.advance(q, time, duration, inputs, span=span, least_sizes=least)
             except CellsFailedError as error:
                 first = error.indices[0].tolist()
                 cell = tuple(i + at for i, (at, _) in zip(first, partition.ranges, strict=True))

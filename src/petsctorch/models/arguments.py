@@ -25,6 +25,16 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     return number
 
 
+def species_tolerances(atol: Any, species: int | None = None) -> np.ndarray:
+    """Return a positive number, or one for each species, as an array of the same shape."""
+    values = real_tensor(atol, "atol").cpu().numpy()
+    if not (np.isfinite(values) & (values > 0)).all():
+        raise ValueError(f"atol must be positive and finite, not {atol}")
+    if species is not None and values.shape not in ((), (species,)):
+        raise ValueError(f"atol has shape {values.shape}, but there are {species} species")
+    return values
+
+
 def as_torch(values: Any) -> torch.Tensor:
     """Return an array or a tensor as a tensor, shared unless torch cannot take it as it lies."""
     if isinstance(values, np.ndarray) and not (

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from mpi4py import MPI
 
+from petsctorch.bridge.tensor_field import TensorField
 from petsctorch.models.arguments import real_tensor
 from petsctorch.models.boundaries import Neumann, general_form
 from petsctorch.models.mesh import Mesh
+from petsctorch.models.stepping.forcing import is_rough
 from petsctorch.runtime.partition import AXIS_NAMES
 from petsctorch.runtime.together import failing_together, lowest_rank, require_same
 
@@ -83,6 +86,9 @@ class Diffusion:
         """The coefficients are built on the host, and the inflow is added on `device`."""
         self._mesh, self._species, self.device = mesh, species, device
         self._inflows: list[_Inflow] = []
+        # The cells along a face, and the rate at which each loses its content through it.
+        self._leaks: list[tuple[tuple[slice, ...], torch.Tensor]] = []
+        self._ghosted: TensorField | None = None
         grid = mesh.grid
         with failing_together(grid.comm):
             by_axis = self._by_axis(diffusion)
@@ -95,9 +101,51 @@ class Diffusion:
                 for side in (0, 1):
                     self._add_side(axis, side, on_faces, conditions)
         self.coefficients = {offset: _compact(c) for offset, c in self.coefficients.items()}
+        # The rate at which the fastest cell on any rank exchanges with its neighbours.
+        self.fastest = grid.comm.allreduce(float(self.coefficients[self.centre].max()), MPI.MAX)
 
-    def add_inflow(self, rates: torch.Tensor, time: float, factor: float) -> None:
-        """Add `factor` times the boundary's sources to (nz, ny, nx, species). Not collective."""
+    def multiply_by_fluxes(self, values: torch.Tensor, out: torch.Tensor) -> None:
+        """Apply the stencil to (cells, species), from the differences across faces. Collective.
+
+        Slower than its product, but the rounding is that of the fluxes and not of the values.
+        """
+        grid = self._mesh.grid
+        if self._ghosted is None:
+            self._ghosted = TensorField(grid, self._species, 1, stencil="star", device=self.device)
+        field = self._ghosted
+        field.array = values.view(field.array.shape)
+        field.exchange()
+        total = out.view(field.array.shape).zero_()
+        for offset, coefficient in self.coefficients.items():
+            if offset == self.centre:
+                continue
+            places = zip(offset[::-1], grid.shape, strict=True)
+            beside = field.ghosted[tuple(slice(1 + step, 1 + step + n) for step, n in places)]
+            difference = beside - field.array
+            axis, step = next((axis, step) for axis, step in enumerate(offset) if step)
+            if grid.neighbour(axis, step) is None:
+                difference.select(self._mesh.array_axis(axis), -(step > 0)).zero_()
+            total.addcmul_(coefficient.to(self.device), difference)
+        for cells, leak in self._leaks:
+            total[cells] += leak * field.array[cells]
+
+    def has_events(self, times: torch.Tensor) -> bool:
+        """Say whether a boundary value is rough at these evenly spaced times. Not collective."""
+        for inflow in self._inflows:
+            if callable(inflow.given):
+                arguments = inflow.given, inflow.name, self._species, inflow.x
+                values = [evaluated(*arguments, time).cpu() for time in times.tolist()]
+                samples = torch.stack(torch.broadcast_tensors(*values)).view(len(times), 1, -1)
+                if is_rough(samples, times):
+                    return True
+        return False
+
+    def add_inflow(self, rates: torch.Tensor, time: float, factor: torch.Tensor) -> None:
+        """Add (species,) `factor` times the boundary's sources to (cells, species).
+
+        Not collective.
+        """
+        rates = rates.view(*self._mesh.grid.shape, -1)
         for inflow in self._inflows:
             values = evaluated(inflow.given, inflow.name, self._species, inflow.x, time)
             if not values.isfinite().all():
@@ -171,6 +219,7 @@ class Diffusion:
             if grid.neighbour(axis, step) is None:
                 centre = centre.expand(*grid.shape, self._species).clone()
                 centre[cells] += conductance / h - diffusivity / h**2
+                self._leaks.append((cells, (conductance / h).to(self.device)))
                 self._inflows += [
                     _Inflow(name, cells, x.to(self.device), (weight / h).to(self.device), given)
                     for name, weight, given in inflows

@@ -1,5 +1,6 @@
 """u' + A u = inflow + reaction(u), as the callbacks of PETSc's TS."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -7,34 +8,34 @@ from functools import partial
 import torch
 from petsc4py import PETSc
 
-from petsctorch.bridge.tensor import export
 from petsctorch.models.diffusion import Diffusion
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.reaction import Reaction
+from petsctorch.models.stepping.system import ENDINGS, by_cell
 from petsctorch.solvers.stencil_matrix import StencilMatrix
 
-
-def _true_time(ts: PETSc.TS, time: float) -> float:
-    """ARKIMEX asks for its first slope at t = 0, whenever the solve starts."""
-    now = ts.getTime()
-    return now if time == 0 and not now <= 0 <= now + ts.getTimeStep() else time
+# In a step of this many times a cell's diffusion time, the rounding of the stencil's product
+# would show as a gain or loss of mass.
+_STIFF = 1e5
 
 
 class Equations:
-    """The residual and Jacobian for one solve. Collective, but no callback raises.
+    """The `stepping.system.System` of one solve. Collective.
 
-    An exception in a callback would leave the other ranks waiting. A rank that meets one keeps it
-    in `fault` and returns NaN, so that PETSc rejects the step on all ranks and tries a shorter one.
+    Diffusion couples no species, so it has the same stencil in any units.
     """
 
     def __init__(
         self, mesh: Mesh, species: int, diffusion: Diffusion, reaction: Reaction | None, imex: bool
     ) -> None:
-        self._mesh, self._species = mesh, species
-        self._diffusion, self._reaction = diffusion, reaction
-        self._implicit_reaction = None if imex else reaction
+        self._mesh, self._species, self._diffusion = mesh, species, diffusion
+        self.reaction, self._is_implicit = reaction, reaction is not None and not imex
         self.fault: BaseException | None = None
         self.device = device = diffusion.device
+        self.units = torch.ones(species, dtype=torch.float64, device=device)
+        self.time_at: Callable[[float], float] = float
+        self.amend_blocks: Callable[[float, torch.Tensor, torch.Tensor], None] | None = None
+        self.stage_time, self.solves_for_slope = math.nan, False
         self._operator = StencilMatrix(
             mesh.grid, diffusion.coefficients, dof=species, device=device
         )
@@ -46,23 +47,22 @@ class Equations:
         return self._operator.createVecRight()
 
     def attach_explicitly(self, ts: PETSc.TS) -> None:
-        """Give `ts` the whole of u', for a method that solves no equations."""
-        ts.setRHSFunction(self._whole_rates)
+        ts.setRHSFunction(lambda ts, clock, v, out: self.rates(self.time_at(clock), v, out))
 
     def attach_implicitly(self, ts: PETSc.TS, *, assembled: bool, matrix_free: bool) -> None:
-        """Give `ts` a residual and a Jacobian: a stencil matrix, or AIJ if `assembled`."""
         coefficients, centre = dict(self._operator.coefficients), self._diffusion.centre
         grid, n = self._mesh.grid, self._species
+        self._has_explicit_part = matrix_free or bool(self.reaction and not self._is_implicit)
         if matrix_free:
             # With no explicit part ARKIMEX solves for its first slope, and misscales the operator.
-            ts.setRHSFunction(lambda ts, time, u, out: out.zeroEntries())
-        if self._implicit_reaction:
+            ts.setRHSFunction(lambda ts, clock, v, out: out.zeroEntries())
+        if self._is_implicit:
             diagonal = coefficients[centre]
             constant = diagonal.numel() == n
             self._diagonal = diagonal if constant else diagonal.expand(*grid.shape, n)
             self._diagonal = self._diagonal.reshape(-1, n)
             coefficients[centre] = diagonal.new_zeros(()).expand(*grid.shape, n, n)
-        elif self._reaction:
+        elif self.reaction:
             ts.setRHSFunction(self._reaction_rates)
         self._jacobian = StencilMatrix(grid, coefficients, dof=n, device=self.device)
         self._assembled = self._jacobian.to_aij() if assembled else None
@@ -75,104 +75,160 @@ class Equations:
             if matrix is not None:
                 matrix.destroy()
 
-    def _residual(
-        self, ts: PETSc.TS, time: float, u: PETSc.Vec, u_dot: PETSc.Vec, out: PETSc.Vec
-    ) -> None:
-        self._operator.mult(u, out)
-        out.axpy(1.0, u_dot)
-        self._add_sources(self._implicit_reaction, _true_time(ts, time), u, -1.0, out)
-
-    def _whole_rates(self, ts: PETSc.TS, time: float, u: PETSc.Vec, out: PETSc.Vec) -> None:
-        self._operator.mult(u, out)
+    def rates(self, time: float, v: PETSc.Vec, out: PETSc.Vec) -> None:
+        self._operator.mult(v, out)
         out.scale(-1.0)
-        self._add_sources(self._reaction, time, u, 1.0, out)
+        self._add_sources(self.reaction, time, v, 1.0, out)
 
-    def _reaction_rates(self, ts: PETSc.TS, time: float, u: PETSc.Vec, out: PETSc.Vec) -> None:
+    def local_rates(self, time: float, v: torch.Tensor) -> torch.Tensor:
+        out = torch.zeros_like(v)
+        try:
+            if self.reaction:
+                self.reaction.add_rates(v, self.units, time, 1.0, out)
+        except (Exception, *ENDINGS) as error:
+            self.fault = error if isinstance(error, ENDINGS) else self.fault
+            out.fill_(math.nan)
+        return out
+
+    def term_sizes(self, time: float, v: torch.Tensor, step: float) -> torch.Tensor:
+        if self.reaction is None or self._species == 1:
+            return v.new_zeros(self._species)
+        blocks = v.new_zeros((*v.shape, self._species))
+        with contextlib.suppress(Exception):  # The step itself meets and reports it.
+            self.reaction.write_blocks(v, self.units, time, torch.zeros_like(v[:1]), blocks)
+        damping = blocks.abs_().diagonal(dim1=1, dim2=2) + 1 / step
+        return (blocks.mul_(v.abs()[:, None]).sum(dim=2) / damping).amax(dim=0)
+
+    def has_events(self, times: torch.Tensor, v: torch.Tensor) -> bool:
+        try:
+            return self._diffusion.has_events(times) or bool(
+                self.reaction and self.reaction.has_events(v, self.units, times).any()
+            )
+        except (Exception, *ENDINGS) as error:  # Short steps will find when it begins.
+            self.fault = error if isinstance(error, ENDINGS) else self.fault
+            return True
+
+    def _residual(
+        self, ts: PETSc.TS, clock: float, v: PETSc.Vec, v_dot: PETSc.Vec, out: PETSc.Vec
+    ) -> None:
+        unknown = ts.getSNES().getSolution()
+        if not (unknown or self._has_explicit_part) and ts.getType() in ("arkimex", "dirk"):
+            # It looks for rows that ignore v', and would take those with rates over 1e16 for such.
+            v_dot.copy(out)
+            return
+        if unknown in (v, v_dot):  # As a solve begins; a line search passes vectors of its own.
+            self.solves_for_slope = unknown == v_dot
+        # PETSc up to 3.26.0 asks for the slope at the time of an earlier stage.
+        self.stage_time = self.time_at(ts.getTime() if self.solves_for_slope else clock)
+        if ts.getTimeStep() * self._diffusion.fastest > _STIFF:
+            self._diffusion.multiply_by_fluxes(by_cell(v, "r"), by_cell(out, "w"))
+        else:
+            self._operator.mult(v, out)
+        out.axpy(1.0, v_dot)
+        reaction = self.reaction if self._is_implicit else None
+        self._add_sources(reaction, self.stage_time, v, -1.0, out)
+
+    def _reaction_rates(self, ts: PETSc.TS, clock: float, v: PETSc.Vec, out: PETSc.Vec) -> None:
         out.zeroEntries()
-        self._add_sources(self._reaction, time, u, 1.0, out, inflow=False)
+        self._add_sources(self.reaction, self.time_at(clock), v, 1.0, out, inflow=False)
 
     def _add_sources(
         self,
         reaction: Reaction | None,
         time: float,
-        u: PETSc.Vec,
+        v: PETSc.Vec,
         factor: float,
         out: PETSc.Vec,
         *,
         inflow: bool = True,
     ) -> None:
-        y, rates = export(u, "r").view(-1, self._species), export(out, "rw").view(-1, self._species)
-        add = partial(self._add_rates, reaction, y, time, factor, rates, inflow)
-        self._guarded(add, "reaction", time, y, rates)
+        values, rates = by_cell(v, "r"), by_cell(out, "rw")
+        add = partial(self._add_rates, reaction, values, time, factor, rates, inflow)
+        self._guarded(add, "reaction", time, values, rates)
 
     def _add_rates(
         self,
         reaction: Reaction | None,
-        y: torch.Tensor,
+        v: torch.Tensor,
         time: float,
         factor: float,
         rates: torch.Tensor,
         inflow: bool,
     ) -> bool:
         if inflow:
-            self._diffusion.add_inflow(rates.view(*self._mesh.grid.shape, -1), time, factor)
-        return reaction is None or reaction.add_rates(y, time, factor, rates)
+            self._diffusion.add_inflow(rates, time, factor / self.units)
+        return reaction is None or reaction.add_rates(v, self.units, time, factor, rates)
 
     def _update_jacobian(
-        self, ts: PETSc.TS, time: float, u: PETSc.Vec, _: PETSc.Vec, shift: float, *mats: PETSc.Mat
+        self, ts: PETSc.TS, clock: float, v: PETSc.Vec, _: PETSc.Vec, shift: float, *mats: PETSc.Mat
     ) -> None:
         assert self._jacobian is not None
-        centre, reaction = self._diffusion.centre, self._implicit_reaction
+        coefficients, centre = self._jacobian.coefficients, self._diffusion.centre
         # Methods may scale or shift the matrix that they were given, as ARKIMEX does at its start.
         altered = mats[1].stateGet() != self._matrix_state
-        if altered:
-            for offset, coefficient in self._jacobian.coefficients.items():
+        changed = altered or self._is_implicit or shift != self._shift or self.solves_for_slope
+        if self.solves_for_slope:
+            # ARKIMEX takes a shift of 1 / ε for infinite, which it is not in every unit of time.
+            self._jacobian.zeroEntries()
+            self._jacobian.shift(shift)
+        else:
+            for offset, coefficient in coefficients.items() if altered else ():
                 if offset != centre:
                     coefficient.copy_(self._operator.coefficients[offset])
-        changed = altered or reaction is not None or shift != self._shift
-        time = _true_time(ts, time)
-        if reaction:
-            y = export(u, "r").view(-1, self._species)
-            blocks = self._jacobian.coefficients[centre].view(*y.shape, self._species)
-            write = partial(reaction.write_blocks, y, time, self._diagonal + shift, blocks)
-            self._guarded(write, "reaction's Jacobian", time, y, blocks)
-        elif changed:
-            self._jacobian.coefficients[centre].copy_(self._operator.coefficients[centre] + shift)
+            if self._is_implicit:
+                values, time = by_cell(v, "r"), self.time_at(clock)
+                blocks = coefficients[centre].view(*values.shape, self._species)
+                write = partial(self._write_blocks, values, time, self._diagonal + shift, blocks)
+                self._guarded(write, "reaction's Jacobian", time, values, blocks)
+            elif changed:
+                coefficients[centre].copy_(self._operator.coefficients[centre] + shift)
         # An unchanged matrix keeps its preconditioner.
         if changed:
             self._jacobian.assemble()
             if self._assembled is not None:
                 self._jacobian.to_aij(out=self._assembled)
-        self._shift, self._matrix_state = shift, mats[1].stateGet()
+        self._shift = shift
+        self._matrix_state = -1 if self.solves_for_slope else mats[1].stateGet()
         if mats[0] != mats[1]:  # A matrix-free operator learns its new state this way.
             mats[0].assemble()
+
+    def _write_blocks(
+        self, v: torch.Tensor, time: float, diagonal: torch.Tensor, blocks: torch.Tensor
+    ) -> bool:
+        assert self.reaction is not None
+        if self.amend_blocks is None:
+            return self.reaction.write_blocks(v, self.units, time, diagonal, blocks)
+        finite = self.reaction.write_blocks(v, self.units, time, torch.zeros_like(v[:1]), blocks)
+        self.amend_blocks(time, v, blocks)
+        blocks.diagonal(dim1=1, dim2=2).add_(diagonal)
+        return finite
 
     def _guarded(
         self,
         compute: Callable[[], bool],
         name: str,
         time: float,
-        y: torch.Tensor,
+        v: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
         """`compute` must be no closure, through which a traceback would keep PETSc's Vecs."""
-        if isinstance(self.fault, SystemExit):  # No shorter step may get past it.
+        if isinstance(self.fault, ENDINGS):  # No shorter step may get past it.
             out.fill_(math.nan)
             return
         try:
             if compute():
                 return
-        except (Exception, SystemExit) as error:
+        except (Exception, *ENDINGS) as error:
             error.add_note(f"(in a user's function, at t = {time:g})")
-            if self.fault is None or isinstance(error, SystemExit):
+            if self.fault is None or isinstance(error, ENDINGS):
                 self.fault = error
             out.fill_(math.nan)
             return
         # Where the state is bad already, the fault lies elsewhere.
         bad = ~out.flatten(1).isfinite().all(dim=1)
-        if self.fault is None and y.isfinite().all() and bad.any():
+        if self.fault is None and v.isfinite().all() and bad.any():
             cell = int(bad.nonzero()[0])
             self.fault = FloatingPointError(
                 f"the {name} is not finite in cell {self._mesh.cell_name(cell)} at t = {time:g}, "
-                f"where the state is {y[cell].tolist()}"
+                f"where the state is {(v[cell] * self.units).tolist()}"
             )

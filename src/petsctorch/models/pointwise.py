@@ -94,6 +94,13 @@ class Pointwise:
             )
         return rates.to(y.dtype)
 
+    def sampled(self, y: torch.Tensor, times: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """Return the (count, cells, n) values at (count, cells) `times`, from one call."""
+        rows = torch.arange(len(y), device=y.device).repeat(len(times))
+        repeated = {name: tensor[rows] for name, tensor in inputs.items()}
+        with torch.no_grad():
+            return self.rates(y[rows], times.flatten(), repeated).reshape(*times.shape, -1)
+
     def linearised(
         self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

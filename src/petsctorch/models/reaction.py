@@ -10,23 +10,33 @@ from petsctorch.kernels._cpu.compiler import Kernel, specialised
 from petsctorch.kernels._cpu.lanes import on_stack, pointer, shifted
 from petsctorch.kernels._cpu.threads import run_split
 from petsctorch.models.pointwise import Inputs, Pointwise, as_columns
-from petsctorch.models.tracing.program import Program, compiled_functions, trace
+from petsctorch.models.stepping.forcing import is_rough
+from petsctorch.models.tracing.program import Program, compiled_functions
+
+# Samples of the forcing are judged in pieces that stay in the cache.
+_SAMPLED_ENTRIES = 1 << 17
 
 
 @specialised
 def reaction_rates(source: str, n: int, columns: int) -> Kernel:
-    rates, _ = compiled_functions(source)
+    rates, _, _ = compiled_functions(source)
 
     def kernel(start: int, stop: int, places: Any, t: float, factor: float, faults: Any) -> None:
-        y, inputs = pointer(places[0], np.float64), pointer(places[1], np.float64)
-        constants, out = pointer(places[2], np.float64), pointer(places[3], np.float64)
-        f = on_stack(n, np.float64)
+        v, inputs = pointer(places[0], np.float64), pointer(places[1], np.float64)
+        constants, units = pointer(places[2], np.float64), pointer(places[3], np.float64)
+        out = pointer(places[4], np.float64)
+        y, f = on_stack(n, np.float64), on_stack(n, np.float64)
+        unit, weight = on_stack(n, np.float64), on_stack(n, np.float64)
+        for i in range(n):
+            unit[i], weight[i] = units[i], factor / units[i]
         finite = True
         for cell in range(start, stop):
-            rates(shifted(y, cell * n), t, shifted(inputs, cell * columns), constants, f)
+            for i in range(n):
+                y[i] = v[cell * n + i] * unit[i]
+            rates(y, t, shifted(inputs, cell * columns), constants, f)
             for i in range(n):
                 finite &= abs(f[i]) < math.inf
-                out[cell * n + i] += factor * f[i]
+                out[cell * n + i] += weight[i] * f[i]
         if not finite:
             faults[0] = True
 
@@ -35,22 +45,25 @@ def reaction_rates(source: str, n: int, columns: int) -> Kernel:
 
 @specialised
 def reaction_blocks(source: str, n: int, columns: int) -> Kernel:
-    _, linearise = compiled_functions(source)
+    _, linearise, _ = compiled_functions(source)
 
     def kernel(start: int, stop: int, places: Any, t: float, step: int, faults: Any) -> None:
-        y, inputs = pointer(places[0], np.float64), pointer(places[1], np.float64)
-        constants, out = pointer(places[2], np.float64), pointer(places[3], np.float64)
-        diagonal = pointer(places[4], np.float64)
-        f, by_time = on_stack(n, np.float64), on_stack(n, np.float64)
-        jacobian = on_stack(n * n, np.float64)
+        v, inputs = pointer(places[0], np.float64), pointer(places[1], np.float64)
+        constants, units = pointer(places[2], np.float64), pointer(places[3], np.float64)
+        out, diagonal = pointer(places[4], np.float64), pointer(places[5], np.float64)
+        y, f, by_time = on_stack(n, np.float64), on_stack(n, np.float64), on_stack(n, np.float64)
+        jacobian, weight = on_stack(n * n, np.float64), on_stack(n * n, np.float64)
+        for entry in range(n * n):
+            weight[entry] = -units[entry % n] / units[entry // n]
         finite = True
         for cell in range(start, stop):
-            own = shifted(inputs, cell * columns)
-            linearise(shifted(y, cell * n), t, own, constants, f, jacobian, by_time)
+            for i in range(n):
+                y[i] = v[cell * n + i] * units[i]
+            linearise(y, t, shifted(inputs, cell * columns), constants, f, jacobian, by_time)
             block = shifted(out, cell * n * n)
             for entry in range(n * n):
                 finite &= abs(jacobian[entry]) < math.inf
-                block[entry] = -jacobian[entry]
+                block[entry] = weight[entry] * jacobian[entry]
             for i in range(n):
                 block[i * n + i] += diagonal[cell * step + i]
         if not finite:
@@ -59,54 +72,98 @@ def reaction_blocks(source: str, n: int, columns: int) -> Kernel:
     return kernel
 
 
-class Reaction:
-    """A pointwise function with the inputs of (cells, n) states, compiled where it can be.
+@specialised
+def reaction_signals(source: str) -> Kernel:
+    _, _, signals = compiled_functions(source)
 
-    Tensors given to the methods are contiguous float64. Both methods return whether all that the
+    def kernel(y: Any, times: Any, inputs: Any, constants: Any, out: Any) -> None:
+        for sample in range(len(times)):
+            for cell in range(len(y)):
+                signals(y[cell], times[sample], inputs[cell], constants, out[sample, cell])
+
+    return kernel
+
+
+class Reaction:
+    """A pointwise function with the inputs of (cells, n) states, compiled if it has a `program`.
+
+    Tensors given to the methods are contiguous float64. A state `v` is in multiples of the (n,)
+    `units`, and so are its rates. `add_rates` and `write_blocks` return whether all that the
     function gave was finite.
     """
 
     def __init__(
-        self, function: Pointwise, y: torch.Tensor, time: float, inputs: Inputs, *, compile: bool
+        self, function: Pointwise, program: Program | None, y: torch.Tensor, inputs: Inputs
     ) -> None:
-        self._function = function
-        self._inputs = {name: tensor.to(y.device) for name, tensor in inputs.items()}
-        self._program = trace(function, y, time, inputs) if compile and y.is_cpu else None
-        if self._program:
-            self._columns = as_columns(inputs, len(y))
-            self._inputs = {}
+        self._function, self._program = function, program
+        if program:
+            self.columns = as_columns(inputs, len(y))
         else:
-            function.require_independent_cells(y, self._inputs, time, time)
+            self._inputs = {name: tensor.to(y.device) for name, tensor in inputs.items()}
 
-    def add_rates(self, y: torch.Tensor, time: float, factor: float, out: torch.Tensor) -> bool:
+    def add_rates(
+        self, v: torch.Tensor, units: torch.Tensor, time: float, factor: float, out: torch.Tensor
+    ) -> bool:
         """Add `factor` times the rates to `out`, (cells, n)."""
         if self._program:
-            return self._run(self._program, reaction_rates, y, time, factor, out)
+            return self._run(self._program, reaction_rates, v, time, factor, units, out)
         with torch.no_grad():
-            rates = self._function.rates(y, y.new_full((), time).expand(len(y)), self._inputs)
-        out.add_(rates, alpha=factor)
+            t = v.new_full((), time).expand(len(v))
+            rates = self._function.rates(v * units, t, self._inputs)
+        out.addcdiv_(rates, units, value=factor)
         return bool(rates.isfinite().all())
 
     def write_blocks(
-        self, y: torch.Tensor, time: float, diagonal: torch.Tensor, out: torch.Tensor
+        self,
+        v: torch.Tensor,
+        units: torch.Tensor,
+        time: float,
+        diagonal: torch.Tensor,
+        out: torch.Tensor,
     ) -> bool:
         """Write `diagonal`, (cells or 1, n), less the Jacobian into `out`, (cells, n, n)."""
         if self._program:
             step = diagonal.shape[1] * (len(diagonal) > 1)
-            return self._run(self._program, reaction_blocks, y, time, step, out, diagonal)
+            return self._run(self._program, reaction_blocks, v, time, step, units, out, diagonal)
         with torch.no_grad():
-            t = y.new_full((len(y),), time)
-            # A copy, or torch's frames in a traceback would keep the Vec behind `y`.
-            torch.neg(self._function.linearised(y.clone(), t, self._inputs)[1], out=out)
+            t = v.new_full((len(v),), time)
+            jacobian = self._function.linearised(v * units, t, self._inputs)[1]
+            torch.mul(jacobian, -units / units[:, None], out=out)
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
         return bool(out.isfinite().all())
 
+    def has_events(self, v: torch.Tensor, units: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+        """Say for each cell whether its forcing is rough at these evenly spaced times.
+
+        The result has one entry if that holds for all.
+        """
+        program, times = self._program, times.to(v.device)
+        if not (program.signal_count if program else self._function.takes("t")):
+            return torch.zeros(1, dtype=torch.bool)
+        count = 1 if program and not program.signals_differ_by_cell else len(v)
+        width = program.signal_count if program else v.shape[1]
+        most = max(_SAMPLED_ENTRIES // (len(times) * width), 1)
+        pieces = (slice(first, min(first + most, count)) for first in range(0, count, most))
+        return torch.cat(
+            [is_rough(self._sampled(v[at] * units, times, at), times) for at in pieces]
+        )
+
+    def _sampled(self, y: torch.Tensor, times: torch.Tensor, cells: slice) -> torch.Tensor:
+        program = self._program
+        if program is None:
+            own = {name: tensor[cells] for name, tensor in self._inputs.items()}
+            return self._function.sampled(y, times[:, None].expand(-1, len(y)), own)
+        out = np.empty((len(times), len(y), program.signal_count))
+        arrays = y.numpy(), times.numpy(), self.columns[cells].numpy()
+        reaction_signals(program.source)(*arrays, program.constants, out)
+        return torch.from_numpy(out)
+
     def _run(
-        self, program: Program, build: Any, y: torch.Tensor, time: float, option: Any, *more: Any
+        self, program: Program, build: Any, v: torch.Tensor, time: float, option: Any, *more: Any
     ) -> bool:
-        kernel = build(program.source, y.shape[1], self._columns.shape[1])
-        places = [y.data_ptr(), self._columns.data_ptr(), program.constants.ctypes.data]
+        kernel = build(program.source, v.shape[1], self.columns.shape[1])
+        places = [v.data_ptr(), self.columns.data_ptr(), program.constants.ctypes.data]
         places += [tensor.data_ptr() for tensor in more]
         faults = np.zeros(1, dtype=bool)
-        run_split(kernel, len(y), 2 * more[0].nbytes, tuple(places), time, option, faults)
+        run_split(kernel, len(v), 2 * more[1].nbytes, tuple(places), time, option, faults)
         return not faults[0]

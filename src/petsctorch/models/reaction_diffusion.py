@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -13,15 +14,19 @@ from petsc4py import PETSc
 from petsctorch.bridge.devices import HOST, device_in_options
 from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.bridge.tensor_field import TensorField
+from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
-from petsctorch.models.arguments import finite_number, positive_number
+from petsctorch.models.arguments import finite_number, positive_number, species_tolerances
 from petsctorch.models.diffusion import Diffusion, evaluated
 from petsctorch.models.equations import Equations
-from petsctorch.models.march import march
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.pointwise import Pointwise, per_cell
 from petsctorch.models.reaction import Reaction
-from petsctorch.models.time_stepper import time_stepper
+from petsctorch.models.stepping.march import March, Request
+from petsctorch.models.stepping.monitors import monitors
+from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
+from petsctorch.models.stepping.time_stepper import time_stepper
+from petsctorch.models.tracing.program import Tracer
 from petsctorch.runtime.together import (
     failing_together,
     require_same,
@@ -29,6 +34,18 @@ from petsctorch.runtime.together import (
 from petsctorch.solvers.database import as_options, with_defaults
 
 StrPath = str | os.PathLike[str]
+
+# Arguments that are read once, and that look as if they could be set later.
+_FIXED = {
+    "reaction",
+    "diffusion",
+    "boundaries",
+    "initial",
+    "lengths",
+    "origin",
+    "scheme",
+    "options",
+}
 
 
 @dataclass(frozen=True)
@@ -66,10 +83,10 @@ class ReactionDiffusion:
             and -dm_vec_type cuda do. The reaction and boundary values then get CUDA tensors.
 
     Attributes:
-        state: The Field of the last accepted step; it may be changed between solves. On a GPU it
-            is a TensorField.
+        state: The Field of the last accepted step. On a GPU it is a TensorField.
         time: The time of `state`.
         step_size: The length that the next step will try, or None before the first.
+        parameters: A dict. It and the three above may be changed between solves and in `on_step`.
     """
 
     def __init__(
@@ -97,8 +114,11 @@ class ReactionDiffusion:
         with failing_together(grid.comm):
             self._mesh = Mesh(grid, lengths, origin)
             self.species = _species_names(species)
-            self._function = None if reaction is None else Pointwise(reaction)
-            self._parameters = per_cell(parameters, grid.shape)
+            self._tracer = (
+                None if reaction is None else Tracer(Pointwise(reaction), compile=compile)
+            )
+            self.parameters = dict(parameters or {})
+            per_cell(self.parameters, grid.shape)
             self._options = as_options(options)
             with with_defaults(prefix, self._options):
                 device = device_in_options(prefix, device, f"device={device!r}")
@@ -128,7 +148,7 @@ class ReactionDiffusion:
         self.state.array = start.cpu().numpy()
         self.step_size: float | None = None
         self._diffusion = Diffusion(self._mesh, count, diffusion, boundaries, device)
-        self._imex, self._prefix, self._compile = scheme == "imex", prefix, compile
+        self._imex, self._prefix, self._is_built = scheme == "imex", prefix, True
 
     def coordinates(self) -> torch.Tensor:
         """Return this rank's points, (nz, ny, nx, dim), with x first along the last axis."""
@@ -179,67 +199,98 @@ class ReactionDiffusion:
         *,
         dt: float | None = None,
         rtol: float = 1e-6,
-        atol: float = 1e-6,
+        atol: Any = None,
+        max_step: float | None = None,
+        switch_times: Any = None,
         on_step: Callable[["ReactionDiffusion"], object] | None = None,
     ) -> SolveStatistics:
         """Advance `state` to `end_time`. Collective.
 
-        `dt` is the first step, or every step for a method with no error estimate. `on_step(model)`
-        runs after each accepted step, on the ranks that give one; if it returns True on any rank,
-        the solve stops there.
-
         After any error, which is raised on all ranks, `state` and `time` are the last good ones.
+
+        Args:
+            dt: The first step, or every step for a method with no error estimate.
+            atol: A number, or one for each species. By default it follows each species' largest
+                value on the grid, so that no result depends on the units.
+            max_step: The longest step. Events that last 2% of the solve are seen without it.
+            switch_times: Times at which the reaction or a boundary value jumps; steps end there.
+            on_step: Gets the model after each accepted step, on the ranks that give one. The solve
+                goes on from what it changes, or stops there if it returns True on any rank.
         """
-        started = perf_counter()
+        started, count = perf_counter(), len(self.species)
         with failing_together(self.grid.comm):
+            reaction = self._bound_reaction()
             end_time = finite_number("end_time", end_time)
             if end_time < self.time:
                 raise ValueError(f"end_time is {end_time}, but the model is at t = {self.time}")
-            dt = positive_number("dt", dt) if dt is not None else self.step_size
-            rtol, atol = positive_number("rtol", rtol), positive_number("atol", atol)
             if not (on_step is None or callable(on_step)):
                 raise TypeError(f"on_step must be a function, not {on_step!r}")
-            reaction = self._bound_reaction()
-        agreed = {"time": self.time, "end_time": end_time, "dt": dt, "rtol": rtol, "atol": atol}
-        require_same(self.grid.comm, "solve", **agreed)
+            request = Request(
+                end_time,
+                self.step_size if dt is None else positive_number("dt", dt),
+                positive_number("rtol", rtol),
+                None if atol is None else tuple(species_tolerances(atol, count).ravel().tolist()),
+                checked_max_step(max_step),
+                checked_switch_times(switch_times),
+            )
+        require_same(self.grid.comm, "solve", time=self.time, **vars(request))
 
-        equations = Equations(self._mesh, len(self.species), self._diffusion, reaction, self._imex)
-        with time_stepper(equations, self.state, self._prefix, self._options) as (ts, u):
-            ts.setTime(self.time)
-            ts.setMaxTime(end_time)
-            ts.setTimeStep(dt or 1e-4 * (end_time - self.time) or 1.0)
-            ts.setTolerances(rtol, atol)
-            ts.setFromOptions()
+        equations = Equations(self._mesh, count, self._diffusion, reaction, self._imex)
+        with time_stepper(equations, self.grid, count, self._prefix, self._options) as ts:
+            march = March(self, ts, equations, request)
             with failing_together(self.grid.comm):
                 if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
                     raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
-            march(self, ts, u, equations, on_step)
+            with monitors(ts, self._mesh, self.state, self.species) as shown:
+                march.run(shown, on_step)
             return SolveStatistics(
-                ts.getStepNumber(),
+                march.steps,
                 ts.getStepRejections(),
                 ts.getSNESIterations(),
                 ts.getKSPIterations(),
                 perf_counter() - started,
             )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_is_built" in vars(self):
+            warnings.warn(
+                f"setting {name} changes nothing; make a new model with initial=model.state.array "
+                "and time=model.time, or vary a value through model.parameters",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def _adopt_changes(self, system: Equations) -> None:
+        system.reaction = self._bound_reaction()
+
     def _bound_reaction(self) -> Reaction | None:
-        y = torch.as_tensor(self.state.array, device=self._diffusion.device).view(
-            -1, len(self.species)
-        )
-        if len(bad := (~y.isfinite().all(dim=1)).nonzero()):
+        """Check the attributes that users may change, and read the parameters."""
+        self.time = finite_number("time", self.time)
+        if self.step_size is not None:
+            self.step_size = positive_number("step_size", self.step_size)
+        shape = (*self.grid.shape, len(self.species))
+        if not isinstance(self.state, Field) or tuple(self.state.array.shape) != shape:
+            raise TypeError(
+                f"state must be a Field of shape {shape}, not {self.state!r}; "
+                "assign new values to state.array"
+            )
+        y = torch.as_tensor(self.state.array, device=self._diffusion.device).flatten(0, -2)
+        if not y.sum().isfinite() and len(bad := (~y.isfinite().all(dim=1)).nonzero()):
             cell = self._mesh.cell_name(int(bad[0]))
             raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
-        if self._function is None:
+        if self._tracer is None:
             return None
-        inputs = self._parameters | ({"x": self.coordinates()} if self._function.takes("x") else {})
+        function, inputs = self._tracer.function, per_cell(self.parameters, self.grid.shape)
+        if function.takes("x"):
+            inputs["x"] = self.coordinates()
         flat = {name: tensor.flatten(0, self.grid.dim - 1) for name, tensor in inputs.items()}
         first = {name: tensor[:1].to(y.device) for name, tensor in flat.items()}
         try:
-            self._function.rates(y[:1], y.new_full((1,), self.time), first)
+            program = self._tracer.program(y[:1], first, self.time, self.time)
         except ValueError as error:
             where = f"in cell {self._mesh.cell_name(0)} at t = {self.time:g}"
             raise ValueError(f"{where}, {error}") from error
-        return Reaction(self._function, y, self.time, flat, compile=self._compile)
+        return Reaction(function, program, y, flat)
 
 
 def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:

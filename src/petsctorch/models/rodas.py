@@ -3,6 +3,10 @@
 It has order 4 with an embedded method of order 3, and is L-stable and stiffly accurate. Stage i
 solves (I / (GAMMA h) - J) k_i = f(t + NODES_i h, y + Σ A_ij k_j) + Σ C_ij k_j / h + DRIFT_i h f_t.
 The last stage's argument plus k_6 is the new state, and k_6 is the error estimate.
+
+The estimate can miss that a reactant has run out, as a / (a + K) is near 1 on both sides of zero
+for a small K. So a step is also rejected if it takes a species below zero although the rate at zero
+is not negative. Within the tolerance, the species is set to zero instead.
 """
 
 from dataclasses import dataclass
@@ -43,8 +47,10 @@ C = _lower_triangle(
 
 # A step changes by SAFETY * error ** -0.25, within these bounds.
 SAFETY, MOST_SHRINK, MOST_GROWTH = 0.9, 0.2, 6.0
-# The first step changes the state by this share of itself, in the tolerances' norm.
+# The first step changes the state by this share of itself.
 FIRST_CHANGE = 0.01
+# A species whose rate would use it up in this many steps is about to run out.
+RUNNING_OUT = 4.0
 
 
 class Outcome(IntEnum):
@@ -56,10 +62,20 @@ class Outcome(IntEnum):
 
 @dataclass(frozen=True)
 class Task:
-    """What to do to every cell. `atol` is (n,)."""
+    """What to do to every cell.
+
+    The function gets times between `earliest` and `latest`. `atol` is (n,); with `follows_state`,
+    each cell adds the default of `stepping.sizes` to it. A step beyond `safe_step` needs forcing
+    that is smooth.
+    """
 
     start_time: float
     duration: float
+    earliest: float
+    latest: float
     rtol: float
     atol: np.ndarray
+    follows_state: bool
+    max_step: float
+    safe_step: float
     max_steps: int

@@ -10,6 +10,7 @@ import numpy as np
 from petsctorch.kernels._cpu.compiler import inlined
 from petsctorch.kernels._cpu.lanes import any_lane, load, magnitude, store, where, zeros
 from petsctorch.models.rodas import DRIFT, GAMMA, STAGES, A, C
+from petsctorch.models.stepping.sizes import FADED, ROUNDING
 
 LANES = 8
 # Rows change places only for a pivot this much larger, which keeps it rare and the growth small.
@@ -19,6 +20,11 @@ _PIVOT_GAIN = 4.0
 @inlined
 def _get(memory: Any, entry: int) -> Any:
     return load(memory, entry * LANES, zeros(np.float64, LANES))
+
+
+@inlined
+def _larger(a: Any, b: Any) -> Any:
+    return where(a > b, a, b)
 
 
 @inlined
@@ -100,14 +106,38 @@ def stage_right_side(stage: int, f: Any, by_time: Any, h: Any, increments: Any, 
 
 
 @inlined
-def finish(y: Any, increments: Any, argument: Any, rtol: float, atol: Any, n: int) -> Any:
-    """Turn `argument` into the new state; return the mean square of its scaled error, or NaN."""
-    squares = zeros(np.float64, LANES)
+def follow_state(
+    y: Any, jacobian: Any, h: Any, peak: Any, assumed: Any, rtol: float, atol: Any, n: int
+) -> None:
+    """Raise `peak` to the state, and add the default of `stepping.sizes` to `atol`."""
+    zero = zeros(np.float64, LANES)
+    per_step = (zero + 1.0) / _get(h, 0)
+    for i in range(n):
+        terms = zero
+        for j in range(n):
+            terms += magnitude(_get(jacobian, i * n + j) * _get(y, j))
+        rounding = terms * ROUNDING / (per_step + magnitude(_get(jacobian, i * n + i)))
+        largest = _larger(_get(peak, i), magnitude(_get(y, i)))
+        store(peak, i * LANES, largest)
+        size = _larger(largest * FADED, _get(assumed, i))
+        store(atol, i * LANES, _get(atol, i) + size * rtol + rounding)
+
+
+@inlined
+def finish(
+    y: Any, increments: Any, argument: Any, rtol: float, atol: Any, below_zero: Any, n: int
+) -> Any:
+    """Turn `argument` into the new state; return the mean square of its scaled error, or NaN.
+
+    `below_zero` gets 1 in the lanes where a species has turned negative.
+    """
+    squares = crossed = zero = zeros(np.float64, LANES)
     for i in range(n):
         estimate = _get(increments, (STAGES - 1) * n + i)
         new = _get(argument, i) + estimate
         store(argument, i * LANES, new)
-        before, after = magnitude(_get(y, i)), magnitude(new)
-        scaled = estimate / (where(before > after, before, after) * rtol + atol[i])
+        crossed = where(_get(y, i) < 0.0, crossed, where(new < zero, 1.0, crossed))
+        scaled = estimate / (_larger(magnitude(_get(y, i)), magnitude(new)) * rtol + _get(atol, i))
         squares += scaled * scaled + new * 0.0  # The product is NaN unless `new` is finite.
+    store(below_zero, 0, crossed)
     return squares / n

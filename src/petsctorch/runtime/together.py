@@ -57,7 +57,7 @@ def failing_together(comm: MPI.Intracomm) -> Iterator[None]:
     own: BaseException | None = None
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
         own = error
     rank = lowest_rank(comm, own is not None)
     if rank is None:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from clawpack import riemann
+from mpi4py import MPI
 from support.build import needs_real_petsc
 
 import petsctorch as pt
@@ -116,3 +117,41 @@ def test_multistep_methods_are_refused():
     solver.time_integrator, solver.lmm_steps = "SSPLMMk2", 3
     with pytest.raises(ValueError, match="SSPLMMk2"):
         solver.evolve_to_time(advection(solver, [12], pyclaw.ImplicitSource(diffusion=1)), 0.1)
+
+
+def at_rest(source, value=1.0):
+    """Run a uniform q, which advection leaves alone, to t = 1."""
+    solver = classic()
+    solution = advection(solver, [6], source)
+    solution.state.q[...] = value
+    solver.evolve_to_time(solution, 1.0)
+    return solution.state.q
+
+
+def test_a_source_reads_its_closure_and_parameters_in_every_run():
+    rate = [1.5]
+    # The second term is invisible in the cell that is traced.
+    source = pyclaw.ImplicitSource(
+        lambda q, k: -k[..., None] * torch.where(q < 0.999, rate[0] * q, 1.5 * q),
+        parameters={"k": 1.0},
+    )
+    np.testing.assert_allclose(at_rest(source), np.exp(-1.5), rtol=1e-5)
+    rate[0] = 3.0
+    np.testing.assert_allclose(at_rest(source), np.exp(-3), rtol=2e-3)
+    source.parameters = {"k": 2.0}
+    np.testing.assert_allclose(at_rest(source, 1e-20) / 1e-20, np.exp(-6), rtol=1e-5)
+
+
+@needs_real_petsc
+def test_a_source_reads_its_diffusion_in_every_run():
+    def amplitude():
+        solver = classic()
+        solution = advection(solver, [12], source)
+        solver.evolve_to_time(solution, 0.25)
+        return np.ptp(np.concatenate(MPI.COMM_WORLD.allgather(solution.state.q[0])))
+
+    diffusivity = 0.0
+    source = pyclaw.ImplicitSource(diffusion=lambda x: diffusivity + 0 * x)
+    without = amplitude()
+    diffusivity = 0.1
+    assert amplitude() / without == pytest.approx(np.exp(-0.1 * 4 * np.pi**2 / 4), rel=0.05)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
+from support.reactions import robertson
 
 import petsctorch as pt
 from petsctorch.bench import _hires
@@ -15,12 +16,6 @@ both_paths = pytest.mark.parametrize("compile", [True, False], ids=["compiled", 
 
 def hires(y):
     return torch.stack(_hires.rates(y.unbind(-1)), dim=-1)
-
-
-def robertson(y):
-    a, b, c = y.unbind(-1)
-    first, second = 0.04 * a - 1e4 * b * c, 3e7 * b * b
-    return torch.stack([-first, first - second, second], dim=-1)
 
 
 def forced(y, t, k):

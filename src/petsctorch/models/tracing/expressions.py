@@ -112,6 +112,28 @@ class Expressions:
                 needed.update(self._nodes[number][1])
         return sorted(needed)
 
+    def depending_on(self, inputs: Iterable[int]) -> set[int]:
+        """Return `inputs` and all the nodes that are computed from any of them."""
+        found = set(inputs)
+        for number, (_, operands) in enumerate(self._nodes):
+            if not found.isdisjoint(operands):
+                found.add(number)
+        return found
+
+    def beyond_polynomial(self, results: Iterable[int], variable: int) -> list[int]:
+        """Return the nodes in which, and in `variable`, `results` are polynomials."""
+        varying = self.depending_on([variable])
+        found = []
+        for number in self.needed_by(results):
+            template, operands = self._nodes[number]
+            # A choice that varies has a condition that does, and that is among those found.
+            polynomial = template in (_ADD, _MULTIPLY, _NEGATE, _CHOOSE) or (
+                template == _DIVIDE and operands[1] not in varying
+            )
+            if number in varying and number != variable and not polynomial:
+                found.append(number)
+        return found
+
     def statements(self, results: Mapping[str, int], constants: list[float]) -> list[str]:
         """Return Python lines that assign each node in `results` to its key.
 

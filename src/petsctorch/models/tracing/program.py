@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from petsctorch.models.pointwise import MIXES_CELLS, Inputs, Pointwise, as_columns
+from petsctorch.models.tracing.closure import Closure
 from petsctorch.models.tracing.recorder import NoExport, Recorder, Untraceable
 
 # Arguments are flat arrays or pointers: n entries, but n² by rows for `jacobian`, and the cell's
@@ -18,6 +19,7 @@ from petsctorch.models.tracing.recorder import NoExport, Recorder, Untraceable
 _SIGNATURES = {
     "rates": "y, t, inputs, constants, f",
     "linearise": "y, t, inputs, constants, f, jacobian, by_time",
+    "signals": "y, t, inputs, constants, out",
 }
 # The Jacobian takes a line for each entry, and Numba minutes for many thousands.
 _MAX_SPECIES = 32
@@ -25,10 +27,15 @@ _MAX_SPECIES = 32
 
 @dataclass(frozen=True)
 class Program:
-    """Source that defines `rates` and `linearise`; none of its text comes from the user."""
+    """Source that defines `rates`, `linearise` and `signals`; none of it comes from the user.
+
+    The signals are the terms through which the time can make an event, such as sin t and t > 2.
+    """
 
     source: str
     constants: np.ndarray
+    signal_count: int
+    signals_differ_by_cell: bool
 
 
 def _definitions(source: str, stride: int = 1) -> dict[str, Any]:
@@ -38,18 +45,18 @@ def _definitions(source: str, stride: int = 1) -> dict[str, Any]:
 
 
 def compiled_functions(source: str, stride: int = 1) -> tuple[Callable[..., None], ...]:
-    """Return `rates` and `linearise` for Numba kernels, on a cell's entries `stride` apart."""
+    """Return the three functions for Numba kernels, on a cell's entries `stride` apart."""
     # No reassociation: a user's sum may be ordered to avoid cancellation.
     compile_one = numba.njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
     names = _definitions(source, stride)
-    return compile_one(names["rates"]), compile_one(names["linearise"])
+    return tuple(compile_one(names[name]) for name in _SIGNATURES)
 
 
 def trace(function: Pointwise, y: torch.Tensor, time: float, inputs: Inputs) -> Program | None:
     """Return the program of `function`, or warn and return None if it must run eagerly.
 
     `y` and `inputs` are real cells, at least one. Values that the function closes over are read
-    now, and later changes to them are not seen.
+    now; `Tracer` follows their changes.
     """
     # Two cells show whether one depends on the other.
     pair = [0, -1]
@@ -63,6 +70,33 @@ def trace(function: Pointwise, y: torch.Tensor, time: float, inputs: Inputs) -> 
             f"the reaction runs eagerly, which is many times slower, because {reason}", stacklevel=3
         )
         return None
+
+
+class Tracer:
+    """Keeps a function's program, and traces it again when it would come out differently."""
+
+    def __init__(self, function: Pointwise, *, compile: bool) -> None:
+        self.function, self._compile = function, compile
+        self._signature: object = None
+        self._program: Program | None = None
+        self._closure: Closure | None = None
+
+    def program(
+        self, y: torch.Tensor, inputs: Inputs, time: float, other_time: float
+    ) -> Program | None:
+        """Return the program for cells like these, or None if the function runs eagerly."""
+        kinds = [(name, value.shape[1:], value.dtype) for name, value in inputs.items()]
+        signature = y.shape[1], y.device, kinds
+        if signature != self._signature or (self._closure and self._closure.has_changed()):
+            self._signature = self._program = self._closure = None
+            if self._compile and y.is_cpu:
+                self._program = trace(self.function, y, time, inputs)
+            if self._program:
+                self._closure = Closure(self.function, y, time, inputs)
+            else:
+                self.function.require_independent_cells(y, inputs, time, other_time)
+            self._signature = signature
+        return self._program
 
 
 def _linearised(
@@ -115,12 +149,18 @@ def _record(function: Pointwise, y: torch.Tensor, t: torch.Tensor, inputs: Input
     # An infinite slope, as of √y at 0, would make a step of nothing with no estimated error.
     slopes = {place: graph.finite_or_zero(node) for place, node in (jacobian | by_time).items()}
 
+    varying = graph.beyond_polynomial(f.values(), graph.input("t"))
+    signals = {f"out[{index}]": node for index, node in enumerate(varying)}
+    own = [recorder.nodes(tensor)[0].flatten() for tensor in (y, *inputs.values())]
+    differ_by_cell = not graph.depending_on(torch.cat(own).tolist()).isdisjoint(varying)
+
     constants: list[float] = []
     lines = []
-    for name, assigned in [("rates", f), ("linearise", f | slopes)]:
+    for name, assigned in [("rates", f), ("linearise", f | slopes), ("signals", signals)]:
         lines.append(f"def {name}({_SIGNATURES[name]}):")
-        lines += [f"    {line}" for line in graph.statements(assigned, constants)]
-    program = Program("\n".join(lines), np.array(constants, dtype=np.float64))
+        lines += [f"    {line}" for line in graph.statements(assigned, constants) or ["pass"]]
+    fixed = np.array(constants, dtype=np.float64)
+    program = Program("\n".join(lines), fixed, len(signals), differ_by_cell)
     _check(program, function, y, t, inputs)
     return program
 

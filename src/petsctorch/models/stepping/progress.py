@@ -1,0 +1,39 @@
+"""Tell a solve that has come to a halt from one that is only passing a fast transient."""
+
+from collections.abc import Callable
+
+from petsctorch.models.stepping.schedule import FINEST_STEP, MOST_FINE_STEPS
+
+# Newton's method stalls a solve if it fails this often in so many tries, which together change the
+# state by less than this share, at a pace that would take more than so many further ones.
+_FAILURES, _TRIES, _LEAST_CHANGE, _TRIES_AHEAD = 10, 50, 0.01, 1e6
+
+
+class Progress:
+    """Sees every try of a step. Collective."""
+
+    def __init__(self, span: float, time_scale: Callable[[], float]) -> None:
+        """`time_scale` gives the time in which the present rates would change a species wholly."""
+        self._span, self._time_scale = span, time_scale
+        self._fine_steps = self._tries = self._failures = 0
+        self._gained = 0.0
+
+    def check(self, elapsed: float, gained: float, next_step: float, failures: int) -> None:
+        """Raise FloatingPointError if the end is out of reach."""
+        self._fine_steps = (self._fine_steps + 1) * (elapsed + next_step == elapsed)
+        finest = FINEST_STEP * max(elapsed, FINEST_STEP * self._span)
+        if not next_step > finest or self._fine_steps > MOST_FINE_STEPS:
+            raise FloatingPointError(f"the step fell to {next_step:g}")
+        self._tries, self._failures = self._tries + 1, self._failures + failures
+        self._gained += gained
+        if self._tries < _TRIES:
+            return
+        is_slow = _TRIES * (self._span - elapsed) > _TRIES_AHEAD * self._gained
+        is_troubled = is_slow and self._failures >= _FAILURES
+        if is_troubled and self._gained < _LEAST_CHANGE * self._time_scale():
+            raise FloatingPointError(
+                f"the step fell to {next_step:g}, since the nonlinear solve keeps failing; if a "
+                "rate jumps at a value where the state stays, smooth the jump, as with tanh"
+            )
+        self._tries = self._failures = 0
+        self._gained = 0.0
