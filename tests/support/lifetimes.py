@@ -191,6 +191,12 @@ def check_a_vecs_tensor_does_not_move():
     assert shared.sum() == 3 * shared.size
 
 
+def check_a_stencils_coefficients_do_not_move():
+    matrix = pt.StencilMatrix(pt.Grid(SIZE), {0: torch.ones(SIZE)})
+    with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+        matrix.coefficients[(0,)].share_memory_()
+
+
 def check_a_vec_outlives_what_its_tensor_becomes():
     for replace in (torch.Tensor.set_, lambda t: setattr(t, "data", torch.zeros(1))):
         tensor = torch.ones(SIZE, dtype=SCALAR)

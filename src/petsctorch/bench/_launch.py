@@ -21,7 +21,10 @@ from petsctorch.bench._refusal import CannotRunHereError
 from petsctorch.runtime.launcher import launcher_rank
 
 _TIME_LIMIT_SECONDS = 3600
-_JOB_VARIABLES = ("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_", "HYDI_", "MPI_LOCAL")
+_JOB_VARIABLES = (
+    *("OMPI_", "PMIX_", "PMI_", "PRTE_", "HYDRA_", "HYDI_", "MPI_LOCAL"),
+    *("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
 _USER_SETTINGS = ("OMPI_ALLOW_", "OMPI_MCA_btl", "PRTE_MCA_rmaps")
 
 

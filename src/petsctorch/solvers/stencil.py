@@ -9,6 +9,7 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bridge.devices import allocator_of, vec_type_for
+from petsctorch.bridge.pins import pinned_array
 from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
 from petsctorch.kernels._coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
@@ -37,6 +38,8 @@ class Stencil:
         self._centre = coefficients[(0,) * len(self.shape)]
         self.device = self._centre.device
         self._export = functools.partial(export_on, self.device)
+        # The kernels keep these addresses, so the memory must not move.
+        self._pins = [pinned_array(c) for c in coefficients.values() if c.is_cpu]
         self.pieces = Pieces(layout, coefficients)
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
         self._kernels = pick("stencil", self._centre, dof)

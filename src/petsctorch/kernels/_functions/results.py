@@ -27,7 +27,7 @@ def dense(shape: Sequence[int], dtype: torch.dtype, by_columns: bool = False) ->
         order[:2] = order[1::-1]
     strides, step = [0] * len(shape), 1
     for d in order:
-        strides[d], step = step, step * torch.sym_max(shape[d], 1)
+        strides[d], step = step, step * max(shape[d], 1)
     return Result(tuple(shape), tuple(strides), dtype)
 
 
