@@ -143,9 +143,10 @@ def _scaling_of(
 def _smoothers_with_a_transpose(prefix: str) -> dict[str, str]:
     """Return ILU on each rank in place of SOR, the default of every multigrid among the options."""
     return {
-        f"{name.removesuffix('pc_type')}mg_levels_pc_type": "bjacobi"
+        f"{name.removesuffix('pc_type')}mg_levels_{way}pc_type": "bjacobi"
         for name, value in PETSc.Options(prefix).getAll().items()
-        if name.endswith("pc_type") and value == "mg"
+        if name.endswith("pc_type") and value in ("mg", "hmg")
+        for way in ("", "up_")  # The second is for -pc_mg_distinct_smoothup.
     }
 
 

@@ -7,6 +7,8 @@ from petsc4py import PETSc
 _EVEN = 4
 # The squares in a norm overflow, or vanish, not far beyond this.
 LARGEST_SAFE = 1e100
+# PETSc's factorisations take a pivot below 2e-14 for zero, whatever the units.
+_SMALL = 1e-8
 
 # Values of options, at any depth. Scaling a matrix's rows spoils its symmetry. The first kind would
 # read one triangle, and the second may slow down or fail.
@@ -29,6 +31,7 @@ class RowScaling:
         least, most = sizes.min()[1], sizes.max()[1]
         self.is_even = bool(most <= _EVEN * least)
         self._is_extreme = not 1 / LARGEST_SAFE < most < LARGEST_SAFE
+        self._is_small = most < _SMALL
         invert(sizes)
 
     def destroy(self) -> None:
@@ -39,7 +42,7 @@ class RowScaling:
         chosen = {str(value).lower() for value in PETSc.Options(prefix).getAll().values()}
         if chosen & _NEED_SYMMETRY:
             return (False,)
-        if self.is_even:
+        if self.is_even and (self._is_extreme or not self._is_small):
             return (self._is_extreme,)
         if chosen & _PREFER_SYMMETRY and not self._restores_symmetry():
             return False, True

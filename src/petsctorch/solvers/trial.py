@@ -106,7 +106,9 @@ def solver_for(matrix: PETSc.Mat) -> Iterator[PETSc.KSP]:
     try:
         with refusals_as_one_line(matrix.comm.tompi4py()):
             ksp.setOperators(matrix)
-            ksp.setFromOptions()
+            # Or -ksp_diagonal_scale would change the matrix that the answer is checked against.
+            with setting({"ksp_diagonal_scale_fix": "true"}):
+                ksp.setFromOptions()
             yield ksp
     except ValueError:  # On every rank, unlike any other error.
         ksp.destroy()

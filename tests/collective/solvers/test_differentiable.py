@@ -125,7 +125,9 @@ def gradient_of_a_drift(options):
         "-pc_type mg",
         "-pc_type mg -pc_mg_levels 3 -pc_mg_cycle_type w -mg_levels_ksp_type richardson",
         "-pc_type mg -pc_mg_levels 3 -mg_levels_1_pc_type jacobi",
+        "-pc_type mg -pc_mg_levels 3 -pc_mg_distinct_smoothup",
         "-pc_type gamg",
+        "-pc_type hmg",
         "-pc_type bjacobi -sub_pc_type mg",
     ],
 )

@@ -64,6 +64,16 @@ def assert_solves(dense, b, options=""):
     return outcome
 
 
+def test_petscs_own_scaling_does_not_change_the_equations():
+    near_identity = np.eye(SIDE**2) + 0.02 * laplacian()
+    assert_solves(near_identity, np.ones(SIDE**2), "-pc_type bjacobi -ksp_diagonal_scale true")
+
+
+@pytest.mark.parametrize("options", ["-pc_type bjacobi", "-ksp_type cg -pc_type redundant"])
+def test_small_units_are_no_zero_pivot(options):
+    assert_solves(1e-18 * laplacian(), np.ones(SIDE**2), options)
+
+
 def with_penalty(penalty):
     values = np.random.default_rng(0).random(SIDE**2)
     return laplacian() + np.diag(penalty * RIM.ravel()), 0.01 + penalty * RIM.ravel() * values
