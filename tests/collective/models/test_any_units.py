@@ -8,6 +8,7 @@ import torch
 from scipy.integrate import solve_ivp
 from support.build import needs_real_petsc
 from support.reactions import during, robertson
+from support.turns import in_turns
 
 import petsctorch as pt
 
@@ -46,7 +47,7 @@ def test_a_large_region_does_not_hide_a_small_one():
     np.testing.assert_allclose(whole(model)[3:], 100 / 11, rtol=1e-4)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"dt": 1e-6, "atol": 1e-12}])
+@pytest.mark.parametrize("arguments", in_turns([{"dt": 1e-6, "atol": 1e-12}, {}, {"rtol": 1e-5}]))
 def test_robertson_reaches_the_published_values(arguments):
     model = model_of(robertson, 3, species=3, initial=(1, 0, 0), compile=True)
     model.solve(1e11, **arguments)
@@ -85,7 +86,7 @@ def test_very_long_steps_keep_the_boundaries():
     np.testing.assert_allclose(model.state.array, line, rtol=1e-7)
 
 
-@pytest.mark.parametrize("unit", [1e-15, 1e-25, 1e25])
+@pytest.mark.parametrize("unit", in_turns([1e-25, 1e-15, 1e25]))
 def test_many_short_solves_in_any_unit_of_time(unit):
     def heating(y, t):
         return (100 * torch.exp(-t[..., None] / (3 * unit)) - (y - 300) / 10) / unit
@@ -98,7 +99,9 @@ def test_many_short_solves_in_any_unit_of_time(unit):
 
 
 def test_a_fast_decay_on_a_late_clock():
-    early, late = (model_of(lambda y: -1e9 * y, initial=1.0, time=t) for t in (0.0, 3600.0))
+    early, late = (
+        model_of(lambda y: -1e9 * y, initial=1.0, time=t, compile=True) for t in (0, 3600)
+    )
     for model in (early, late):
         model.solve(model.time + 1)
     assert late.time == 3601 and abs(late.state.array).max() < 1e-12
@@ -107,7 +110,7 @@ def test_a_fast_decay_on_a_late_clock():
 
 def test_a_transient_below_the_clocks_last_digit():
     model = model_of(lambda y, t: 1e15 * (during(t, 3600.5, 4e3) - y), initial=1e-3)
-    model.solve(3601.0)
+    model.solve(3601.0, rtol=1e-4)
     np.testing.assert_allclose(model.state.array, 1, rtol=1e-6)
 
 
@@ -119,7 +122,7 @@ def test_no_time_is_taken_for_a_sentinel(end):
     np.testing.assert_allclose(model.state.array, end + 5)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", in_turns(range(6)))
 def test_units_and_the_clock_change_no_result(seed):
     def solved(second, metre, amounts, start):
         def reaction(y, t):
@@ -166,7 +169,9 @@ def test_a_smooth_pulse_and_a_travelling_one_are_seen():
     np.testing.assert_allclose(model.state.array / [2, 1.2], 1, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", ["", "-ts_type bdf", "-ts_type rosw", "-ts_type rk"])
+@pytest.mark.parametrize(
+    "options", ["", *in_turns(f"-ts_type {kind}" for kind in ("bdf", "rosw", "rk"))]
+)
 def test_a_flux_for_a_while_is_seen(options):
     inflow = pt.Neumann(lambda x, t: during(t, 2, 4)[0])
     model = model_of(None, diffusion=0.1, boundaries={"x-": inflow}, options=options)
@@ -206,7 +211,7 @@ APPEARING = {
 }
 
 
-@pytest.mark.parametrize("name", APPEARING)
+@pytest.mark.parametrize("name", in_turns(APPEARING))
 def test_a_species_may_appear_from_nothing(name):
     reaction, start, last = APPEARING[name]
     model = model_of(reaction, 3, species=len(start), initial=start)
@@ -232,7 +237,7 @@ SINKS = {
 }
 
 
-@pytest.mark.parametrize("name", SINKS)
+@pytest.mark.parametrize("name", in_turns(SINKS))
 def test_a_reactant_runs_out_and_its_product_gets_all_of_it(name):
     def reaction(y):
         return SINKS[name](y[..., :1]) * y.new_tensor([-1, 1])

@@ -3,12 +3,14 @@
 import math
 import signal
 import warnings
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from petsc4py import PETSc
 from support.build import needs_real_petsc
+from support.turns import in_turns
 
 import petsctorch as pt
 
@@ -16,7 +18,7 @@ pytestmark = needs_real_petsc
 
 
 def decaying(reaction=torch.neg, **arguments):
-    arguments = {"species": 2, "diffusion": 0, "initial": 1, "compile": False} | arguments
+    arguments = {"species": 2, "diffusion": 0, "initial": 1} | arguments
     return pt.ReactionDiffusion(pt.Grid(7), reaction, **arguments)
 
 
@@ -24,7 +26,7 @@ def at_time_one(change):
     return {"switch_times": 1, "on_step": lambda model: model.time == 1 and change(model)}
 
 
-@pytest.mark.parametrize("method", ["arkimex", "bdf", "rosw", "rk", "glee", "cn"])
+@pytest.mark.parametrize("method", ["arkimex", *in_turns(["bdf", "rosw", "rk", "glee", "cn"])])
 def test_a_state_written_in_on_step_takes_effect(comm, method):
     def dose(model):
         if comm.rank == comm.size - 1:
@@ -40,14 +42,16 @@ def test_a_time_and_a_step_written_in_on_step_take_effect():
     def skip(model):
         model.time, model.step_size = 3.0, 0.5
 
-    model = decaying(lambda y: y**0, options="-ts_type beuler")
+    model = decaying(torch.ones_like, options="-ts_type beuler")
     assert model.solve(4.0, dt=0.25, **at_time_one(skip)).steps == 6
     np.testing.assert_allclose(model.state.array, 3)
 
 
-@pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("how", ["assigned", "item", "in place", "closure"])
-@pytest.mark.parametrize("when", ["between solves", "in on_step"])
+HOW = ["assigned", "item", "in place", "closure"]
+WHEN = ["between solves", "in on_step"]
+
+
+@pytest.mark.parametrize(("how", "when", "compile"), in_turns(product(HOW, WHEN, [True, False])))
 def test_a_changed_rate_takes_effect(how, when, compile):
     closed_over, k = [1.0], np.ones(1)
 
@@ -95,6 +99,7 @@ def test_ctrl_c_on_one_rank_interrupts_all(comm, place):
     model = decaying(
         lambda y: press("reaction") - y,
         boundaries=pt.Neumann(lambda x, t: press("boundary")),
+        compile=False,
         options={"pc_python_type": f"{__name__}.Pressing"} if place == "preconditioner" else {},
     )
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -165,7 +170,7 @@ def test_an_option_that_does_nothing_says_so(options, idle):
     ],
 )
 def test_options_about_time_are_in_the_users_time(options, time, steps):
-    model = decaying(lambda y: y**0, initial=5, time=5, options="-ts_type beuler " + options)
+    model = decaying(torch.ones_like, initial=5, time=5, options="-ts_type beuler " + options)
     assert model.solve(6.0, dt=0.3).steps == steps
     assert model.time == pytest.approx(time)
     np.testing.assert_allclose(model.state.array, time)

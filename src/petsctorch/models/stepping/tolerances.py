@@ -12,6 +12,8 @@ _CELLS_IN_A_ROW = 64
 _LOOSEST = 1e-6
 # Units are chosen again once they are off by this many factors of two: between species, or at all.
 _UNEVEN, _STALE = 10, 60
+# Species within this many share one unit, and so keep the norms that a program by hand would have.
+_ALIKE = 3
 
 
 def extremes(comm: MPI.Intracomm, values: torch.Tensor, flag: bool = False) -> np.ndarray:
@@ -82,7 +84,8 @@ class Tolerances:
         size = self.largest + self.atol / (self.rtol or _LOOSEST)
         is_known = np.isfinite(size) & (np.maximum(self.known_sizes, self.assumed) > 0)
         is_known |= not self.follow_state
-        wanted = np.exp2(np.log2(np.where(is_known, size, present)).round().clip(-500, 500))
+        exponents = np.log2(np.where(is_known, size, present)).round().clip(-500, 500)
+        wanted = np.exp2(np.where(np.ptp(exponents) <= _ALIKE, exponents.max(), exponents))
         change = np.log2(wanted / present)[is_known]
         is_near = not change.size or (np.ptp(change) <= _UNEVEN and abs(change).max() <= _STALE)
         return present if is_near and not exactly else wanted
