@@ -100,6 +100,7 @@ def check_borrowed_memory_is_held_from_its_first_later_use():
         owners = []
         with borrower(owners) as vec:
             first, *others = kept_tensors(vec)
+        assert torch.as_tensor(first, dtype=torch.complex64).sum() == 4 * SIZE
         first += 1
         owners.pop().destroy()
         collect()
@@ -115,6 +116,8 @@ def check_a_solvers_work_vectors():
             with pt.as_tensor(x, "r") as source, pt.as_tensor(y, "w") as target:
                 torch.mul(source, torch.arange(SIZE) % 5 + 1, out=target)
                 kept.append(source)
+            # The callback is still running, so its input is there, and shapes need no memory.
+            assert torch.equal(source.view(target.shape), torch.from_numpy(x.array_r.copy()))
 
     b = pt.as_vec(torch.ones(SIZE, dtype=SCALAR))
     ksp, x = PETSc.KSP().create(), b.duplicate()

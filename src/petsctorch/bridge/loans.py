@@ -13,7 +13,12 @@ import torch
 from petsc4py import PETSc
 from torch.utils._pytree import tree_leaves
 
-from petsctorch.bridge.owners import allocated_address, array_under, owners_of
+from petsctorch.bridge.owners import allocated_address, array_under, is_locked, owners_of
+
+_READ_NO_VALUES = {
+    *("shape", "size", "ndim", "dim", "numel", "__len__", "stride", "is_contiguous"),
+    *("dtype", "device", "is_cuda", "is_cpu", "grad", "requires_grad", "__hash__"),
+}
 
 
 def _collections() -> list[int]:
@@ -40,7 +45,7 @@ class Loan:
 
     def __init__(self, tensor: torch.Tensor, address: int, vec: PETSc.Vec) -> None:
         self._storage = tensor.untyped_storage()
-        self._address, self._vec_id = address, vec.id
+        self._address, self._vec, self._vec_id = address, vec, vec.id
         self._collections = _collections()
         self._is_held = False
 
@@ -49,9 +54,7 @@ class Loan:
         # Of the storage's uses, one is `tensor` and one is `_storage`.
         views = max(0, torch._C._storage_Use_Count(self._storage._cdata) - 2)
         for user in [tensor, *itertools.islice(self._views_of(tensor), views)]:
-            vars(user)["petsctorch_loan"] = self, type(user), user.detach()
-            # A few calls, such as torch.tensor, pass over __torch_function__.
-            user.data = user.new_empty(0)
+            vars(user)["petsctorch_loan"] = self, type(user)
             user.__class__ = _SetAside
 
     def _views_of(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -63,6 +66,11 @@ class Loan:
                 is_other = issubclass(type(thing), torch.Tensor) and thing is not tensor
                 if is_other and torch._C._is_alias_of(thing, tensor):  # type: ignore[attr-defined]
                     yield thing
+
+    def is_in_a_callback(self) -> bool:
+        """PETSc locks the input of a callback, and its memory lasts at least as long."""
+        vec = self._vec
+        return bool(vec) and is_locked(vec) and vec.array_r.ctypes.data == self._address
 
     def hold_owner(self) -> None:
         """Keep the memory alive from here on, or raise if it may be gone."""
@@ -82,11 +90,13 @@ class _SetAside(torch.Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        for tensor in tree_leaves((arguments, keywords)):
+        name = getattr(getattr(function, "__self__", None), "__name__", function.__name__)
+        for tensor in tree_leaves((arguments, keywords)) if name not in _READ_NO_VALUES else ():
             if type(tensor) is cls:
-                loan, kind, values = vars(tensor)["petsctorch_loan"]
-                loan.hold_owner()
-                del vars(tensor)["petsctorch_loan"]
-                tensor.__class__ = kind
-                tensor.data = values
-        return function(*arguments, **keywords or {})
+                loan, kind = vars(tensor)["petsctorch_loan"]
+                if not loan.is_in_a_callback():
+                    loan.hold_owner()
+                    del vars(tensor)["petsctorch_loan"]
+                    tensor.__class__ = kind
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*arguments, **keywords or {})

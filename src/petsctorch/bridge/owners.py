@@ -44,6 +44,12 @@ def allocated_address(vec: PETSc.Vec) -> int:
     return data and _pointer_at(data + _POINTER).value
 
 
+def is_locked(vec: PETSc.Vec) -> bool:
+    locks = libpetsc.PetscInt()
+    libpetsc.call("VecLockGet", vec, ctypes.byref(locks))
+    return locks.value != 0
+
+
 def array_under(vec: PETSc.Vec, address: int) -> np.ndarray | None:
     """Return the array, given to `placeArray` or `createWithArray`, that holds this address."""
     for name in ("__placed_array__", "__array__"):

@@ -1,7 +1,6 @@
 """View a Vec or a Field as a tensor."""
 
 import copy
-import ctypes
 from typing import Any, Literal
 
 import torch
@@ -11,11 +10,11 @@ from torch.utils.dlpack import from_dlpack
 
 from petsctorch.bridge.devices import HOST, PETSC_HAS_CUDA, device_of
 from petsctorch.bridge.loans import Loan, hold_or_borrow
+from petsctorch.bridge.owners import is_locked
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
 from petsctorch.grid.field import Field
-from petsctorch.runtime import libpetsc
 from petsctorch.runtime.threads import limit_blas_threads, limit_torch_threads
 
 Mode = Literal["r", "w", "rw"]
@@ -47,7 +46,7 @@ def export(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
             _export_complex(vec, mode) if SCALAR.is_complex else from_dlpack(vec.toDLPack(mode))
         )
     except PETSc.Error as error:
-        if mode != "r" and _is_locked(vec):
+        if mode != "r" and is_locked(vec):
             raise ValueError(f'PETSc has locked this Vec, so use mode "r", not "{mode}"') from error
         raise
     # A Vec from createWithDLPack remembers the shape of its tensor.
@@ -88,12 +87,6 @@ def _export_host(vec: PETSc.Vec, mode: Mode) -> torch.Tensor:
         vec.getArray()  # Checks the lock and raises the state.
     array = vec.getArray(readonly=True)
     return tensor_at(array.ctypes.data, array.size, SCALAR, array)
-
-
-def _is_locked(vec: PETSc.Vec) -> bool:
-    locks = libpetsc.PetscInt()
-    libpetsc.call("VecLockGet", vec, ctypes.byref(locks))
-    return locks.value != 0
 
 
 class _View:
