@@ -72,7 +72,7 @@ class ImplicitSource:
             )
         self.parameters = dict(parameters or {})
         self._diffusion, self._boundaries = diffusion, boundaries
-        self._options = _DIFFUSION_OPTIONS | as_options(options)
+        self._options = as_options(options)
         self._model: ReactionDiffusion | None = None
         self._model_layout: object = None
         self._run_start, self._step_start, self._run_state = 0.0, 0.0, 0
@@ -158,5 +158,5 @@ class ImplicitSource:
             options=self._options,
             prefix="diffusion_",
         )
-        self._model_layout = layout
+        self._model._default_options, self._model_layout = _DIFFUSION_OPTIONS, layout
         return self._model

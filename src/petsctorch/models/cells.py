@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -184,14 +185,17 @@ class CellIntegrator:
             return outcomes, elapsed.add_(task.start_time)
         reaction = Reaction(self.function, program, state, inputs)
         longest = state.new_full((len(state),), task.max_step)
+        forced = state.new_empty((2, 0, state.shape[1]))
         if task.safe_step < task.duration:
-            count = forcing.sample_count(task.duration, task.safe_step)
-            first, length = state.new_tensor([task.start_time, task.duration])
-            times = forcing.sample_times(first, length, count)
-            times.clamp_(task.earliest, task.latest)
-            rough = reaction.has_events(state, state.new_ones(state.shape[1]), times)
+            times, units = task.sample_times(), state.new_ones(state.shape[1])
+            rough = reaction.has_events(state, units, times)
             longest.masked_fill_(rough, task.safe_step)
-        outcomes, elapsed = rodas_compiled.advance(program, state, reaction.columns, task, longest)
+            if task.follows_state and rough.any():
+                terms = forcing.forced_terms(partial(reaction.linearised, state, units), times)
+                forced = terms * rough[:, None]
+        outcomes, elapsed = rodas_compiled.advance(
+            program, state, reaction.columns, task, longest, forced
+        )
         return outcomes, elapsed.add_(task.start_time)
 
     def _cells_per_piece(self, y: torch.Tensor, inputs: Inputs, program: Program | None) -> int:

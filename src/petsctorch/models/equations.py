@@ -11,6 +11,7 @@ from petsc4py import PETSc
 from petsctorch.models.diffusion import Diffusion
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.reaction import Reaction
+from petsctorch.models.stepping.forcing import forced_terms
 from petsctorch.models.stepping.system import ENDINGS, by_cell
 from petsctorch.solvers.stencil_matrix import StencilMatrix
 
@@ -33,6 +34,7 @@ class Equations:
         self.fault: BaseException | None = None
         self.device = device = diffusion.device
         self.units = torch.ones(species, dtype=torch.float64, device=device)
+        self._forced = self.units.new_zeros((2, species))
         self.time_at: Callable[[float], float] = float
         self.amend_blocks: Callable[[float, torch.Tensor, torch.Tensor], None] | None = None
         self.stage_time, self.solves_for_slope = math.nan, False
@@ -90,23 +92,42 @@ class Equations:
             out.fill_(math.nan)
         return out
 
-    def term_sizes(self, time: float, v: torch.Tensor, step: float) -> torch.Tensor:
-        if self.reaction is None or self._species == 1:
-            return v.new_zeros(self._species)
-        blocks = v.new_zeros((*v.shape, self._species))
-        with contextlib.suppress(Exception):  # The step itself meets and reports it.
-            self.reaction.write_blocks(v, self.units, time, torch.zeros_like(v[:1]), blocks)
-        damping = blocks.abs_().diagonal(dim1=1, dim2=2) + 1 / step
-        return (blocks.mul_(v.abs()[:, None]).sum(dim=2) / damping).amax(dim=0)
+    def measure_forcing(self, times: torch.Tensor, v: torch.Tensor) -> None:
+        with contextlib.suppress(Exception):  # The steps themselves meet and report it.
+            if self.has_events(times, v):
+                terms = forced_terms(partial(self._linearised, v), times)
+                self._forced = terms.amax(dim=1) * self.units
 
-    def has_events(self, times: torch.Tensor, v: torch.Tensor) -> bool:
+    def term_sizes(self, time: float, v: torch.Tensor, step: float) -> torch.Tensor:
+        blocks = v.new_zeros((*v.shape, self._species))
+        with contextlib.suppress(Exception):
+            if self.reaction:
+                self.reaction.write_blocks(v, self.units, time, torch.zeros_like(v[:1]), blocks)
+        damping = blocks.abs_().diagonal(dim1=1, dim2=2) + 1 / step
+        terms = (blocks.mul_(v.abs()[:, None]).sum(dim=2) / damping).amax(dim=0)
+        change, most = self._forced / self.units
+        return terms + most.minimum(change / damping.amin(dim=0))
+
+    def has_events(
+        self, times: torch.Tensor, v: torch.Tensor, last_v: torch.Tensor | None = None
+    ) -> bool:
+        reaction = self.reaction
+        if last_v is not None and not (reaction and reaction.can_mask_events):
+            return False
         try:
-            return self._diffusion.has_events(times) or bool(
-                self.reaction and self.reaction.has_events(v, self.units, times).any()
+            return (last_v is None and self._diffusion.has_events(times)) or bool(
+                reaction and reaction.has_events(v, self.units, times, last_v).any()
             )
         except (Exception, *ENDINGS) as error:  # Short steps will find when it begins.
             self.fault = error if isinstance(error, ENDINGS) else self.fault
             return True
+
+    def _linearised(self, v: torch.Tensor, time: float) -> tuple[torch.Tensor, torch.Tensor]:
+        rates, damping = torch.zeros_like(v), torch.zeros_like(v)
+        if self.reaction:
+            rates, damping = self.reaction.linearised(v, self.units, time)
+        self._diffusion.add_inflow(rates, time, 1 / self.units)
+        return rates, damping
 
     def _residual(
         self, ts: PETSc.TS, clock: float, v: PETSc.Vec, v_dot: PETSc.Vec, out: PETSc.Vec

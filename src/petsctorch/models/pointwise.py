@@ -94,12 +94,16 @@ class Pointwise:
             )
         return rates.to(y.dtype)
 
-    def sampled(self, y: torch.Tensor, times: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        """Return the (count, cells, n) values at (count, cells) `times`, from one call."""
+    def sampled(
+        self, y: torch.Tensor, last_y: torch.Tensor, times: torch.Tensor, inputs: Inputs
+    ) -> torch.Tensor:
+        """Return (count, cells, n) values on the way to `last_y`, at (count, cells) `times`."""
+        shares = torch.linspace(0, 1, len(times), dtype=y.dtype, device=y.device)
+        path = (y + shares[:, None, None] * (last_y - y)).flatten(0, 1)
         rows = torch.arange(len(y), device=y.device).repeat(len(times))
         repeated = {name: tensor[rows] for name, tensor in inputs.items()}
         with torch.no_grad():
-            return self.rates(y[rows], times.flatten(), repeated).reshape(*times.shape, -1)
+            return self.rates(path, times.flatten(), repeated).reshape(*times.shape, -1)
 
     def linearised(
         self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs

@@ -101,6 +101,10 @@ class Reaction:
         else:
             self._inputs = {name: tensor.to(y.device) for name, tensor in inputs.items()}
 
+    @property
+    def can_mask_events(self) -> bool:
+        return self._program is None and self._function.takes("t")
+
     def add_rates(
         self, v: torch.Tensor, units: torch.Tensor, time: float, factor: float, out: torch.Tensor
     ) -> bool:
@@ -132,10 +136,26 @@ class Reaction:
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
         return bool(out.isfinite().all())
 
-    def has_events(self, v: torch.Tensor, units: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+    def linearised(
+        self, v: torch.Tensor, units: torch.Tensor, time: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rates and the magnitude of the Jacobian's diagonal, both (cells, n)."""
+        rates, blocks = torch.zeros_like(v), v.new_empty((*v.shape, v.shape[1]))
+        self.add_rates(v, units, time, 1.0, rates)
+        self.write_blocks(v, units, time, torch.zeros_like(v[:1]), blocks)
+        return rates, blocks.diagonal(dim1=1, dim2=2).abs()
+
+    def has_events(
+        self,
+        v: torch.Tensor,
+        units: torch.Tensor,
+        times: torch.Tensor,
+        last_v: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """Say for each cell whether its forcing is rough at these evenly spaced times.
 
-        The result has one entry if that holds for all.
+        The result has one entry if that holds for all. An eager function shows only its rates, in
+        which the state may mask an event; with `last_v`, the state moves there in a straight line.
         """
         program, times = self._program, times.to(v.device)
         if not (program.signal_count if program else self._function.takes("t")):
@@ -144,15 +164,17 @@ class Reaction:
         width = program.signal_count if program else v.shape[1]
         most = max(_SAMPLED_ENTRIES // (len(times) * width), 1)
         pieces = (slice(first, min(first + most, count)) for first in range(0, count, most))
-        return torch.cat(
-            [is_rough(self._sampled(v[at] * units, times, at), times) for at in pieces]
-        )
+        ends = (v, v if last_v is None else last_v)
+        samples = (self._sampled(*(end[at] * units for end in ends), times, at) for at in pieces)
+        return torch.cat([is_rough(each, times) for each in samples])
 
-    def _sampled(self, y: torch.Tensor, times: torch.Tensor, cells: slice) -> torch.Tensor:
+    def _sampled(
+        self, y: torch.Tensor, last_y: torch.Tensor, times: torch.Tensor, cells: slice
+    ) -> torch.Tensor:
         program = self._program
         if program is None:
             own = {name: tensor[cells] for name, tensor in self._inputs.items()}
-            return self._function.sampled(y, times[:, None].expand(-1, len(y)), own)
+            return self._function.sampled(y, last_y, times[:, None].expand(-1, len(y)), own)
         out = np.empty((len(times), len(y), program.signal_count))
         arrays = y.numpy(), times.numpy(), self.columns[cells].numpy()
         reaction_signals(program.source)(*arrays, program.constants, out)

@@ -147,6 +147,7 @@ class ReactionDiffusion:
         )
         self.state.array = start.cpu().numpy()
         self.step_size: float | None = None
+        self._default_options: Mapping[str, Any] = {}
         self._diffusion = Diffusion(self._mesh, count, diffusion, boundaries, device)
         self._imex, self._prefix, self._is_built = scheme == "imex", prefix, True
 
@@ -236,7 +237,8 @@ class ReactionDiffusion:
         require_same(self.grid.comm, "solve", time=self.time, **vars(request))
 
         equations = Equations(self._mesh, count, self._diffusion, reaction, self._imex)
-        with time_stepper(equations, self.grid, count, self._prefix, self._options) as ts:
+        settings = self._prefix, self._options, self._default_options
+        with time_stepper(equations, self.grid, count, *settings) as ts:
             march = March(self, ts, equations, request)
             with failing_together(self.grid.comm):
                 if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:

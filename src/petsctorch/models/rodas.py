@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+import torch
+
+from petsctorch.models.stepping import forcing
 
 
 def _lower_triangle(*rows: tuple[float, ...]) -> np.ndarray:
@@ -79,3 +82,7 @@ class Task:
     max_step: float
     safe_step: float
     max_steps: int
+
+    def sample_times(self) -> torch.Tensor:
+        times = forcing.times_across(self.start_time, self.duration, self.safe_step)
+        return times.clamp_(self.earliest, self.latest)

@@ -41,6 +41,7 @@ def rodas_cells(source: str, n: int, columns: int) -> Kernel:
         constants: Any,
         times: tuple[float, float, float, float],
         longest: Any,
+        forced: Any,
         rtol: float,
         atol: Any,
         follows_state: bool,
@@ -74,6 +75,7 @@ def rodas_cells(source: str, n: int, columns: int) -> Kernel:
             peak=on_stack(entries, np.float64),
             assumed=on_stack(entries, np.float64),
             trial_y=on_stack(entries, np.float64),
+            forced=on_stack(2 * entries, np.float64),
         )
         done = shifted(lanes.numbers, control.DONE * LANES)
         h = shifted(lanes.numbers, control.H * LANES)
@@ -96,6 +98,8 @@ def rodas_cells(source: str, n: int, columns: int) -> Kernel:
                         own[i * LANES + lane] = inputs[waiting, i]
                     cells[lane] = waiting
                     begin(lanes, lane, limits)
+                    for i in range(2 * n if forced.size else 0):
+                        lanes.forced[i * LANES + lane] = forced[i // n, waiting, i % n]
                     busy += 1
                     waiting += 1
                     if waiting % _RUN == 0 and waiting // _RUN % shares == last_share % shares:
@@ -146,11 +150,16 @@ def rodas_cells(source: str, n: int, columns: int) -> Kernel:
 
 
 def advance(
-    program: Program, state: torch.Tensor, inputs: torch.Tensor, task: Task, longest: torch.Tensor
+    program: Program,
+    state: torch.Tensor,
+    inputs: torch.Tensor,
+    task: Task,
+    longest: torch.Tensor,
+    forced: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advance the contiguous (cells, n) `state` in place; return outcomes and elapsed times.
 
-    `longest`, (cells,), bounds each cell's steps.
+    `longest`, (cells,), bounds each cell's steps. `forced` has their `forced_terms`, or no cells.
     """
     cells, species = state.shape
     outcomes, elapsed = np.empty(cells, np.int8), np.empty(cells)
@@ -165,6 +174,7 @@ def advance(
         program.constants,
         (task.start_time, task.duration, task.earliest, task.latest),
         longest.numpy(),
+        forced.contiguous().numpy(),
         task.rtol,
         task.atol,
         task.follows_state,

@@ -50,6 +50,8 @@ class Lanes(NamedTuple):
     peak: Any
     assumed: Any
     trial_y: Any
+    # 2 n entries: the cell's `forced_terms`.
+    forced: Any
 
 
 class Limits(NamedTuple):
@@ -72,6 +74,7 @@ def beginning() -> Kernel:
         for i in range(limits.n):
             lanes.peak[i * LANES + lane] = lanes.assumed[i * LANES + lane] = 0.0
             lanes.atol[i * LANES + lane] = limits.atol[i]
+            lanes.forced[i * LANES + lane] = lanes.forced[(limits.n + i) * LANES + lane] = 0.0
 
     return begin
 
@@ -97,9 +100,7 @@ def planning() -> Kernel:
         if limits.follows_state:
             for entry in range(n * LANES):
                 lanes.atol[entry] = limits.atol[entry // LANES]
-            follow_state(
-                lanes.y, lanes.jacobian, h, lanes.peak, lanes.assumed, limits.rtol, lanes.atol, n
-            )
+            follow_state(lanes, h, limits.rtol, n)
 
     return plan
 

@@ -1,15 +1,20 @@
 """Rodas4 in batched torch calls, for any device and any reaction."""
 
 import math
+from functools import partial
 
 import torch
 
 from petsctorch import kernels
 from petsctorch.models import rodas
 from petsctorch.models.pointwise import Inputs, Pointwise
+from petsctorch.models.reaction import Reaction
 from petsctorch.models.rodas import Outcome, Task
 from petsctorch.models.stepping import forcing, sizes
 from petsctorch.models.stepping.schedule import FINEST_STEP, MOST_FINE_STEPS
+
+# Measuring the forcing costs about this many steps, so calls that take fewer go without.
+_STEPS_OF_A_SHORT_CALL = 30
 
 
 def bytes_per_cell(species: int) -> int:
@@ -36,6 +41,7 @@ class _Cells:
         self.longest = torch.full_like(self.h, task.max_step)
         self.most_growth = torch.full_like(self.h, rodas.MOST_GROWTH)
         self.fine_steps = torch.zeros_like(self.places)
+        self.forced = state.new_zeros((len(state), 2, state.shape[1]))
         # A trial step that gave species their sizes: where it began, its length and what is left.
         self.peak, self.assumed = torch.zeros_like(state), torch.zeros_like(state)
         self.trial_y, self.trial_clock = torch.zeros_like(state), torch.zeros_like(self.clock)
@@ -46,6 +52,14 @@ class _Cells:
         for name, value in vars(self).items():
             if isinstance(value, torch.Tensor):
                 setattr(self, name, value[going])
+
+    def measure_forcing(self) -> None:
+        task, y, units = self._task, self.y, self.y.new_ones(self.y.shape[1])
+        if task.follows_state and task.safe_step < task.duration:
+            reaction, times = Reaction(self._function, None, y, self._inputs), task.sample_times()
+            if (rough := reaction.has_events(y, units, times)).any():
+                terms = forcing.forced_terms(partial(reaction.linearised, y, units), times)
+                self.forced = (terms * rough[:, None]).transpose(0, 1)
 
     def step(self, is_first: bool) -> torch.Tensor:
         """Try one step; return each cell's outcome, which is TOO_MANY_STEPS while it goes on."""
@@ -113,8 +127,9 @@ class _Cells:
         self.peak = self.peak.maximum(self.y.abs())
         terms = (jacobian * self.y[:, None]).abs_().sum(dim=2)
         damping = 1 / self.h[:, None] + jacobian.diagonal(dim1=1, dim2=2).abs()
+        forced = (self.forced[:, 0] / damping).minimum(self.forced[:, 1])
         size = self.assumed.maximum(sizes.FADED * self.peak)
-        return self._task.rtol * size + sizes.ROUNDING * terms / damping
+        return self._task.rtol * size + sizes.ROUNDING * (terms / damping + forced)
 
     def _attempt(
         self, rates: torch.Tensor, jacobian: torch.Tensor, by_time: torch.Tensor
@@ -172,7 +187,7 @@ class _Cells:
                 own = {name: tensor[cells] for name, tensor in self._inputs.items()}
                 seen = times.clamp(task.earliest, task.latest)
                 rough[cells] = forcing.is_rough(
-                    self._function.sampled(new[cells], seen, own), times
+                    self._function.sampled(self.y[cells], new[cells], seen, own), times
                 )
         self.longest.masked_fill_(rough, task.safe_step)
         return rough
@@ -216,6 +231,8 @@ def advance(
     elapsed = torch.empty_like(state[:, 0])
     cells = _Cells(function, state, inputs, task)
     for step in range(1, task.max_steps + 1):
+        if step == _STEPS_OF_A_SHORT_CALL:
+            cells.measure_forcing()
         found = cells.step(is_first=step == 1)
         going = (found == Outcome.TOO_MANY_STEPS) & (step < task.max_steps)
         if not going.all():

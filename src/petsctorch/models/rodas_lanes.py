@@ -106,17 +106,24 @@ def stage_right_side(stage: int, f: Any, by_time: Any, h: Any, increments: Any, 
 
 
 @inlined
-def follow_state(
-    y: Any, jacobian: Any, h: Any, peak: Any, assumed: Any, rtol: float, atol: Any, n: int
-) -> None:
-    """Raise `peak` to the state, and add the default of `stepping.sizes` to `atol`."""
+def follow_state(lanes: Any, h: Any, rtol: float, n: int) -> None:
+    """Raise the lanes' `peak` to the state, and add the default of `stepping.sizes` to `atol`."""
+    y, jacobian, peak, assumed, atol = (
+        lanes.y,
+        lanes.jacobian,
+        lanes.peak,
+        lanes.assumed,
+        lanes.atol,
+    )
     zero = zeros(np.float64, LANES)
     per_step = (zero + 1.0) / _get(h, 0)
     for i in range(n):
         terms = zero
         for j in range(n):
             terms += magnitude(_get(jacobian, i * n + j) * _get(y, j))
-        rounding = terms * ROUNDING / (per_step + magnitude(_get(jacobian, i * n + i)))
+        damping = per_step + magnitude(_get(jacobian, i * n + i))
+        forced, most = _get(lanes.forced, i) / damping, _get(lanes.forced, n + i)
+        rounding = (terms / damping + where(forced < most, forced, most)) * ROUNDING
         largest = _larger(_get(peak, i), magnitude(_get(y, i)))
         store(peak, i * LANES, largest)
         size = _larger(largest * FADED, _get(assumed, i))

@@ -275,3 +275,33 @@ def test_a_rate_that_jumps_where_the_state_stays_is_named():
     with pytest.raises(FloatingPointError, match="smooth the jump"):
         model.solve(5.0)
     assert model.time == pytest.approx(1.4, abs=1e-3)
+
+
+def test_a_gradual_switch_from_nothing_is_quick():
+    def ramp(x, t):
+        return (1 + math.tanh((t - 5) / 0.2)) / 2
+
+    model = model_of(None, 4, diffusion=1, boundaries={"x-": pt.Neumann(ramp)})
+    statistics = model.solve(10.0)
+    assert statistics.steps + statistics.rejected_steps < 200
+    assert whole(model).mean() == pytest.approx(5, rel=1e-5)
+
+
+@pytest.mark.parametrize("method", in_turns(["cn", "alpha", "beuler"]))
+def test_a_method_with_no_first_error_estimate_follows_a_jump(method):
+    def reaction(y, t):
+        return 100 * (1 + during(t, 9.98, 11) - y)
+
+    options = f"-ts_type {method} -ts_adapt_type basic"
+    model = model_of(reaction, 3, initial=1.0, options=options)
+    model.solve(10.0, rtol=1e-4)
+    np.testing.assert_allclose(model.state.array, 2 - math.exp(-2), rtol=3e-3)
+
+
+def test_an_event_that_the_state_masks_at_first_is_seen():
+    def reaction(y, t):
+        return torch.cat([y[..., :1] ** 0, (y[..., :1] - 3).clamp(min=0) * during(t, 5, 5.5)], -1)
+
+    model = model_of(reaction, 3, species=2, initial=(0, 1))
+    model.solve(10.0)
+    np.testing.assert_allclose(model.state.array[:, 1], 2.125, rtol=1e-5)

@@ -155,3 +155,10 @@ def test_a_source_reads_its_diffusion_in_every_run():
     without = amplitude()
     diffusivity = 0.1
     assert amplitude() / without == pytest.approx(np.exp(-0.1 * 4 * np.pi**2 / 4), rel=0.05)
+
+
+@needs_real_petsc
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_another_solver_for_the_diffusion_draws_no_warning():
+    options = {"ksp_type": "preonly", "pc_type": "redundant"}
+    np.testing.assert_allclose(at_rest(pyclaw.ImplicitSource(diffusion=0.1, options=options)), 1)

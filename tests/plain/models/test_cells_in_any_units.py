@@ -140,3 +140,18 @@ def test_a_species_of_rounding_errors_does_not_hold_up_the_rest():
 
     found = solved(rhs, [0.1, 0.1 * 3, 0], 3.0, max_steps=100, compile=False)
     np.testing.assert_allclose(found, np.array([0.1, 0.3, 0]) * math.exp(-3), 1e-5, 1e-14)
+
+
+@both_paths
+def test_a_gradual_switch_from_nothing_is_quick(compile):
+    def rhs(y, t):
+        return 1e3 * ((1 + torch.tanh((t[..., None] - 5) / 0.2)) / 2 - y)
+
+    assert solved(rhs, [0.0], 10.0, max_steps=1500, compile=compile) == pytest.approx(1)
+
+
+def test_an_event_that_the_state_masks_at_last_is_seen():
+    def rhs(y, t):
+        return torch.cat([y[..., :1] ** 0, (8 - y[..., :1]).clamp(min=0) * during(t, 5, 5.5)], -1)
+
+    assert solved(rhs, [0.0, 1.0], 10.0, compile=False)[1] == pytest.approx(2.375, rel=1e-4)

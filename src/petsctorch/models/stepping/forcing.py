@@ -5,6 +5,7 @@ than `safe_step` only if what depends on the time, sampled that finely, is nearl
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -26,6 +27,12 @@ def sample_count(length: float, safe: float) -> int:
     return max(math.ceil(length / safe) + 1, FEWEST_SAMPLES)
 
 
+def times_across(first: float, length: float, safe: float) -> torch.Tensor:
+    """Return evenly spaced times that leave no gap longer than `safe`."""
+    ends = torch.tensor([first, length], dtype=torch.float64)
+    return sample_times(ends[0], ends[1], sample_count(length, safe))
+
+
 def sample_times(first: torch.Tensor, length: torch.Tensor, count: int) -> torch.Tensor:
     """Return (count, ...) evenly spaced times, for (...) intervals."""
     shares = torch.linspace(0, 1, count, dtype=torch.float64, device=first.device)
@@ -43,3 +50,21 @@ def is_rough(samples: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
     share = (_ROUGHNESS + _GAIN * jitter).clamp(max=0.5).reshape(-1, 1)
     allowed = share * (highest - lowest) + _GAIN * _EPSILON * highest.maximum(-lowest)
     return ~(samples.diff(n=_DEGREE + 1, dim=0).abs_().amax(dim=0) <= allowed).all(dim=-1)
+
+
+def forced_terms(
+    linearised_at: Callable[[float], tuple[torch.Tensor, torch.Tensor]], times: torch.Tensor
+) -> torch.Tensor:
+    """Return (2, cells, n): how far forcing moves each rate, and the size that this could make.
+
+    Where forcing sets in gradually, as by 1 + tanh t, its tail is all rounding, of these terms.
+    `linearised_at(t)` gives the (cells, n) rates, and the magnitude of the Jacobian's diagonal.
+    """
+    # The first moment is left out, where a flash would count for the whole span.
+    first, *later = times[1:].tolist()
+    base, per_span = linearised_at(first)[0], 1 / (times[-1] - times[0])
+    terms = base.new_zeros((2, *base.shape))
+    for rates, damping in map(linearised_at, later):
+        change = (rates - base).abs()
+        terms = terms.maximum(torch.stack([change, change / (damping + per_span)]).nan_to_num(0, 0))
+    return terms

@@ -19,14 +19,15 @@ _MOST_FORKS = 3
 
 
 class Lookout:
-    """`has_events(times)` is collective, and so is `longest_step`.
+    """`has_events(times, in_hindsight=False)` is collective, and so are the methods that use it.
 
     Attributes:
         segment: The part of the solve that steps are in; a jump that is found ends it early.
     """
 
-    def __init__(self, has_events: Callable[[torch.Tensor], bool], span: float) -> None:
+    def __init__(self, has_events: Callable[..., bool], span: float) -> None:
         self._has_events, self._safe = has_events, forcing.safe_step(span)
+        self._allows_long_steps = True
         self.enter(Segment(Fraction(0), Fraction(0), -math.inf, math.inf))
 
     def enter(self, segment: Segment) -> None:
@@ -35,6 +36,7 @@ class Lookout:
 
     def longest_step(self, now: Fraction, wanted: float) -> float:
         """Return `wanted` or less. The segment may have a new end afterwards."""
+        wanted = wanted if self._allows_long_steps else min(wanted, self._safe)
         if min(now + Fraction(wanted), self.segment.end) <= self._seen_until:
             return wanted
         left = float(self.segment.end - now)
@@ -45,6 +47,17 @@ class Lookout:
         if self._is_rough(now, min(self._safe, left)):
             self._locate(now, min(self._safe, left))
         return min(wanted, self._safe)
+
+    def approves(self, first: Fraction, length: float) -> bool:
+        """Look back on a step. After one that may have passed an event, none is long again."""
+        if length > 1.1 * self._safe and self._has_events(self.times(first, length), True):
+            self._allows_long_steps, self._seen_until = False, first
+            return False
+        return True
+
+    def times(self, first: Fraction, length: float) -> torch.Tensor:
+        times = forcing.times_across(float(first), length, self._safe)
+        return times.clamp_(self.segment.earliest, self.segment.latest)
 
     def _locate(self, first: Fraction, length: float) -> None:
         forks = 0
@@ -62,7 +75,4 @@ class Lookout:
         self.segment = Segment(old.start, end, old.earliest, max(float(first), old.earliest))
 
     def _is_rough(self, first: Fraction, length: float) -> bool:
-        count = forcing.sample_count(length, self._safe)
-        times = [float(first + Fraction(length) * k / (count - 1)) for k in range(count)]
-        samples = torch.tensor(times, dtype=torch.float64)
-        return self._has_events(samples.clamp_(self.segment.earliest, self.segment.latest))
+        return self._has_events(self.times(first, length))

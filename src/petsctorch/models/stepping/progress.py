@@ -1,12 +1,16 @@
 """Tell a solve that has come to a halt from one that is only passing a fast transient."""
 
+import math
+import warnings
 from collections.abc import Callable
 
 from petsctorch.models.stepping.schedule import FINEST_STEP, MOST_FINE_STEPS
 
-# Newton's method stalls a solve if it fails this often in so many tries, which together change the
-# state by less than this share, at a pace that would take more than so many further ones.
-_FAILURES, _TRIES, _LEAST_CHANGE, _TRIES_AHEAD = 10, 50, 0.01, 1e6
+# Newton's method holds up a solve if it fails this often in so many tries, which together change
+# the state by less than this share.
+_FAILURES, _TRIES, _LEAST_CHANGE = 10, 50, 0.01
+# That gets a warning, or is an error, if at such a pace the end is this many tries away.
+_FAR, _OUT_OF_REACH = 1e4, 1e6
 
 
 class Progress:
@@ -28,12 +32,15 @@ class Progress:
         self._gained += gained
         if self._tries < _TRIES:
             return
-        is_slow = _TRIES * (self._span - elapsed) > _TRIES_AHEAD * self._gained
-        is_troubled = is_slow and self._failures >= _FAILURES
+        ahead = _TRIES * (self._span - elapsed) / self._gained if self._gained else math.inf
+        is_troubled = ahead > _FAR and self._failures >= _FAILURES
         if is_troubled and self._gained < _LEAST_CHANGE * self._time_scale():
-            raise FloatingPointError(
-                f"the step fell to {next_step:g}, since the nonlinear solve keeps failing; if a "
-                "rate jumps at a value where the state stays, smooth the jump, as with tanh"
+            cause = (
+                "the nonlinear solve keeps failing; if a rate jumps or has an infinite slope at a "
+                "value where the state stays, smooth the jump, as with tanh, or move it to zero"
             )
+            if ahead > _OUT_OF_REACH:
+                raise FloatingPointError(f"the step fell to {next_step:g}, since {cause}")
+            warnings.warn(f"the solve will take thousands of steps, since {cause}", stacklevel=1)
         self._tries = self._failures = 0
         self._gained = 0.0

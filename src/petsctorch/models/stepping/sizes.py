@@ -3,7 +3,8 @@
 - A species that fades keeps FADED of the largest size that it had, so decays come to an end.
 - One that is zero has no size. The step in which it appears is a trial that gives it one, and is
   then taken again in parts. If the species turns out far smaller than assumed, so is the next try.
-- None is held to less than the rounding of the terms in its rate, which may cancel.
+- None is held to less than the rounding of the terms in its rate, which may cancel. Those
+  include its forcing at any time.
 """
 
 FADED = 1e-6

@@ -10,6 +10,7 @@ from petsc4py import PETSc
 
 from petsctorch.models.stepping import sizes
 from petsctorch.models.stepping.depletion import Depletion
+from petsctorch.models.stepping.forcing import safe_step, times_across
 from petsctorch.models.stepping.lookout import Lookout
 from petsctorch.models.stepping.newton import Newton
 from petsctorch.models.stepping.progress import Progress
@@ -33,6 +34,8 @@ _FIRST_SHARE, _FIRST_CHANGE = 1e-4, 0.01
 _COLLAPSE = 1e-4
 # These run their own loop, so one of our steps is a whole solve of theirs.
 _WHOLE_SOLVES = {"glle", "radau5"}
+# These estimate the error from past steps, so they accept the first after a restart at any length.
+_BLIND_AT_FIRST = {"beuler", "cn", "theta", "alpha"}
 
 
 def _is_adaptive(ts: PETSc.TS) -> bool:
@@ -71,7 +74,7 @@ class Stepper:
         self._units = np.ones(self._v.getBlockSize())
         self._end, self._lookout = span[1], Lookout(self._has_events, self._span)
         self._switch_times, self._may_overshoot = switch_times, may_overshoot
-        self._longest, self._steps = 0.0, 0
+        self._longest, self._steps, self._knows_forcing = 0.0, 0, False
         self._progress = Progress(self._span, self._time_scale)
         self._depletion = Depletion(system, self._comm, self._before)
         self._is_adaptive = adaptive = _is_adaptive(ts)
@@ -167,9 +170,12 @@ class Stepper:
             self._change_units(units)
         if self.now >= self._lookout.segment.end:
             self._enter_segment()
-        length, limit = self._plan(limit)
-        if length < _FINE * ts.getTime():
+        if min(self.proposal, self._max_step) < _FINE * ts.getTime():
             self._restart()
+        if self._is_adaptive and ts.getTime() == 0 and ts.getType() in _BLIND_AT_FIRST:
+            cautious = _FIRST_SHARE * min(self._span, 10 * self._time_scale())
+            self.proposal = min(self.proposal, cautious)
+        length, limit = self._plan(limit)
         self._set_tolerances()
         self._v.copy(self._before)
         began, rejections, failures = ts.getTime(), ts.getStepRejections(), ts.getSNESFailures()
@@ -180,9 +186,7 @@ class Stepper:
 
         lowest, highest = self._measure(self._v if is_taken else self._before)
         if tolerances.follow_state and was_rejected:
-            terms = self._system.term_sizes(time, by_cell(self._before, "r"), ts.getTimeStep())
-            largest = extremes(self._comm, terms[None])[1] * self._units
-            tolerances.term_sizes = np.where(np.isfinite(largest), largest, 0.0)
+            self._allow_for_rounding(time)
         failed, size = ts.getSNESFailures() > failures, np.maximum(-lowest, highest)
         if self._depletion.finds_new_sinks(time, lowest, size, failed):
             if self._newton:
@@ -190,6 +194,8 @@ class Stepper:
             return self._go_back(length)
         if not is_taken:
             return self._go_back(ts.getTimeStep())
+        if self._is_adaptive and not self._lookout.approves(self.now, taken):
+            return self._go_back(taken)
         if self._depletion.is_active and lowest.min() < 0:
             if not self._depletion.mend(time, self._v):
                 return self._go_back(taken / 2)
@@ -232,8 +238,9 @@ class Stepper:
         moves = (size > 0) & (fastest > 0) & np.isfinite(fastest)
         return float((size[moves] / fastest[moves]).min(initial=math.inf))
 
-    def _has_events(self, times: torch.Tensor) -> bool:
-        is_rough = self._system.has_events(times, by_cell(self._v, "r"))
+    def _has_events(self, times: torch.Tensor, in_hindsight: bool = False) -> bool:
+        states = (self._before, self._v) if in_hindsight else (self._v,)
+        is_rough = self._system.has_events(times, *(by_cell(state, "r") for state in states))
         return lowest_rank(self._comm, is_rough) is not None
 
     def _enter_segment(self) -> None:
@@ -267,6 +274,16 @@ class Stepper:
         if not np.isfinite(found).all():
             raise FloatingPointError("the next step gave a state that is not finite")
         return found
+
+    def _allow_for_rounding(self, time: float) -> None:
+        system, v = self._system, by_cell(self._before, "r")
+        if not self._knows_forcing:
+            times = times_across(float(self._start), self._span, safe_step(self._span))
+            system.measure_forcing(times, v)
+            self._knows_forcing = True
+        terms = system.term_sizes(time, v, self._ts.getTimeStep())
+        largest = extremes(self._comm, terms[None])[1] * self._units
+        self._tolerances.term_sizes = np.where(np.isfinite(largest), largest, 0.0)
 
     def _go_back(self, proposal: float) -> bool:
         self._before.copy(self._v)

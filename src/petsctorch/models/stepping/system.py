@@ -48,11 +48,19 @@ class System(Protocol):
     def local_rates(self, time: float, v: torch.Tensor) -> torch.Tensor:
         """Return the part of v' that couples no cells; NaN, and no fault, where it has none."""
 
+    def measure_forcing(self, times: torch.Tensor, v: torch.Tensor) -> None:
+        """Let `term_sizes` count the `forcing.forced_terms` at these times."""
+
     def term_sizes(self, time: float, v: torch.Tensor, step: float) -> torch.Tensor:
         """Return for each species the most that the local terms, taken apart, add in a step."""
 
-    def has_events(self, times: torch.Tensor, v: torch.Tensor) -> bool:
-        """Say whether this rank's forcing is rough at these evenly spaced times."""
+    def has_events(
+        self, times: torch.Tensor, v: torch.Tensor, last_v: torch.Tensor | None = None
+    ) -> bool:
+        """Say whether this rank's forcing is rough at these evenly spaced times.
+
+        With `last_v`, say only whether it is on the way there, in case `v` has masked an event.
+        """
 
 
 def by_cell(vec: PETSc.Vec, mode: str) -> torch.Tensor:

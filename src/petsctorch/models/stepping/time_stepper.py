@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from petsc4py import PETSc
@@ -76,9 +76,17 @@ def _report_idle_options(ts: PETSc.TS, prefix: str, names: list[str]) -> None:
 
 @contextlib.contextmanager
 def time_stepper(
-    system: System, grid: Grid, species: int, prefix: str, options: dict[str, Any]
+    system: System,
+    grid: Grid,
+    species: int,
+    prefix: str,
+    options: dict[str, Any],
+    defaults: Mapping[str, Any],
 ) -> Iterator[PETSc.TS]:
-    """Yield a TS that is yet to read its options; then destroy all. Collective."""
+    """Yield a TS that is yet to read its options; then destroy all. Collective.
+
+    The database overrides the user's `options`, and those the caller's `defaults`.
+    """
     database = PETSc.Options(prefix)
     # A model's own options may be overridden on purpose, as by another type of solver.
     given = [name for name in database.getAll() if name.startswith(("ts_", *_SOLVER_OPTIONS))]
@@ -89,6 +97,7 @@ def time_stepper(
         stack.enter_context(one_stream(system.device))
         stack.callback(system.destroy)
         stack.enter_context(with_defaults(prefix, options))
+        stack.enter_context(with_defaults(prefix, defaults))
         stack.enter_context(with_defaults(prefix, _defaults_under(database)))
         method = database.getString("ts_type")
         with failing_together(grid.comm):
