@@ -1,0 +1,46 @@
+"""Every released name, argument, flag and option is still there."""
+
+import json
+import sys
+
+from support.launch import ROOT, launch
+
+# These defaults gave wrong results: in small units, and frames numbered unlike serial PyClaw's.
+CORRECTED = {
+    "atol=1e-06": "atol=None",
+    "atol=1e-09": "atol=None",
+    "count_from_zero=False": "count_from_zero=None",
+}
+
+
+def accepts_the_same_calls(released, present):
+    def by_position(parameters):
+        stars = (at for at, each in enumerate(parameters) if each.startswith("*"))
+        return parameters[: next(stars, len(parameters))]
+
+    released = [each if each in present else CORRECTED.get(each, each) for each in released]
+    added = set(present) - set(released)
+    return (
+        by_position(present)[: len(by_position(released))] == by_position(released)
+        and set(released) - {"*"} <= set(present)
+        and all("=" in each or each.startswith("*") for each in added)
+    )
+
+
+def test_the_comparison_notices_each_kind_of_break():
+    released = ["a", "b=1", "*", "c=2"]
+    assert accepts_the_same_calls(released, ["a", "b=1", "d=0", "*", "e=0", "c=2"])
+    for broken in ("b=1 a * c=2", "a * b=1 c=2", "a b=2 * c=2", "a b=1", "a b=1 * c=2 d"):
+        assert not accepts_the_same_calls(released, broken.split())
+
+
+def test_programs_written_against_a_release_keep_working():
+    released = json.loads((ROOT / "tests/samples/surface.json").read_text())
+    present = json.loads(launch(sys.executable, ROOT / "tests/support/surface.py").stdout)
+    assert sorted(released.keys() - present.keys()) == []
+    changed = {
+        name: (parameters, present[name])
+        for name, parameters in released.items()
+        if parameters and not accepts_the_same_calls(parameters, present[name] or [])
+    }
+    assert changed == {}
