@@ -55,8 +55,8 @@ class _SweepingSolver(ClawSolver):
         """Advance to `tend`, or by one step, and return the solver's status. Collective."""
         if not self._is_set_up:
             self.setup(solution)
-        # On the first step, `before_step` may still write through a view that the script took.
-        if self.before_step is None:
+        # Before the first sweep, a callback may still write through a view that the script took.
+        if self.before_step is None and (self.step_source is None or self.source_split != 2):
             self._move_into_ghosted(solution.state)
         return super().evolve_to_time(solution, tend)
 

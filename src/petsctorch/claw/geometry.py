@@ -93,6 +93,18 @@ class Patch(serial.Patch):
         ]
         self.grid = GaugedGrid(owned, self.dimensions, partition)
 
+    def _follow_dimensions(self) -> None:
+        """Take up a `num_cells` that the script has changed since, as serial PyClaw does."""
+        cells = tuple(self.num_cells_global)
+        if cells == self.partition.sizes:
+            return
+        if max(self.partition.proc_sizes) > 1:
+            raise ValueError(
+                f"the ranks share this patch as {self.partition.sizes} cells, but its dimensions "
+                f"have been changed to {cells}: make a new Domain"
+            )
+        self.partition = self.grid._partition = Partition(cells, comm=PETSc.COMM_SELF)
+
     @property
     def _da(self) -> PETSc.DMDA:
         """PetClaw's DMDA of the patch, with one value a cell and no ghosts. Collective."""
@@ -124,6 +136,7 @@ class Patch(serial.Patch):
         return adoption.shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._follow_dimensions()
         twin = object.__new__(type(self))
         serial.Patch.__init__(twin, copy.deepcopy(self.dimensions))
         twin._take_part(self.partition)

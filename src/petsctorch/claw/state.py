@@ -58,6 +58,7 @@ class State(pyclaw.State):
 
     def _make_room(self, patch: Patch) -> None:
         require_parallel("State", patch, Patch)
+        patch._follow_dimensions()
         self._values = {name: Values(patch.partition) for name in ("q", "aux", "p", "F")}
         self._num_ghost = 0
         ledger.register(self, "fields", _own_bytes, allocator="numpy", label="PyClaw state")

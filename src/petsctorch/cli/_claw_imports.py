@@ -77,6 +77,9 @@ class _StandIn(ModuleType):
     """One of Clawpack's modules, in which only the parallel classes differ."""
 
     def __getattribute__(self, name: str) -> Any:
+        # Importing it from `petsctorch.claw` would cost a serial script its whole arrays.
+        if name == "ImplicitSource" and _real(self).__name__ in _PACKAGES:
+            return _claw().ImplicitSource
         return _parallel(getattr(_real(self), name))
 
     def __setattr__(self, name: str, value: Any) -> None:

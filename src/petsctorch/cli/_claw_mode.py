@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import site
+import sys
 import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ class Mode:
         # The packages for all ranks that the script imports, as far as is known.
         self.packages = _among(_sure_imports(Path(script), Path(script).resolve().parent, set()))
         self._owes_notice = choice is None and launcher_rank() == 0 and ranks_in_job() > 1
+        self._process = os.getpid()
 
     @property
     def is_petclaws(self) -> bool:
@@ -46,6 +48,7 @@ class Mode:
 
             require_matching_launcher(MPI.COMM_WORLD.size)
             comm = MPI.COMM_WORLD.Dup()
+            os.register_at_fork(before=_start_what_a_fork_cannot)
             if comm.rank:
                 abort_on_uncaught_exception()
                 if not solo.obey(comm):
@@ -75,6 +78,8 @@ class Mode:
         """Prepare for the import of some modules, by the module with these globals."""
         file = importer.get("__file__") or ""
         packages = _among(names)
+        if "petsc4py" in packages:
+            self._refuse_to_start_petsc_in_a_fork()
         if is_library(importer):
             packages = set()
         elif file != self._script and _is_installed(file):
@@ -94,6 +99,14 @@ class Mode:
             if "petsc4py" in _among(names):
                 alone.start_petsc()
 
+    def _refuse_to_start_petsc_in_a_fork(self) -> None:
+        is_started = "petsc4py.PETSc" in sys.modules
+        if os.getpid() != self._process and not is_started and ranks_in_job() > 1:
+            raise RuntimeError(
+                "a forked process, as of a multiprocessing.Pool, cannot start PETSc, which takes "
+                "all ranks: import PyClaw before the fork"
+            )
+
     def notice_serial_domain(self) -> None:
         """Tell a script that asks for serial PyClaw's Domain if it gets only a rank's cells."""
         if self._owes_notice and self.packages and not {PETCLAW, OURS} & self.packages:
@@ -103,6 +116,17 @@ class Mode:
                     f"petsctorch claw: the script imports {min(self.packages)}, so each rank runs "
                     "it and sees only its own cells; --whole runs it once, on whole arrays"
                 )
+
+
+def _start_what_a_fork_cannot() -> None:
+    """Prepare for a child that is the first to import PyClaw, and has no way to the other ranks."""
+    if solo.current is not None:
+        solo.current.start_petsc()
+        from mpi4py import MPI
+
+        from petsctorch.grid.communicators import channels_of
+
+        channels_of(MPI.COMM_SELF)
 
 
 def is_library(importer: Mapping[str, Any]) -> bool:

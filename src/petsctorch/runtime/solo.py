@@ -77,6 +77,9 @@ class Solo:
         self.on_rejoining.callback(petsc.Sys.setDefaultComm, petsc.COMM_WORLD)
         petsc.Sys.setDefaultComm(petsc.COMM_SELF)
         self._shrink_world(petsc)
+        package: Any = sys.modules["petsc4py"]
+        self.on_rejoining.callback(setattr, package, "init", package.init)
+        package.init = _take_options
 
     def _shrink_world(self, module: Any) -> None:
         self.on_rejoining.callback(setattr, module, "COMM_WORLD", module.COMM_WORLD)
@@ -130,6 +133,13 @@ def _start_petsc(comm: object = None) -> Any:
     from petsc4py import PETSc
 
     return PETSc
+
+
+def _take_options(args: Any = None, arch: object = None, comm: object = None) -> None:
+    """Stand in for `petsc4py.init`, which drops its arguments once PETSc has started."""
+    words = args.split() if isinstance(args, str) else list(args or ())
+    line = " ".join(f'"{word}"' if " " in word else word for word in words[1:])
+    sys.modules["petsc4py.PETSc"].Options().insertString(line)
 
 
 def obey(comm: "MPI.Intracomm") -> bool:

@@ -103,6 +103,14 @@ claw.num_output_times, claw.verbosity = 2, 0
 SERIAL = "import sys\nfrom clawpack import pyclaw\n"
 SHOW_CELLS = "claw.run()\nsys.stdout.write(f'{len(x)} cells\\n')"
 WHOLE, LOCAL = "20 cells\n", "10 cells\n" * 2
+ALONE_WITH_OPTIONS = """
+import petsc4py
+petsc4py.init(["script.py", "plain", "-title", "two words", "-shift", "-3"])
+from mpi4py import MPI
+from petsc4py import PETSc
+assert MPI.COMM_WORLD.size == 1
+assert PETSc.Options().getString("title") == "two words" and PETSc.Options().getInt("shift") == -3
+"""
 
 
 def run_claw(folder, script, *flags, ranks=2, **options):
@@ -114,7 +122,7 @@ def run_claw(folder, script, *flags, ranks=2, **options):
     ("opening", "flags", "cells", "words"),
     [
         ("try:\n import mpi4py.MPI\nexcept ImportError:\n pass", [], WHOLE, "fewer than 4096"),
-        ("from mpi4py import MPI\nassert MPI.COMM_WORLD.size == 1", ["--whole"], WHOLE, ""),
+        (ALONE_WITH_OPTIONS, ["--whole"], WHOLE, ""),
         ("", ["--local"], LOCAL, ""),
         ("if sys.argv:\n import clawpack.petclaw as pyclaw", [], LOCAL, ""),
         (
@@ -168,8 +176,7 @@ assert pyclaw.Solution(1, path="_output/_p", file_prefix="claw_p").q.shape == (2
 claw.solution, claw.tfinal = pyclaw.Solution(2, file_format='petsc'), 2.0
 claw.run()
 assert pyclaw.Solution(4).t == 2.0 and pyclaw.Solution(0).t == 0
-ours = __import__("petsctorch.claw").claw
-solver.implicit_source = ours.ImplicitSource(lambda q: -q)
+solver.implicit_source = pyclaw.ImplicitSource(lambda q: -q)
 solver.evolve_to_time(claw.solution)
 claw.q[0, 13] = np.nan
 solver.implicit_source = None
@@ -214,6 +221,36 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 solver.evolve_to_time(claw.solution)
 """
     run_claw(tmp_path, "from clawpack import petclaw as pyclaw" + ADVECTION + closing)
+
+
+def test_a_pool_may_be_the_first_to_import_pyclaw_and_a_dimension_may_change(tmp_path):
+    script = """
+import multiprocessing
+
+def run(cells):
+    from clawpack import pyclaw, riemann
+    solver = pyclaw.ClawSolver2D(riemann.advection_2D)
+    solver.all_bcs, solver.source_split = pyclaw.BC.periodic, 2
+    solver.dt, solver.dt_variable = 0.01, False
+    domain = pyclaw.Domain([0.0, 0.0], [1.0, 1.0], [4, 5])
+    domain.patch.y.num_cells = cells
+    solution = pyclaw.Solution(pyclaw.State(domain, 1), domain)
+    first = solution.q
+    first[...], solution.state.problem_data = 1.0, {"u": 1.0, "v": 1.0}
+    solver.step_source = lambda solver, state, dt: state.q.__iadd__(1)
+    solver.evolve_to_time(solution)
+    solution.write(cells)
+    return int(first.sum()), int(pyclaw.Solution(cells, path=".").q.sum())
+
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(*pool.map(run, [6, 7]), run(10))
+"""
+    # In serial PyClaw the first array sees half a step of the source, and the frame both halves.
+    assert (
+        run_claw(tmp_path, script, env=SHARE_EVERY_GRID).stdout == "(48, 72) (56, 84) (80, 120)\n"
+    )
+    refused = run_claw(tmp_path, script, "--local", check=False)
+    assert refused.returncode and "import PyClaw before the fork" in refused.stderr
 
 
 def test_check_names_what_differs_from_one_rank(tmp_path):
