@@ -164,8 +164,8 @@ class Reaction:
         width = program.signal_count if program else v.shape[1]
         most = max(_SAMPLED_ENTRIES // (len(times) * width), 1)
         pieces = (slice(first, min(first + most, count)) for first in range(0, count, most))
-        ends = (v, v if last_v is None else last_v)
-        samples = (self._sampled(*(end[at] * units for end in ends), times, at) for at in pieces)
+        last = v if last_v is None else last_v
+        samples = (self._sampled(v[at] * units, last[at] * units, times, at) for at in pieces)
         return torch.cat([is_rough(each, times) for each in samples])
 
     def _sampled(

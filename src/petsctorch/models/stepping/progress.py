@@ -30,10 +30,11 @@ class Progress:
             raise FloatingPointError(f"the step fell to {next_step:g}")
         self._tries, self._failures = self._tries + 1, self._failures + failures
         self._gained += gained
-        if self._tries < _TRIES:
+        # A verdict waits for a failure, whose cause in the user's function is then still known.
+        if self._tries < _TRIES * (1 if failures else 2):
             return
-        ahead = _TRIES * (self._span - elapsed) / self._gained if self._gained else math.inf
-        is_troubled = ahead > _FAR and self._failures >= _FAILURES
+        ahead = self._tries * (self._span - elapsed) / self._gained if self._gained else math.inf
+        is_troubled = ahead > _FAR and failures and self._failures >= _FAILURES
         if is_troubled and self._gained < _LEAST_CHANGE * self._time_scale():
             cause = (
                 "the nonlinear solve keeps failing; if a rate jumps or has an infinite slope at a "
