@@ -181,3 +181,17 @@ def test_tolerances_in_the_database_are_in_the_users_units():
         return decaying(initial=1e12, options=options).solve(5.0, **arguments).steps
 
     assert steps("-ts_atol 1e9 -ts_rtol 1e-9") == steps("", atol=1e9, rtol=1e-9) < steps("")
+
+
+def test_a_fixed_step_grows_back_after_a_failure():
+    failures = [KeyError("once")]
+
+    def reaction(y, t):
+        if t.max() > 0.3 and failures:
+            raise failures.pop()
+        return -y
+
+    model = decaying(reaction, options="-ts_type cn", compile=False)
+    assert model.solve(2.0, dt=0.125).steps < 20
+    assert model.step_size == 0.125
+    np.testing.assert_allclose(model.state.array, math.exp(-2), rtol=3e-3)

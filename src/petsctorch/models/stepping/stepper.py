@@ -71,6 +71,8 @@ class Stepper:
         self.now = self._start = self._origin = span[0]
         self._span, self._max_step, self.proposal = float(span[1] - span[0]), max_step, math.nan
         self._v, self._before, self._atol = (system.new_vec() for _ in range(3))
+        # A fixed step that fails is cut for a while, and grows back.
+        self._cut = math.inf
         self._units = np.ones(self._v.getBlockSize())
         self._end, self._lookout = span[1], Lookout(self._has_events, self._span)
         self._switch_times, self._may_overshoot = switch_times, may_overshoot
@@ -90,6 +92,7 @@ class Stepper:
             vec.destroy()
         # These close a cycle, which would keep a grid's worth of memory until the next collection.
         self._system.time_at, self._system.amend_blocks = float, None
+        del self._lookout, self._progress
 
     def load(self, state: torch.Tensor, now: Fraction) -> None:
         """Go on from `state`, (..., species) in the user's units, with no memory of past steps."""
@@ -134,7 +137,7 @@ class Stepper:
                 self.load(state, start)
                 return self.step()
             while True:
-                tolerances.peak, self.proposal = peak, float(end - start)
+                tolerances.peak, self.proposal = peak, max(proposal, float(end - start))
                 self.load(state, start)
                 while self.now < end:
                     self._take(end)
@@ -157,7 +160,7 @@ class Stepper:
             accepted = self._try(limit)
             failures = self._ts.getSNESFailures() - failures
             elapsed, gained = float(self.now - self._start), float(self.now - start)
-            self._progress.check(elapsed, gained, self.proposal, failures)
+            self._progress.check(elapsed, gained, min(self.proposal, self._cut), failures)
             if accepted:
                 self._longest = max(self._longest, gained)
                 if not isinstance(self._system.fault, ENDINGS):
@@ -170,7 +173,7 @@ class Stepper:
             self._change_units(units)
         if self.now >= self._lookout.segment.end:
             self._enter_segment()
-        if min(self.proposal, self._max_step) < _FINE * ts.getTime():
+        if min(self.proposal, self._cut, self._max_step) < _FINE * ts.getTime():
             self._restart()
         if self._is_adaptive and ts.getTime() == 0 and ts.getType() in _BLIND_AT_FIRST:
             cautious = _FIRST_SHARE * min(self._span, 10 * self._time_scale())
@@ -207,15 +210,17 @@ class Stepper:
             self.now = limit
         else:
             self.now = min(self._origin + Fraction(ts.getTime()), limit)
-        # A step that was only cut to fit says nothing against the longer one.
+        if not self._is_adaptive:
+            self._cut = 2 * (taken if was_rejected else self._cut)
+        # A step that was only shortened to fit says nothing against the longer one.
         fits = is_whole and ts.getTimeStep() >= length and length < self.proposal
-        self.proposal = max(ts.getTimeStep(), self.proposal * fits)
+        self.proposal = max(ts.getTimeStep(), self.proposal * (fits or not self._is_adaptive))
         return True
 
     def _plan(self, limit: Fraction | None) -> tuple[float, Fraction]:
         """Return the length of the next try, and the time that it must not pass."""
         wanted = self._span if self._ts.getType() in _WHOLE_SOLVES else self.proposal
-        length = min(wanted, self._max_step)
+        length = min(wanted, self._cut, self._max_step)
         if self._is_adaptive:
             length = self._lookout.longest_step(self.now, length)
         stop = self._lookout.segment.end
@@ -285,9 +290,12 @@ class Stepper:
         largest = extremes(self._comm, terms[None])[1] * self._units
         self._tolerances.term_sizes = np.where(np.isfinite(largest), largest, 0.0)
 
-    def _go_back(self, proposal: float) -> bool:
+    def _go_back(self, length: float) -> bool:
         self._before.copy(self._v)
-        self.proposal = proposal
+        if self._is_adaptive:
+            self.proposal = length
+        else:
+            self._cut = length
         self._restart()
         return False
 
