@@ -1,5 +1,6 @@
 """Time of a PyClaw step on one and two ranks, beside serial PyClaw and PetClaw."""
 
+import importlib
 import statistics
 import time
 from typing import Any
@@ -32,6 +33,15 @@ def _seconds_per_step(claw: Any, untimed: int, timed: int, comm: Any) -> float:
     return (time.perf_counter() - start) / timed
 
 
+def _free_sharpclaw() -> None:
+    """A worker keeps the Fortran's arrays, and PyClaw's own solvers need them free."""
+    from petsctorch.claw import workspace
+
+    fortran = importlib.import_module("clawpack.pyclaw.sharpclaw.sharpclaw3")
+    workspace.free(fortran)
+    fortran.clawparams.dealloc_clawparams()
+
+
 def step_times(case: str, cells: int, untimed: int, timed: int, rounds: int) -> dict[str, float]:
     """Return each rival's median, on two ranks, of which the second sleeps while one runs."""
     from mpi4py import MPI
@@ -61,6 +71,7 @@ def step_times(case: str, cells: int, untimed: int, timed: int, rounds: int) -> 
                 time.sleep(0.01)
             PETSc.garbage_cleanup()
         seconds.setdefault("whole_2_ranks", []).append(on_whole_arrays(serial_script) or 0.0)
+        _free_sharpclaw()
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
@@ -74,11 +85,11 @@ def run(quick: bool) -> list[Table]:
     for case, (cells, untimed, timed) in _RUNS.items():
         problem = {
             "case": case,
-            "cells": 12 if quick else cells,
+            "cells": 24 if quick else cells,
             "untimed": untimed,
             "timed": timed,
         }
-        rounds = 1 if quick else _ROUNDS
+        rounds = 2 if quick else _ROUNDS
         seconds = in_new_process(__name__, step_times.__name__, ranks=2, rounds=rounds, **problem)
         ratios = {
             "1_rank_/_serial": seconds["ours_1_rank"] / seconds["serial_PyClaw"],
