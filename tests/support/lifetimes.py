@@ -195,7 +195,8 @@ def check_a_vecs_tensor_does_not_move():
 
 
 def check_a_stencils_coefficients_do_not_move():
-    matrix = pt.StencilMatrix(pt.Grid(SIZE), {0: torch.ones(SIZE)})
+    grid = pt.Grid(SIZE)
+    matrix = pt.StencilMatrix(grid, {0: torch.ones(grid.shape)})
     with pytest.raises(RuntimeError, match="cannot move to shared memory"):
         matrix.coefficients[(0,)].share_memory_()
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from petsctorch import kernels
-from petsctorch.kernels._coefficients import Term
-from petsctorch.kernels._dispatch import pick
+from petsctorch.kernels.coefficients import Term
+from petsctorch.kernels.stencil._protocol import STENCIL
 
 
 class Workload(NamedTuple):
@@ -84,7 +84,7 @@ class _Builder:
     def stencil(self, n: int) -> Workload:
         terms = self._star(n)
         x, out = (vector.view(*self._grid, n) for vector in self._vectors(n))
-        family = pick("stencil", x, n)
+        family = STENCIL.pick(x, n)
         plan = family.prepare(terms, [x.shape])
 
         def multiply() -> Tensor:
@@ -94,7 +94,7 @@ class _Builder:
         return Workload(multiply, terms[0].coefficient.nbytes + 2 * x.nbytes)
 
     def sweeps(self, n: int, colours: bool) -> Workload:
-        from petsctorch.kernels._sparse_factors import SparseFactors
+        from petsctorch.kernels.ilu._sparse_factors import SparseFactors
 
         x, out = self._vectors(n)
         held = SparseFactors(n, x, incomplete=True, colours=colours, precision="full")

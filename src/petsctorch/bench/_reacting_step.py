@@ -10,7 +10,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.grid.grid import Grid
-from petsctorch.solvers.stencil_matrix import StencilMatrix
+from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 
 SPECIES = 5
 TOLERANCE = 1e-8

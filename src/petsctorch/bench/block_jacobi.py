@@ -18,7 +18,7 @@ from petsctorch.bench._block_systems import (
 )
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import copy_rate, time_in_turn
-from petsctorch.solvers.block_jacobi import BlockJacobi
+from petsctorch.solvers.pc.block_jacobi import BlockJacobi
 
 
 def _apply_seconds(mat: PETSc.Mat, pcs: dict[str, PETSc.PC]) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 
 from petsctorch.bench._gpu_workloads import workloads
 from petsctorch.bench._table import Table
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 
 _TITLE = "Kernels on a GPU"
 

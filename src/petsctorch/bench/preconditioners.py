@@ -120,7 +120,7 @@ def poisson(side: int) -> list[Row]:
 
     from petsctorch.bench import _reacting_step as step
     from petsctorch.grid.grid import Grid
-    from petsctorch.solvers.stencil_matrix import StencilMatrix
+    from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 
     stencil = StencilMatrix(Grid((side,) * 3), step.diffusion_terms((1, 1, 1)))
     matrices = {"stencil": stencil, "AIJ": stencil.to_aij()}

@@ -60,7 +60,7 @@ class ImplicitSource:
         switch_times: Any = None,
         options: Mapping[str, Any] | str | None = None,
     ) -> None:
-        from petsctorch.models.cells import CellIntegrator
+        from petsctorch.models.cells.integrator import CellIntegrator
         from petsctorch.solvers.database import as_options
 
         if reaction is None and diffusion is None:
@@ -93,7 +93,7 @@ class ImplicitSource:
         self._react(state, time + solver.dt / 2, solver.dt / 2)
 
     def _react(self, state: State, time: float, duration: float) -> None:
-        from petsctorch.models.cells import CellsFailedError
+        from petsctorch.models.cells.integrator import CellsFailedError
         from petsctorch.models.stepping.tolerances import extremes
 
         if self._cells is None:

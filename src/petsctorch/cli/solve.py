@@ -15,8 +15,8 @@ from petsctorch.runtime.atomic import require_writable
 from petsctorch.runtime.output import say_on_stderr
 
 if TYPE_CHECKING:
-    from petsctorch.solvers.comparison import Candidate
-    from petsctorch.solvers.trial import Outcome
+    from petsctorch.cli._comparison import Candidate
+    from petsctorch.cli._trial import Outcome
 
 
 def _block_size(text: str) -> int:
@@ -62,9 +62,9 @@ def _check_output(arguments: argparse.Namespace) -> None:
 
 
 def _solve(arguments: argparse.Namespace, petsc_options: list[str], out: TextIO) -> int:
+    from petsctorch.cli import _trial as trial
     from petsctorch.io import linear_system
     from petsctorch.runtime.together import failing_together, mpi_comm
-    from petsctorch.solvers import trial
 
     comm = mpi_comm()
     with failing_together(comm):
@@ -158,7 +158,7 @@ def _warn(outcome: "Outcome", arguments: argparse.Namespace) -> None:
 
 def _compare(matrix: Any, rhs: Any, solution: Any, *, speak: bool) -> list["Candidate"]:
     """Return the candidates with the fastest first, and those that could not run last."""
-    from petsctorch.solvers.comparison import compare
+    from petsctorch.cli._comparison import compare
 
     candidates = []
     for candidate in compare(matrix, rhs, solution):

@@ -13,7 +13,7 @@ from petsctorch.models.mesh import Mesh
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping.forcing import forced_terms
 from petsctorch.models.stepping.system import ENDINGS, by_cell
-from petsctorch.solvers.stencil_matrix import StencilMatrix
+from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 
 # In a step of this many times a cell's diffusion time, the rounding of the stencil's product
 # would show as a gain or loss of mass.

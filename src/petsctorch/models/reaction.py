@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from petsctorch.kernels._cpu.compiler import Kernel, specialised
-from petsctorch.kernels._cpu.lanes import on_stack, pointer, shifted
-from petsctorch.kernels._cpu.threads import run_split
+from petsctorch.codegen.cpu.compiler import Kernel, specialised
+from petsctorch.codegen.cpu.lanes import on_stack, pointer, shifted
+from petsctorch.codegen.cpu.threads import run_split
 from petsctorch.models.pointwise import Inputs, Pointwise, as_columns
 from petsctorch.models.stepping.forcing import is_rough
 from petsctorch.models.tracing.program import Program, compiled_functions

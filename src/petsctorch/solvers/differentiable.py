@@ -15,13 +15,13 @@ from petsctorch.bridge.tensor import export
 from petsctorch.bridge.vec import as_vec
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
-from petsctorch.kernels._coefficients import DIAGONAL_KIND, promoted
+from petsctorch.kernels.coefficients import DIAGONAL_KIND, promoted
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.database import as_options, needs_entries, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
+from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 from petsctorch.solvers.refusals import abandoned_on_error, refusals_as_one_line
 from petsctorch.solvers.row_scaling import RowScaling, invert
-from petsctorch.solvers.stencil_matrix import StencilMatrix
 from petsctorch.solvers.true_residual import Equations, Verdict, checked_solve
 
 _DEFAULTS = {

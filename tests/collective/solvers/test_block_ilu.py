@@ -12,13 +12,13 @@ from support.build import IS_COMPLEX, SINGLE, WIDE
 from support.matrices import block_sparse, distributed, gathered, scattered
 
 import petsctorch as pt
-from petsctorch.kernels import _star_factors
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
+from petsctorch.kernels.ilu import _star_factors
 
-BACKENDS = ["numba", "torch"]
+BACKENDS = ["cpu", "torch"]
 
 
-def block_ilu(mat, backend="numba", **settings):
+def block_ilu(mat, backend="cpu", **settings):
     pc = PETSc.PC().createPython(pt.BlockILU(**settings))
     pc.setOperators(mat)
     with forced(backend):

@@ -8,7 +8,7 @@ from support.build import IS_COMPLEX, WIDE
 from support.matrices import block_sparse, distributed
 
 import petsctorch as pt
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 
 
 def block_part(dense, sizes):
@@ -70,7 +70,7 @@ def test_cholesky_takes_half_the_storage_and_needs_positive_definite_blocks():
     assert cholesky.getFailedReason() == PETSc.PC.FailedReason.FACTOR_NUMERIC_ZEROPIVOT
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("kind", ["aij", "baij"])
 def test_variable_sizes_from_the_matrix_may_cut_across_its_blocks(comm, kind, backend):
     dense = block_sparse(30, 3)

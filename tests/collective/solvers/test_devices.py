@@ -12,10 +12,10 @@ from support.stencils import box, dense_stencil, owned_stencil, random_stencil, 
 
 import petsctorch as pt
 from petsctorch.bridge.staging import Staging
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 from petsctorch.runtime.device import missing_for_cuda, petsc_has_cuda
 from petsctorch.solvers.layout import Layout
-from petsctorch.solvers.line_blocks import LineBlocks
+from petsctorch.solvers.pc.line.blocks import LineBlocks
 
 PCS = ["BlockJacobi", "LowRank", "Line", "BlockILU"]
 SIZES, DOF = (7, 6), 2
@@ -107,7 +107,7 @@ def test_lines_are_read_from_sparse_rows_in_plain_torch(kind, kinds):
     for axis in (0, 1):
         with no_unplaced_tensors():
             found = blocks.along(axis)
-        with forced("numba"):
+        with forced("cpu"):
             expected = blocks.along(axis)
         for one, other in zip(found, expected, strict=True):
             assert one.equal(other)

@@ -7,7 +7,7 @@ import torch
 from support.gpu.petsc_checks import CHECKS, NEED_NO_CUDA_IN_PETSC, ONLY_ON_A_GPU
 from support.gpu.with_petsc import race_with_pbjacobi
 
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 from petsctorch.runtime.device import missing_for_cuda, usable_device
 
 CPU = torch.device("cpu")

@@ -7,11 +7,11 @@ from support.matrices import distributed
 from support.stencils import owned_stencil
 
 import petsctorch as pt
-from petsctorch.kernels import _star_factors
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
+from petsctorch.kernels.ilu import _star_factors
 
 
-def fails(mat, context, backend="numba"):
+def fails(mat, context, backend="cpu"):
     pc = PETSc.PC().createPython(context)
     pc.setOperators(mat)
     with forced(backend):
@@ -64,10 +64,10 @@ def test_modified_ilu(monkeypatch, path, dof):
             mat = diffusion(grid, dof, shift, decades)
             mat = mat.to_aij() if path == "aij" else mat
             context = pt.BlockILU(modified=1, **settings)
-            assert fails(mat, context, "torch" if path == "torch" else "numba") == (shift == 0)
+            assert fails(mat, context, "torch" if path == "torch" else "cpu") == (shift == 0)
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("periodic", [False, True])
 @pytest.mark.parametrize(("length", "dof"), [(3, 1), (200, 1), (50, 2)])
 def test_lines_across_ranks(length, dof, periodic, backend):
@@ -80,7 +80,7 @@ def test_lines_across_ranks(length, dof, periodic, backend):
 def test_ties_by_a_penalty_do_not_add_up_to_a_failure():
     dense = 2.5 * np.eye(60) - np.eye(60, k=1) - np.eye(60, k=-1)
     dense += 1e11 * np.kron(np.eye(30), [[1, -1], [-1, 1]])
-    for backend in ("numba", "torch"):
+    for backend in ("cpu", "torch"):
         assert not fails(distributed(dense), pt.BlockILU(), backend)
 
 

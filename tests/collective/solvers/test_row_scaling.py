@@ -11,8 +11,8 @@ from support.stencils import dense_stencil, owned_stencil, star
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.solvers import trial
-from petsctorch.solvers.comparison import compare
+from petsctorch.cli import _trial as trial
+from petsctorch.cli._comparison import compare
 from petsctorch.solvers.database import as_options
 
 SIDE = 17

@@ -19,8 +19,8 @@ from support.stencils import (
 )
 
 import petsctorch as pt
-from petsctorch.kernels._dispatch import forced
-from petsctorch.solvers.stencil import stencil_of
+from petsctorch.codegen.backends import forced
+from petsctorch.solvers.mat.stencil.product import stencil_of
 
 RANKS = PETSc.COMM_WORLD.size
 SCALAR = PETSc.ScalarType
@@ -45,7 +45,7 @@ def assert_acts_as(mat, dense):
     np.testing.assert_allclose(gathered(mat.getDiagonal()), dense.diagonal(), atol=1e-12)
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @given(arguments=grid_arguments(RANKS), dof=st.integers(1, 3), seed=st.integers(0, 999))
 def test_any_stencil_equals_its_dense_matrix(backend, arguments, dof, seed):
     grid = pt.Grid(**arguments)

@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse
 from petsc4py import PETSc
 
+from petsctorch.cli import _trial as trial
+from petsctorch.cli._comparison import compare
 from petsctorch.io.linear_system import load_matrix
-from petsctorch.solvers import trial
-from petsctorch.solvers.comparison import compare
 
 
 def solve(matrix, options):

@@ -95,7 +95,7 @@ def test_the_comparison_is_plain_text_where_a_rank_sees_a_terminal():
     code = """
 import sys
 from petsctorch.cli.solve import _print_comparison
-from petsctorch.solvers.comparison import Candidate
+from petsctorch.cli._comparison import Candidate
 _print_comparison([Candidate("Line", {}, error="no grid")], [], sys.stdout)
 """
     printed = python(code, env={"FORCE_COLOR": 1, "TERM": "xterm"}).stdout

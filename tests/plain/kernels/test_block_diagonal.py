@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from petsctorch.codegen.backends import forced
 from petsctorch.kernels import BlockDiagonal, SingularBlockError
-from petsctorch.kernels._dispatch import forced
 
 FACTORS = ["inverse", "lu", "cholesky"]
 
@@ -17,7 +17,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["numba", "torch"])
+@pytest.fixture(params=["cpu", "torch"])
 def backend(request):
     with forced(request.param):
         yield
@@ -198,7 +198,7 @@ def test_narrow_storage_shrinks_and_both_back_ends_agree(factor, precision, shar
     blocks = good_blocks(67, 8, factor) * 10 ** torch.linspace(-20, 20, 67)[:, None, None]
     x = torch.randn(67, 8, dtype=torch.float64)
     full = BlockDiagonal(blocks, factor=factor, keep_blocks=False)
-    for backend, transpose in itertools.product(["numba", "torch"], [False, True]):
+    for backend, transpose in itertools.product(["cpu", "torch"], [False, True]):
         with forced(backend):
             narrow = BlockDiagonal(blocks, factor=factor, precision=precision, keep_blocks=False)
         assert narrow.nbytes <= share * full.nbytes

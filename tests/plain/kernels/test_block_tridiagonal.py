@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.stencils import as_blocks, dense_stencil, random_stencil, random_values
 
+from petsctorch.codegen.backends import forced
 from petsctorch.kernels import BlockTridiagonal, SingularBlockError
-from petsctorch.kernels._dispatch import forced
 
-BACKENDS = ["numba", "torch"]
+BACKENDS = ["cpu", "torch"]
 
 
 def offsets_along(axis, dim):
@@ -48,7 +48,7 @@ def assert_acts_as(operator, dense, tolerance=1e-11, columns=()):
 
 @pytest.mark.parametrize(
     ("backend", "dtype"),
-    [("numba", np.float64), ("torch", np.float64), ("torch", np.complex128), ("numba", np.float32)],
+    [("cpu", np.float64), ("torch", np.float64), ("torch", np.complex128), ("cpu", np.float32)],
 )
 @given(
     shape=st.lists(st.integers(1, 5), min_size=1, max_size=3).map(tuple),

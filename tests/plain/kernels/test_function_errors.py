@@ -9,7 +9,7 @@ from support.dense_cases import APPLIES, MAIN, as_tuple, assert_same, definite, 
 from support.launch import python
 
 from petsctorch import kernels
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 
 FACTORISATIONS = ["lu_factor", "inverse", "cholesky"]
 
@@ -77,7 +77,7 @@ def test_blocks_that_need_pivoting(n):
     assert backward_error(a, kernels.lu_solve(lu, pivots, b), b) < 1e-15
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("name", FACTORISATIONS)
 def test_singular_blocks_are_named_and_spoil_no_others(name, backend):
     a = definite((3, 4), 3)
@@ -112,7 +112,7 @@ def test_a_non_finite_entry_is_found_anywhere(name, n, dtype, value):
     assert caught.value.indices == bad
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_an_inverse_that_overflows_is_reported(backend):
     a = definite((3,), 3)
     a[1] = torch.tensor([[1, 0, 0], [0, 1e-200, 1], [0, 0, 1e-200]], dtype=a.dtype)

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support.dense_cases import APPLIES, EVERY, MAIN, as_tuple, assert_same, definite, random
 
 from petsctorch import kernels
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 
 
-@pytest.fixture(params=["numba", "torch"])
+@pytest.fixture(params=["cpu", "torch"])
 def backend(request):
     with forced(request.param):
         yield
@@ -81,7 +81,7 @@ def test_large_strided_stacks_go_piece_by_piece(case):
 @pytest.mark.parametrize("case", APPLIES, ids=str)
 @given(
     dims=st.lists(st.tuples(st.integers(1, 6), st.booleans(), st.booleans()), max_size=3),
-    name=st.sampled_from(["numba", "torch"]),
+    name=st.sampled_from(["cpu", "torch"]),
 )
 def test_batches_broadcast(case, dims, name):
     first = [length if keep else 1 for length, keep, _ in dims]

@@ -10,8 +10,8 @@ from support.dense_cases import assert_same, shuffled
 
 from petsctorch import kernels
 from petsctorch.bench._dense import on_threads
-from petsctorch.kernels._cpu import threads
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
+from petsctorch.codegen.cpu import threads
 
 PLENTY = 1 << 30
 
@@ -89,7 +89,7 @@ OPERATORS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_python_threads_may_share_an_operator(name, backend):
     torch.manual_seed(0)

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from petsctorch.codegen.backends import forced
 from petsctorch.kernels import LowRankBlockDiagonal, SingularBlockError
-from petsctorch.kernels._compression import diagonal_plus_low_rank
-from petsctorch.kernels._dispatch import forced
+from petsctorch.kernels.low_rank._compression import diagonal_plus_low_rank
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def assert_acts_as(operator, dense, **tolerances):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.complex128])
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_acts_as_the_dense_matrix(backend, dtype):
     for count, n, rank in [(37, 10, 3), (3, 50, 5), (33, 4, 0), (0, 4, 2)]:
         u, s, v, diagonal = factors(count, n, rank, dtype)
@@ -110,7 +110,7 @@ def test_compression_keeps_blocks_symmetric_and_positive_definite(rank):
     assert torch.linalg.eigvalsh(rebuilt).min() > 0
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(
     ("precision", "share", "error"), [("single", 0.62, 1e-6), ("half", 0.42, 1e-4)]
 )

@@ -13,7 +13,7 @@ from support.damage import damaged, memory_capped
 from support.dense_cases import assert_same, definite, random, shuffled
 
 from petsctorch import kernels
-from petsctorch.kernels._stacks import Stack
+from petsctorch.kernels.batches._stacks import Stack
 
 A = shuffled((50,), 3)
 invert = partial(kernels.map_batches, kernels.inverse, budget=5000)

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from petsctorch.codegen.backends import forced
 from petsctorch.kernels import (
     BlockDiagonal,
     BlockTridiagonal,
     LowRankBlockDiagonal,
     SingularBlockError,
 )
-from petsctorch.kernels._dispatch import forced
 
 DOUBLE = torch.float64
 # Robertson's Jacobian late in the run, and a fast equilibrium. Both conserve mass.
@@ -23,7 +23,7 @@ STIFF = torch.tensor(
 )
 
 
-@pytest.fixture(autouse=True, params=["numba", "torch"])
+@pytest.fixture(autouse=True, params=["cpu", "torch"])
 def backend(request):
     torch.manual_seed(0)
     with forced(request.param):

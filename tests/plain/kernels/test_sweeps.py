@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from petsctorch.kernels._cpu import sweeps
-from petsctorch.kernels._sparse_factors import SparseFactors
+from petsctorch.kernels.ilu._cpu import sweeps
+from petsctorch.kernels.ilu._sparse_factors import SparseFactors
 
 
 def check_exact_on_a_full_pattern(size, dtype, index=torch.int32, precision="full"):

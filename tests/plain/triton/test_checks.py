@@ -12,7 +12,7 @@ import torch
 from support.gpu import runner
 from support.launch import ROOT, launch
 
-SOURCES = (ROOT / "src/petsctorch/kernels/_triton").glob("*.py")
+SOURCES = (ROOT / "src/petsctorch/kernels").rglob("*.py")
 KERNELS = {name for path in SOURCES for name in re.findall(r"@Kernel\ndef (\w+)", path.read_text())}
 ARCHITECTURES = ["sm_80", "sm_90"]
 

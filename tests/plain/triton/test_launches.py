@@ -5,23 +5,24 @@ import warnings
 
 import pytest
 import torch
+from support.families import FAMILIES
 from support.gpu import operators, sparse
 from support.gpu.placement import following_devices
 from support.gpu.trial import Trial
 
 from petsctorch import kernels
 from petsctorch.bench import _gpu_workloads
-from petsctorch.kernels import _dispatch
-from petsctorch.kernels._coefficients import Term
-from petsctorch.kernels._dispatch import TABLE, forced, pick
-from petsctorch.kernels._functions.inverse import _INVERSE
-from petsctorch.kernels._line_pack import LinePack, Lines
-from petsctorch.kernels._packed_low_rank import LowRankTiles
-from petsctorch.kernels._split_rows import Pattern, Segment
-from petsctorch.kernels._tiles import Tiles
-from petsctorch.kernels._transfers import Transfers
-from petsctorch.kernels._triton.launch import Kernel, NotLaunched
-from petsctorch.kernels._triton.product import multiply_stacks
+from petsctorch.codegen import backends
+from petsctorch.codegen.backends import forced
+from petsctorch.codegen.triton.launch import Kernel, NotLaunched
+from petsctorch.kernels.batches._transfers import Transfers
+from petsctorch.kernels.block_diagonal._tiles import Tiles
+from petsctorch.kernels.coefficients import Term
+from petsctorch.kernels.dense._inverse import _INVERSE
+from petsctorch.kernels.dense._triton.product import multiply_stacks
+from petsctorch.kernels.ilu._split_rows import Pattern, Segment
+from petsctorch.kernels.lines._pack import LinePack, Lines
+from petsctorch.kernels.low_rank._packed import LowRankTiles
 
 pytestmark = pytest.mark.triton
 META = torch.device("meta")
@@ -33,19 +34,19 @@ def empty(*shape, dtype=torch.float64):
 
 @pytest.fixture
 def unwarned(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_warned", False)
+    monkeypatch.setattr(backends, "_warned", False)
     with forced("triton"):
         yield
 
 
-@pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row.triton])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_has_its_twins_functions(name, unwarned):
-    twin = pick(name, empty(0).cdouble(), 1)
+    twin = FAMILIES[name].pick(empty(0).cdouble(), 1)
     own = {k for k, v in vars(twin).items() if getattr(v, "__module__", "") == twin.__name__}
     own |= {k for k, v in vars(twin).items() if hasattr(v, "scratch")}
-    shared = {k for k in own if k[0] != "_"} & set(vars(_dispatch._module("numba", name)))
+    shared = {k for k in own if k[0] != "_"} & set(vars(FAMILIES[name].of("cpu")))
     assert shared
-    assert shared <= set(vars(pick(name, empty(0), 1)))
+    assert shared <= set(vars(FAMILIES[name].pick(empty(0), 1)))
 
 
 @pytest.mark.parametrize("n", [1, 8, 32])
@@ -56,7 +57,7 @@ def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
     index, info = empty(count // 8, 8, dtype=torch.int64), empty(count, dtype=torch.int32)
 
     def family(name):
-        return pick(name, a, min(n, TABLE[name].triton))
+        return FAMILIES[name].pick(a, min(n, FAMILIES[name].largest["triton"]))
 
     family("triangular").solve_triangular(a, b, b, False, False)
     family("inverse").inverse(a, a, info)
@@ -111,7 +112,7 @@ def test_plain_torch_runs_where_triton_fails(unwarned, monkeypatch):
 def test_plain_torch_runs_where_triton_is_missing(unwarned, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, Kernel.__module__)
-    monkeypatch.setattr(_dispatch, "_has_triton", _dispatch._has_triton.__wrapped__)
+    monkeypatch.setattr(backends, "_has_triton", backends._has_triton.__wrapped__)
     monkeypatch.setattr(_INVERSE, "_plans", {})
     assert_one_warning("petsctorch[gpu]")
 

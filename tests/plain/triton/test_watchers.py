@@ -9,7 +9,7 @@ pytestmark = pytest.mark.triton
 
 PLANTED = """
 import sys, torch, triton.language as tl
-from petsctorch.kernels._triton.launch import Kernel, NotLaunched
+from petsctorch.codegen.triton.launch import Kernel, NotLaunched
 from support.gpu.races import watching
 
 @Kernel

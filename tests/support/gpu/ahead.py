@@ -10,7 +10,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from petsctorch.kernels._triton import launch
+from petsctorch.codegen.triton import launch
 
 _LARGEST_WITHOUT_SPILLS = 8
 # What every GPU gives a program. A kernel that wants more compiles, and fails only when loaded.

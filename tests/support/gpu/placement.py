@@ -11,9 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from petsctorch.kernels._functions import interception
-from petsctorch.kernels._triton.graphs import Replayer
-from petsctorch.kernels._triton.launch import Kernel
+from petsctorch.codegen.triton.launch import Kernel
+from petsctorch.codegen.triton.replay import Replayer
+from petsctorch.kernels import interception
 
 _ANSWERS = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
 _MAY_MIX = {"copy_", "to", "expand_as", "view_as"}

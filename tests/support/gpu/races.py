@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from petsctorch.kernels._triton.launch import Kernel
+from petsctorch.codegen.triton.launch import Kernel
 
 READ, WRITE, ADD = range(3)
 

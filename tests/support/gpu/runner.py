@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from petsctorch.kernels._dispatch import forced
+from petsctorch.codegen.backends import forced
 from support.gpu import functions, operators, sparse, streams
 from support.gpu.trial import Trial
 
@@ -55,7 +55,7 @@ def jobs(mode, sizes=None):
 @contextlib.contextmanager
 def _launches_into(launched):
     """Note the kernels that run, and turn a fall back on plain torch into a failure."""
-    from petsctorch.kernels._triton import launch
+    from petsctorch.codegen.triton import launch
 
     run = launch.Kernel.run
 

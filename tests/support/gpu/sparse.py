@@ -2,9 +2,11 @@
 
 import torch
 
-from petsctorch.kernels._coefficients import FULL_KIND, Term, promoted
-from petsctorch.kernels._dispatch import pick
-from petsctorch.kernels._split_rows import Segment, sorted_pattern
+from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS
+from petsctorch.kernels.coefficients import FULL_KIND, Term, promoted
+from petsctorch.kernels.ilu._protocol import SWEEPS
+from petsctorch.kernels.ilu._split_rows import Segment, sorted_pattern
+from petsctorch.kernels.stencil._protocol import STENCIL
 
 
 def stencil(t):
@@ -24,7 +26,7 @@ def stencil(t):
         x = sources[source][term.box(origin)]
         expected[term.box(target)] += (promoted(values, 3, FULL_KIND, t.n) @ x[..., None])[..., 0]
     out, sources = t.put(torch.full(shape, torch.nan)), list(map(t.put, sources))
-    kernels = pick("stencil", out, t.n)
+    kernels = STENCIL.pick(out, t.n)
     plan = kernels.prepare(given, [shape, halo])
     with t.without_waiting():
         kernels.multiply(plan, sources, out)
@@ -41,7 +43,7 @@ def blocks_of_sparse_rows(t):
         matrix = blocks.transpose(1, 2).reshape(rows * inner, -1)
         expected = torch.stack([matrix[at : at + t.n, at : at + t.n] for at in firsts])
         out = t.put(torch.full(expected.shape, torch.nan))
-        pick("sparse_blocks", out, t.n).read(
+        SPARSE_BLOCKS.pick(out, t.n).read(
             *_compressed(t, blocks, kept), 2 if inner == 1 else torch.tensor(firsts).int(), out
         )
         t.holds(torch.equal(out.cpu().double(), expected))
@@ -74,7 +76,7 @@ def _sweeps(t, kind, last_stored, transposes):
         own, *triangles = (t.put(part).to(stored) for part in (inverses[first:last], *parts))
         segments.append(Segment(first, last, own, tuple(triangles)))
     out = t.put(torch.zeros(count * n))
-    kernels = pick("sweeps", out, n)
+    kernels = SWEEPS.pick(out, n)
     plan = kernels.prepare(type(pattern)(*map(t.put, pattern)), segments, edges, t.dtype)
     for transpose in transposes:
         # On a GPU the second solve captures a graph, and the third replays it.
@@ -97,7 +99,7 @@ def narrow_sweeps(t):
 
 def incomplete_factors(t):
     """ILU(0) of a block-tridiagonal matrix is exact, and by colours it is so for two rows."""
-    from petsctorch.kernels._sparse_factors import SparseFactors  # It needs Numba and SciPy.
+    from petsctorch.kernels.ilu._sparse_factors import SparseFactors  # It needs Numba and SciPy.
 
     for length, colours in [(4, False), (2, True)]:
         kept = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= 1

@@ -1,0 +1,1 @@
+"""The CPU's vector language, its compiler, the disk cache and threads."""

@@ -1,1 +1,0 @@
-"""Numba kernels, specialised on block size and cached on disk."""

@@ -1,1 +1,0 @@
-"""The public functions: their checks, gradients and torch operators."""

@@ -1,1 +1,0 @@
-"""Kernels in plain torch: for any device and dtype, and the oracle of the faster ones."""

@@ -1,0 +1,1 @@
+"""Block-diagonal matrices, packed in tiles."""

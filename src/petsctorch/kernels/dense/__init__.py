@@ -1,0 +1,1 @@
+"""Batched functions on dense blocks: factors, solves, inverses and products."""

@@ -1,0 +1,1 @@
+"""Incomplete block factors and their triangular sweeps."""

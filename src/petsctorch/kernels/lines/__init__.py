@@ -1,0 +1,1 @@
+"""Block-tridiagonal systems along the lines of a grid."""

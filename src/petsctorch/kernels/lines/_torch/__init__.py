@@ -1,0 +1,1 @@
+"""Plain torch: for any device and dtype, and the oracle of the faster kernels."""

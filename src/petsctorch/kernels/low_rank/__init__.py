@@ -1,0 +1,1 @@
+"""Blocks that are a diagonal plus a matrix of low rank."""

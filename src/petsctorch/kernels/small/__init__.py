@@ -1,0 +1,1 @@
+"""Algebra on one small block, inside the kernels of any family."""

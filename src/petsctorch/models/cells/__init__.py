@@ -1,0 +1,1 @@
+"""Many independent stiff systems."""

@@ -1,0 +1,1 @@
+"""PETSc matrix types."""

@@ -1,0 +1,249 @@
+"""The context of a stencil matrix: its coefficients, and the operations that PETSc calls."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from petsc4py import PETSc
+
+from petsctorch.bridge.devices import allocator_of, vec_type_for
+from petsctorch.bridge.pins import pinned_array
+from petsctorch.bridge.streams import on_one_stream
+from petsctorch.bridge.tensor import export_on
+from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
+from petsctorch.kernels.stencil._protocol import STENCIL
+from petsctorch.memory import ledger
+from petsctorch.solvers.layout import Layout
+from petsctorch.solvers.mat.stencil import aij as stencil_aij
+from petsctorch.solvers.mat.stencil.halo import Offset, Pieces
+from petsctorch.solvers.pc.subdomains import offer_subdomains
+
+_PATTERN_ATTRIBUTE = "petsctorch_stencil_pattern"
+
+
+def stencil_of(mat: PETSc.Mat) -> "Stencil | None":
+    """Return the context of a stencil matrix, or None for any other Mat."""
+    context = mat.getPythonContext() if mat.getType() == PETSc.Mat.Type.PYTHON else None
+    return context if isinstance(context, Stencil) else None
+
+
+class Stencil:
+    """Coefficients by offset, which it owns; the centre's is always among them."""
+
+    def __init__(self, layout: Layout, dof: int, coefficients: dict[Offset, torch.Tensor]) -> None:
+        self.layout, self.dof, self.coefficients = layout, dof, coefficients
+        self.shape = layout.shape
+        self._centre = coefficients[(0,) * len(self.shape)]
+        self.device = self._centre.device
+        self._export = functools.partial(export_on, self.device)
+        # The kernels keep these addresses, so the memory must not move.
+        self._pins = [pinned_array(c) for c in coefficients.values() if c.is_cpu]
+        self.pieces = Pieces(layout, coefficients)
+        self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
+        self._kernels = STENCIL.pick(self._centre, dof)
+        self._plan = self._kernels.prepare(self.pieces.terms, self._shapes)
+        self._scatter: Any = None
+        self._halo: Any = None
+        # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
+        self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
+        allocator = allocator_of(self.device)
+        ledger.register(self, "mats", self.nbytes, allocator=allocator, label="stencil matrix")
+
+    def become_context_of(self, mat: PETSc.Mat, comm: Any) -> PETSc.Mat:
+        """Make `mat` a new Mat with this context. Collective."""
+        mat.create(comm)
+        mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)
+        mat.setType(PETSc.Mat.Type.PYTHON)
+        mat.setPythonContext(self)
+        mat.setVecType(vec_type_for(self.device))
+        mat.setUp()
+        offer_subdomains(mat)
+        self.layout.attach_to(mat)
+        if mat.comm.size > 1:
+            points = self.pieces.halo_points().astype(PETSc.IntType)
+            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
+            self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
+            self._halo.setType(vec_type_for(self.device))
+            pattern = mat.createVecRight()
+            self._scatter = PETSc.Scatter().create(pattern, wanted, self._halo, None)
+            pattern.destroy()
+        return mat
+
+    @property
+    def nbytes(self) -> int:
+        return sum(coefficient.nbytes for coefficient in self.coefficients.values())
+
+    def coupling(self, offsets: Iterable[Offset]) -> torch.Tensor:
+        """Return the sum of some coefficients; a single one shares memory."""
+        parts = [self.coefficients[offset] for offset in offsets]
+        if not parts:
+            return self._centre.new_zeros((1,) * len(self.shape))
+        return functools.reduce(lambda a, b: added(a, b, len(self.shape), self.dof), parts)
+
+    def offsets_like(self, wanted: Offset) -> list[Offset]:
+        """Return the offsets that reach the same point as `wanted`, round periodic axes too."""
+        axes = list(zip(wanted, self.layout.sizes, self.layout.periodic, strict=True))
+        return [
+            offset
+            for offset in self.coefficients
+            if all(
+                (shift - goal) % size == 0 if periodic else shift == goal
+                for shift, (goal, size, periodic) in zip(offset, axes, strict=True)
+            )
+        ]
+
+    def own_coupling(self) -> torch.Tensor:
+        """Return the coefficient that couples each point to itself."""
+        return self.coupling(self.offsets_like((0,) * len(self.shape)))
+
+    def diagonal_blocks(self) -> torch.Tensor:
+        """Return (points, dof, dof); shares memory if the centre is full and given per point."""
+        blocks = promoted(self.own_coupling(), len(self.shape), FULL_KIND, self.dof)
+        return over_grid(blocks, self.shape).reshape(-1, self.dof, self.dof)
+
+    @on_one_stream
+    def to_aij(self, mat: PETSc.Mat, out: PETSc.Mat | None, owned_only: bool = False) -> PETSc.Mat:
+        if out is None:
+            out = stencil_aij.preallocated(self.pieces, mat, owned_only=owned_only)
+            out.setAttr(_PATTERN_ATTRIBUTE, self._pattern)
+            (self.layout.owned_part() if owned_only else self.layout).attach_to(out)
+        stencil_aij.fill(out, self.pieces.terms, self.dof, self.device)
+        return out
+
+    def can_refresh(self, aij: PETSc.Mat) -> bool:
+        return bool(aij) and aij.getAttr(_PATTERN_ATTRIBUTE) == self._pattern
+
+    @on_one_stream
+    def gradients(self, left: PETSc.Vec, right: PETSc.Vec) -> dict[Offset, torch.Tensor]:
+        sources = self._sources(right)
+        rows = self._export(left, "r").view(self._shapes[0])
+        gradients = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
+        for offset, term in zip(self.pieces.offsets, self.pieces.terms, strict=True):
+            box = term.box(term.target)
+            u, v = rows[box], sources[term.source][term.box(term.origin)]
+            kind = term.coefficient.ndim - 3
+            product = u[..., :, None] * v[..., None, :] if kind == FULL_KIND else u * v
+            if kind == SCALAR_KIND:
+                product = product.sum(-1)
+            total = gradients[offset][(None,) * (3 - len(self.shape))]
+            extents = zip(box, total.shape, strict=False)
+            part = total[tuple(span if extent > 1 else slice(None) for span, extent in extents)]
+            part += product.sum_to_size(part.shape)
+        return gradients
+
+    # PETSc calls these.
+
+    def destroy(self, mat: PETSc.Mat) -> None:
+        # PETSc never frees what is merely dropped while it frees the Mat in a garbage_cleanup.
+        for aij, _ in self._assembled.values():
+            aij.destroy()
+        self._assembled = {}
+        if self._scatter is not None:
+            self._scatter.destroy()
+
+    @on_one_stream
+    def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        self._kernels.multiply(
+            self._plan, self._sources(x), self._export(y, "w").view(self._shapes[0])
+        )
+
+    @on_one_stream
+    def multTranspose(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
+        rows = [self._export(x, "r").view(self._shapes[0])]
+        for plan, out in zip(self._transposed_plans, self._arrays(y, "w"), strict=True):
+            self._kernels.multiply(plan, rows, out)
+        if self._scatter is not None:
+            self._scatter.scatter(self._halo, y, addv=True, mode=PETSc.ScatterMode.REVERSE)
+
+    @on_one_stream
+    def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
+        out = self._export(diagonal, "w").view(*self.shape, self.dof)
+        out.copy_(self._diagonal_of(self.own_coupling()))
+
+    def shift(self, mat: PETSc.Mat, amount: complex) -> None:
+        self._diagonal_of(self._centre).add_(amount)
+
+    def scale(self, mat: PETSc.Mat, factor: complex) -> None:
+        for coefficient in self.coefficients.values():
+            coefficient.mul_(factor)
+
+    def zeroEntries(self, mat: PETSc.Mat) -> None:
+        for coefficient in self.coefficients.values():
+            coefficient.zero_()
+
+    def duplicate(self, mat: PETSc.Mat, option: int) -> PETSc.Mat:
+        make = torch.clone if option == PETSc.Mat.DuplicateOption.COPY_VALUES else torch.zeros_like
+        coefficients = {offset: make(c) for offset, c in self.coefficients.items()}
+        return Stencil(self.layout, self.dof, coefficients).become_context_of(PETSc.Mat(), mat.comm)
+
+    def copy(self, mat: PETSc.Mat, result: PETSc.Mat, structure: int) -> None:
+        other = stencil_of(result)
+        if other is None or other._pattern != self._pattern:
+            raise ValueError("a stencil matrix is copied only to its duplicate; see also to_aij()")
+        for offset, coefficient in self.coefficients.items():
+            other.coefficients[offset].copy_(coefficient)
+
+    def getDiagonalBlock(self, mat: PETSc.Mat) -> PETSc.Mat:
+        return self.assembled(mat, owned_only=True)
+
+    def createSubMatrix(
+        self, mat: PETSc.Mat, rows: PETSc.IS, columns: PETSc.IS, out: PETSc.Mat | None
+    ) -> PETSc.Mat:
+        part = self.assembled(mat).createSubMatrix(rows, columns, out)
+        if out is None:
+            points = (rows.getIndices() - mat.getOwnershipRange()[0]) // self.dof
+            fields = points.size // self.layout.points
+            on_grid = np.array_equal(points, np.arange(self.layout.points).repeat(fields))
+            if all(mat.comm.tompi4py().allgather(on_grid)):
+                self.layout.attach_to(part)
+        return part
+
+    def view(self, mat: PETSc.Mat, viewer: PETSc.Viewer) -> None:
+        if viewer.getType() != PETSc.Viewer.Type.ASCII:
+            raise ValueError("a stencil matrix has only a text view; view its to_aij() instead")
+        sizes = " x ".join(map(str, self.layout.sizes))
+        viewer.printfASCII(f"  stencil on {sizes} points, {self.dof} unknowns at each\n")
+        for offset, coefficient in self.coefficients.items():
+            kind = ("scalar", "diagonal", "full block")[coefficient.ndim - len(offset)]
+            viewer.printfASCII(f"    offset {offset}: {kind}\n")
+
+    @property
+    def _pattern(self) -> object:
+        return self.layout, self.dof, [(offset, c.ndim) for offset, c in self.coefficients.items()]
+
+    @functools.cached_property
+    def _transposed_plans(self) -> list[Any]:
+        """A plan for each source, since the transpose writes where the product reads."""
+        terms = self.pieces.terms
+        return [
+            self._kernels.prepare([t.transposed() for t in terms if t.source == at], self._shapes)
+            for at in range(len(self._shapes))
+        ]
+
+    def _arrays(self, vec: PETSc.Vec, mode: Any) -> list[torch.Tensor]:
+        owned = [self._export(vec, mode).view(self._shapes[0])]
+        if len(self._shapes) == 1:
+            return owned
+        return owned + self.pieces.regions(self._export(self._halo, mode), self.dof)
+
+    def _sources(self, x: PETSc.Vec) -> list[torch.Tensor]:
+        if self._scatter is not None:
+            self._scatter.scatter(x, self._halo)
+        return self._arrays(x, "r")
+
+    def _diagonal_of(self, coefficient: torch.Tensor) -> torch.Tensor:
+        """Return a view of the diagonal entries, with a last axis of dof or 1."""
+        kind = coefficient.ndim - len(self.shape)
+        if kind == FULL_KIND:
+            return coefficient.diagonal(dim1=-2, dim2=-1)
+        return coefficient[..., None] if kind == SCALAR_KIND else coefficient
+
+    def assembled(self, mat: PETSc.Mat, *, owned_only: bool = False) -> PETSc.Mat:
+        """Return the AIJ copy that stock PCs share, with the present values."""
+        aij, state = self._assembled.get(owned_only, (None, None))
+        if aij is None or state != mat.stateGet():
+            aij = self.to_aij(mat, aij, owned_only)
+            self._assembled[owned_only] = aij, mat.stateGet()
+        return aij

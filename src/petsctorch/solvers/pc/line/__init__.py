@@ -1,0 +1,1 @@
+"""The preconditioner that solves along grid lines."""

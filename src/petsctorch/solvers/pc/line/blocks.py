@@ -1,0 +1,135 @@
+"""Read the blocks of grid lines from a stencil matrix, or from AIJ or BAIJ."""
+
+import numpy as np
+import torch
+from petsc4py import PETSc
+from torch import Tensor
+
+from petsctorch.bridge.mat import SparseRows, other_columns, owned_columns, stored_block_size
+from petsctorch.codegen.backends import forced_backend
+from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
+from petsctorch.kernels.lines._cpu.sparse_lines import gather_line_blocks
+from petsctorch.kernels.lines._torch import sparse_lines
+from petsctorch.solvers.layout import Layout
+from petsctorch.solvers.mat.stencil.product import stencil_of
+
+_SAMPLES = 1024
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+# Strengths this close count as equal, so that the sample, which follows the ranks, has no say.
+_TIE = 0.9
+
+
+def is_ring(layout: Layout, axis: int) -> bool:
+    """Say whether lines close on themselves; with one or two points they need no extra link."""
+    return layout.periodic[axis] and layout.sizes[axis] > 2
+
+
+class LineBlocks:
+    """A reader for one set-up, of a matrix with `size` rows at each point of `layout`."""
+
+    def __init__(self, mat: PETSc.Mat, layout: Layout, size: int, device: torch.device) -> None:
+        self._device = device
+        self._mat, self._layout, self._size = mat, layout, size
+        self._stencil = stencil_of(mat)
+        self._full = False
+        if not self._stencil and size % (stored := stored_block_size(mat)):
+            raise ValueError(f"BAIJ's block size {stored} does not divide a point's {size} rows")
+
+    def along(self, axis: int) -> list[Tensor]:
+        """Return the lower, diagonal and upper coefficients; they may share the matrix's memory."""
+        return [values.to(self._device) for values in self._where_stored(axis)]
+
+    def _where_stored(self, axis: int) -> list[Tensor]:
+        layout, stencil = self._layout, self._stencil
+        if stencil is None:
+            blocks = self._gather(np.arange(layout.points), self._targets(axis, None))
+            return [values.view(*layout.shape, *values.shape[1:]) for values in blocks]
+        offsets = (np.eye(len(layout.sizes), dtype=int)[axis] * shift for shift in (-1, 0, 1))
+        return [stencil.coupling(stencil.offsets_like(tuple(offset))) for offset in offsets]
+
+    def strongest_axis(self) -> int:
+        """Return the axis whose links have the largest mean magnitude in a sample. Collective."""
+        layout = self._layout
+        totals = np.zeros((2, len(layout.sizes)))
+        if layout.points > _SAMPLES:  # An irrational stride lines up with no axis.
+            points = (np.arange(_SAMPLES) * _GOLDEN_RATIO % 1 * layout.points).astype(np.int64)
+        else:
+            points = np.arange(layout.points)
+        for axis in range(len(layout.sizes) if len(points) else 0):
+            targets = self._targets(axis, points)
+            lower, _, upper = self._sample(axis, points, targets)
+            for values, linked in ((lower, targets[0] >= 0), (upper, targets[2] >= 0)):
+                magnitudes = np.nan_to_num(np.abs(values.cpu().numpy()[linked]), posinf=0)
+                totals[:, axis] += magnitudes.sum(), linked.sum()
+        weight = layout.points / max(len(points), 1)
+        magnitude, links = self._mat.comm.tompi4py().allreduce(totals * weight)
+        strengths = magnitude / np.maximum(links, 1)
+        return int(np.argmax(strengths >= _TIE * strengths.max()))
+
+    def _sample(self, axis: int, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        if self._stencil is None:
+            return self._gather(points, targets)
+        shape = self._layout.shape
+        places = tuple(map(torch.from_numpy, np.unravel_index(points, shape)))
+        sampled = (over_grid(values, shape)[places] for values in self._where_stored(axis))
+        return [promoted(values, 1, FULL_KIND, self._size) for values in sampled]
+
+    def _targets(self, axis: int, points: np.ndarray | None) -> np.ndarray:
+        """Return (3, points): the block columns before, at and after each point; -1 for none."""
+        layout = self._layout
+        coordinates = layout.coordinates(points)
+        here = coordinates[axis]
+        targets = np.empty((3, *np.broadcast_shapes(*(c.shape for c in coordinates))), np.int64)
+        for target, shift in zip(targets, (-1, 0, 1), strict=True):
+            coordinates[axis] = at = here + shift
+            target[...] = layout.numbers(coordinates)
+            if not is_ring(layout, axis):
+                np.copyto(target, -1, where=(at < 0) | (at >= layout.sizes[axis]))
+        return targets.reshape(3, -1)
+
+    def _gather(self, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
+        owned = owned_columns(self._mat, self._device)
+        others = other_columns(self._mat, self._device)
+        parts = [(owned, owned.columns.new_empty(0)), *([others] if others else [])]
+        if owned.values.is_cpu and forced_backend() != "torch":
+            return self._gather_compiled(points, targets, parts)
+        blocks = owned.values.new_zeros((3, len(points), self._size, self._size))
+        places = [torch.from_numpy(array).to(blocks.device) for array in (points, targets)]
+        first = self._mat.getOwnershipRange()[0]
+        for rows, column_map in parts:
+            arrays = rows.starts, rows.columns, rows.values
+            sparse_lines.gather(*places, *arrays, column_map, first, blocks)  # type: ignore[arg-type, call-arg]
+        couplings = blocks[::2]
+        diagonals = couplings.diagonal(dim1=2, dim2=3)
+        if couplings.count_nonzero() == diagonals.count_nonzero():
+            couplings = diagonals.contiguous()
+        return [couplings[0], blocks[1], couplings[1]]
+
+    def _gather_compiled(
+        self, points: np.ndarray, targets: np.ndarray, parts: list[tuple[SparseRows, Tensor]]
+    ) -> list[Tensor]:
+        n = self._size
+        widths = (n, n, n) if self._full else (1, n, 1)
+        lower, diagonal, upper = (np.zeros((len(points), n, w), PETSc.ScalarType) for w in widths)
+        needs_full = np.zeros(1, bool)
+        for rows, column_map in parts:
+            run_split(
+                gather_line_blocks(rows.block_size > 1, len(column_map) > 0),
+                len(points),
+                2 * diagonal.nbytes,
+                points,
+                targets,
+                *(array.numpy() for array in (rows.starts, rows.columns, rows.values, column_map)),
+                self._mat.getOwnershipRange()[0],
+                lower,
+                diagonal,
+                upper,
+                needs_full,
+            )
+        if needs_full[0]:
+            self._full = True
+            return self._gather_compiled(points, targets, parts)
+        if not self._full:
+            lower, upper = lower[..., 0], upper[..., 0]
+        return [torch.from_numpy(values) for values in (lower, diagonal, upper)]
