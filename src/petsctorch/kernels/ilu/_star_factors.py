@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._cpu.tiles import TYPE_NAMES
+from petsctorch.kernels.arguments import TYPE_NAMES
 from petsctorch.kernels.coefficients import (
     DIAGONAL_KIND,
     FULL_KIND,

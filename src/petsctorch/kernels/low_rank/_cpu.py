@@ -17,8 +17,8 @@ from petsctorch.codegen.cpu.lanes import (
     zeros,
 )
 from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.kernels.arguments import TYPE_NAMES, address, vector_layout
 from petsctorch.kernels.block_diagonal._cpu.apply import row_operations
-from petsctorch.kernels.block_diagonal._cpu.tiles import TYPE_NAMES, address, vector_layout
 from petsctorch.kernels.low_rank import _torch as plain
 from petsctorch.kernels.low_rank._packed import LowRankTiles
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from petsctorch.codegen.cpu.compiler import Kernel, inlined, specialised
 from petsctorch.codegen.cpu.lanes import pointer, prefetch, shifted
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.kernels.block_diagonal._cpu.tiles import TYPE_NAMES, address, unrolled_size
+from petsctorch.kernels.arguments import TYPE_NAMES, address, unrolled_size
 
 _ROWS_AHEAD = 32
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._cpu.tiles import TYPE_NAMES, address
+from petsctorch.kernels.arguments import TYPE_NAMES, address
 from petsctorch.kernels.ilu._cpu.sweep_factor import factor_rows
 from petsctorch.kernels.ilu._cpu.sweep_solve import sweep, sweep_transposed
 from petsctorch.kernels.ilu._cpu.sweep_split import copy_values, find_pattern

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.kernels.block_diagonal._cpu.tiles import TYPE_NAMES, address
+from petsctorch.kernels.arguments import TYPE_NAMES, address
 from petsctorch.kernels.coefficients import FULL_KIND, compile_time_size
 from petsctorch.kernels.lines._cpu.factor import factor_lines
 from petsctorch.kernels.lines._cpu.solve import solve_lines
