@@ -1,0 +1,186 @@
+"""Eliminations on small n by n blocks in the CPU's language, with one block in each lane.
+
+All work in place on Tiles of any real kind, scalars included. `n` is a Value or a Python integer;
+in the latter case they unroll if `code.unrolled`. Each can be written in line or passed to
+`code.call`; a result is of the block's kind. Entries are reached only as `a[i, j]`, so a Tile with
+its own `offset` may pack them. `pivots` is a vector Tile of the block's width and any dtype.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.memory import Tile
+from petsctorch.codegen.cpu.values import Index, Value, where
+from petsctorch.kernels.small.cpu_pivoting import exchange_rows, permute, pivot_row
+
+# How a triangle holds its diagonal: as it is, not at all because it is 1, or as reciprocals.
+Diagonal = Literal["stored", "unit", "reciprocal"]
+
+
+def lu(
+    code: Code,
+    a: Tile,
+    n: Index,
+    pivots: Tile,
+    diagonal: Diagonal = "stored",
+    gain: float = 1,
+    sparse: bool = False,
+) -> Value:
+    """Overwrite A with the L and U of P A = L U, as LAPACK's getrf does.
+
+    Step k exchanges row k with row `pivots[k]`, counted from 0, and then for i, j > k
+
+        l[i, k] = a[i, k] / a[k, k],    a[i, j] -= l[i, k] a[k, j].
+
+    Returns 0, or k + 1 for the first zero pivot, or -1 if a pivot is not finite. Any NaN or
+    infinity in A reaches a pivot, unless `sparse`. Equal rows cancel exactly.
+
+    Three choices give some of that up for speed. A "reciprocal" `diagonal` stores 1 / u[k, k] and
+    multiplies by it. Rows are exchanged only for a pivot `gain` times as large. `sparse` skips a
+    row whose multiplier is zero in every lane.
+    """
+    info, poison = code.variable(0, a.kind), code.variable(0, a.kind)
+    for k in code.span(0, n):
+        pivots[k] = row = pivot_row(code, a, n, k, gain)
+        exchange_rows(code, a, n, k, row, n)
+        pivot = a[k, k]
+        info.value = where(pivot.equals(0) & info.value.equals(0), k + 1, info.value)
+        poison.value += pivot * 0
+        if diagonal == "reciprocal":
+            a[k, k] = reciprocal = 1 / pivot
+        else:
+            # Under a zero pivot all is zero, and stays so.
+            divisor = where(pivot.equals(0), 1, pivot)
+        for i in code.span(k + 1, n):
+            multiplier = a[i, k] * reciprocal if diagonal == "reciprocal" else a[i, k] / divisor
+            a[i, k] = multiplier
+            with code.when(multiplier.differs(0) if sparse else True):
+                for j in code.span(k + 1, n):
+                    a[i, j] -= multiplier * a[k, j]
+    return where(poison.value.equals(0), info.value, -1)
+
+
+def cholesky(code: Code, a: Tile, n: Index) -> Value:
+    """Overwrite A's lower triangle with the L of A = L Lᵀ, and never touch the rest.
+
+        l[j, j] = √(a[j, j] - Σ l[j, k]²),    l[i, j] = (a[i, j] - Σ l[i, k] l[j, k]) / l[j, j],
+
+    with sums over k < j. Returns 0, or j + 1 for the first l[j, j] that isn't positive and finite.
+    """
+
+    def remainder(i: Index, j: Index) -> Value:
+        rest = code.variable(a[i, j])
+        for k in code.span(0, j):
+            rest.value -= a[i, k] * a[j, k]
+        return rest.value
+
+    info = code.variable(0, a.kind)
+    for j in code.span(0, n):
+        a[j, j] = root = remainder(j, j).sqrt()
+        failed = ~((root > 0) & root.is_finite())
+        info.value = where(failed & info.value.equals(0), j + 1, info.value)
+        reciprocal = 1 / root
+        for i in code.span(j + 1, n):
+            a[i, j] = remainder(i, j) * reciprocal
+    return info.value
+
+
+def substitute(
+    code: Code,
+    a: Tile,
+    n: Index,
+    x: Tile,
+    upper: bool,
+    diagonal: Diagonal = "stored",
+    transposed: bool = False,
+) -> None:
+    """Overwrite the vector x with T⁻¹ x, or T⁻ᵀ x, where T is A's upper or lower triangle.
+
+    x[i] = (x[i] - Σ t[i, j] x[j]) / t[i, i], over the x[j] that are known. The newest comes last.
+    """
+    first, stop, step = (n - 1, -1, -1) if upper != transposed else (0, n, 1)
+    for i in code.span(first, stop, step):
+        rest = code.variable(x[i])
+        for j in code.span(first, i, step):
+            rest.value -= (a[j, i] if transposed else a[i, j]) * x[j]
+        if diagonal == "unit":
+            x[i] = rest.value
+        else:
+            x[i] = rest.value / a[i, i] if diagonal == "stored" else rest.value * a[i, i]
+
+
+def lu_solve(
+    code: Code,
+    a: Tile,
+    n: Index,
+    pivots: Tile,
+    x: Tile,
+    diagonal: Diagonal = "stored",
+    transposed: bool = False,
+) -> None:
+    """Overwrite the vector x with A⁻¹ x = U⁻¹ L⁻¹ P x, or A⁻ᵀ x, given what `lu` left."""
+    if transposed:
+        substitute(code, a, n, x, True, diagonal, transposed=True)
+        substitute(code, a, n, x, False, "unit", transposed=True)
+        permute(code, x, n, pivots, undo=True)
+    else:
+        permute(code, x, n, pivots)
+        substitute(code, a, n, x, False, "unit")
+        substitute(code, a, n, x, True, diagonal)
+
+
+def invert(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:
+    """Overwrite A with its inverse, by Gauss-Jordan elimination with partial pivoting.
+
+    Step k exchanges rows as `lu` does, and then with p = a[k, k], for i, j ≠ k
+
+        a[i, j] -= (a[i, k] / p) a[k, j],    a[i, k] /= -p,    a[k, j] /= p,    a[k, k] = 1 / p.
+
+    The exchanges are undone on the columns. Multipliers come from a division, so that equal rows
+    cancel exactly. Returns 0, or NaN where a pivot or its reciprocal is not finite. `pivots` is
+    workspace, which the caller must give if `n` is a Value.
+    """
+    if pivots is None:
+        assert isinstance(n, int), "pass pivots=code.tile(a.kind, n), made outside any loop"
+        pivots = code.tile(a.kind, n)
+    trouble = code.variable(0, a.kind)
+    for k in code.span(0, n):
+        pivots[k] = row = pivot_row(code, a, n, k)
+        exchange_rows(code, a, n, k, row, n)
+        pivot = a[k, k]
+        for i in _all_but(code, n, k):
+            multiplier = a[i, k] / pivot
+            for j in code.span(0, n):
+                a[i, j] -= multiplier * a[k, j]
+            a[i, k] = -multiplier
+        reciprocal = 1 / pivot
+        for j in code.span(0, n):
+            a[k, j] *= reciprocal
+        a[k, k] = reciprocal
+        trouble.value += pivot * reciprocal * 0
+    for k in code.span(n - 2, -1, -1):
+        exchange_rows(code, a.transposed(), n, k, pivots[k], n)
+    return trouble.value
+
+
+def invert_keeping_symmetry(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:
+    """`invert`, but a symmetric block's inverse is exactly symmetric, as CG needs it to be."""
+    symmetric = code.variable(True, a.kind.of("bool"))
+    for i in code.span(1, n):
+        for j in code.span(0, i):
+            symmetric.value &= a[i, j].equals(a[j, i])
+    trouble = invert(code, a, n, pivots)
+    with code.when(symmetric.value):
+        for i in code.span(1, n):
+            for j in code.span(0, i):
+                below, above = a[i, j], a[j, i]
+                mean = below * 0.5 + above * 0.5
+                a[i, j] = where(symmetric.value, mean, below)
+                a[j, i] = where(symmetric.value, mean, above)
+    return trouble
+
+
+def _all_but(code: Code, n: Index, k: Index) -> Iterator[Index]:
+    yield from code.span(0, k)
+    yield from code.span(k + 1, n)

@@ -1,0 +1,45 @@
+"""Row exchanges for `cpu_factors`, whose conventions hold here.
+
+Lanes pivot differently, so rows change places by selection under a mask, never by address. A step
+at which no lane exchanges rows costs one branch. Row numbers count from 0.
+"""
+
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.memory import Tile
+from petsctorch.codegen.cpu.values import Index, Value, where
+
+
+def pivot_row(code: Code, a: Tile, n: Index, k: Index, gain: float = 1) -> Value:
+    """Return the first row i > k with the largest |a[i, k]|, or k unless that is > gain |a[k, k]|.
+
+    The row is a real of the block's kind, so that its masks fit the block's lanes.
+    """
+    largest, row = code.variable(abs(a[k, k]) * gain), code.variable(k, a.kind)
+    for i in code.span(k + 1, n):
+        candidate = abs(a[i, k])
+        larger = candidate > largest.value
+        largest.value = where(larger, candidate, largest.value)
+        row.value = where(larger, i, row.value)
+    return row.value
+
+
+def exchange_rows(code: Code, a: Tile, n: Index, k: Index, row: Value, columns: Index) -> None:
+    """Exchange row k of an n by `columns` tile with each lane's `row`, which is k or later."""
+    # A branch for each row repays its mispredictions only if the row is a loop.
+    rows_are_short = isinstance(columns, int) and (code.unrolled or columns == 1)
+    with code.when(row.differs(k)):
+        for i in code.span(k + 1, n):
+            chosen = row.equals(i)
+            with code.when(True if rows_are_short else chosen):
+                for j in [0] if rows_are_short and columns == 1 else code.span(0, columns):
+                    own, other = a[k, j], a[i, j]
+                    a[k, j], a[i, j] = where(chosen, other, own), where(chosen, own, other)
+
+
+def permute(code: Code, x: Tile, n: Index, pivots: Tile, undo: bool = False) -> None:
+    """Make the exchanges that `pivots` records in the vector x, or take them back.
+
+    Applied to 0, 1, 2, ..., it tells for each row of P A which row of A that is.
+    """
+    for k in code.span(n - 2, -1, -1) if undo else code.span(0, n - 1):
+        exchange_rows(code, x, n, k, pivots[k], 1)
