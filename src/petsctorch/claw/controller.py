@@ -39,9 +39,8 @@ class Controller(pyclaw.Controller):
             grid._resumes_at = solution.t  # The script may have set the clock back.
         status = super().run()
         grid._resumes_at = solution.t
-        if grid.gauges:
-            with failing_together(solution.patch.partition.comm):
-                pass  # Any rank may read any gauge's file, once all have closed theirs.
+        with failing_together(solution.patch.partition.comm):
+            pass  # Any rank may read the gauges' and functionals' files, once all are closed.
         return status
 
     def _spare_earlier_frames(self, solution: Solution) -> None:

@@ -56,11 +56,13 @@ class GaugedGrid(serial.Grid):
         """Start the gauges' files afresh, but for what led up to a restart. Collective."""
         folder = os.path.join(outdir, self.gauge_dir_name)
         paths = [os.path.join(folder, name) for name in self.gauge_file_names]
-        for file in self.gauge_files:
-            file.close()
         comm = self._partition.comm
+        # No file is cut before all ranks are here: one may still be reading the last run's.
         with failing_together(comm):
+            for file in self.gauge_files:
+                file.close()
             os.makedirs(folder, exist_ok=True)
+        with failing_together(comm):
             for cell, path in zip(self.gauges, paths, strict=True):
                 if cell is not None:
                     _keep_rows_before(self._resumes_at, Path(path))

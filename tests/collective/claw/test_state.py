@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -144,7 +145,7 @@ def test_gauges_on_every_edge_between_cells_are_recorded_once(shared_path, dim):
         np.testing.assert_array_equal(kept[-1], final)
 
 
-def test_a_gauge_on_the_upper_boundary_keeps_its_history_over_restarts(shared_path):
+def test_a_gauge_on_the_upper_boundary_keeps_its_history_over_restarts(shared_path, comm):
     def run(tfinal, frames, solution=None, claw=None):
         if claw is None:
             claw = problem(parallel, 2, dt_variable=False)
@@ -153,6 +154,8 @@ def test_a_gauge_on_the_upper_boundary_keeps_its_history_over_restarts(shared_pa
         claw.outdir, claw.output_format, claw.write_aux_init = shared_path, "hdf5", True
         claw.tfinal, claw.num_output_times = tfinal, frames
         claw.run()
+        if not comm.rank:
+            time.sleep(0.05)  # Meanwhile the gauge's owner starts the next run.
         return claw, np.loadtxt(shared_path / "_gauges" / "gauge0.8_1.0.txt")
 
     claw, unbroken = run(0.08, 4)
@@ -184,15 +187,14 @@ def test_only_a_whole_solution_pickles_and_it_loads_as_serial_pyclaws(comm):
     np.testing.assert_equal((loaded.q, loaded.aux), (solution.q, solution.aux))
 
 
-def test_functionals_sum_over_all_ranks(shared_path, comm):
+def test_functionals_sum_over_all_ranks(shared_path):
     def energy(state):
         state.F = state.q[:2] ** 2  # PetClaw has no setter for F.
 
     claw, reference = problem(parallel, 2), problem(serial, 2)
     claw.compute_F, claw.outdir = energy, shared_path
-    claw.run()
     reference.run()
-    comm.Barrier()
+    claw.run()
     expected = [[frame.t, *(frame.q[:2] ** 2).sum(axis=(1, 2))] for frame in reference.frames]
     np.testing.assert_allclose(np.loadtxt(shared_path / "F.txt"), expected, rtol=1e-13)
 
