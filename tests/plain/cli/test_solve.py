@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shlex
 
 import numpy as np
@@ -86,7 +87,9 @@ def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, optio
 )
 def test_an_error_is_one_line(bar, options, ranks, cause):
     run = petsctorch("solve", bar[0], *options, ranks=ranks, cwd=bar[0].parent, check=False)
-    errors = [line for line in run.stderr.splitlines() if "error" in line.lower()]
+    # Open MPI's own server says this now and then, of any job whose ranks finalise and exit with 1.
+    ours = re.sub(r".*PMIX_ERR_UNREACH in file server/pmix_server\.c.*", "", run.stderr)
+    errors = [line for line in ours.splitlines() if "error" in line.lower()]
     assert run.returncode and not run.stdout and "Traceback" not in run.stderr
     assert len(errors) == 1 and cause in errors[0]
 
