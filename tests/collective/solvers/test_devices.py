@@ -13,8 +13,8 @@ from support.stencils import box, dense_stencil, owned_stencil, random_stencil, 
 import petsctorch as pt
 from petsctorch.bridge.staging import Staging
 from petsctorch.codegen.backends import forced
+from petsctorch.grid.layout import Layout
 from petsctorch.runtime.device import missing_for_cuda, petsc_has_cuda
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.pc.line.blocks import LineBlocks
 
 PCS = ["BlockJacobi", "LowRank", "Line", "BlockILU"]

@@ -10,12 +10,12 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size, with_sparse_rows
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.block_diagonal._layout import Group
 from petsctorch.kernels.errors import SingularBlockError
 from petsctorch.kernels.ilu._cpu.star_sweeps import NOTHING, OTHER_RANK, WRAP
 from petsctorch.kernels.ilu._sparse_factors import SparseFactors
 from petsctorch.kernels.ilu._star_factors import StarFactors
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.diagonal_blocks import describe_blocks

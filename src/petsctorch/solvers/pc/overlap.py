@@ -9,8 +9,8 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.messages import new_tag
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.pages import allocate
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.mat.stencil.product import Stencil
 
 

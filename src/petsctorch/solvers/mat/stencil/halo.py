@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from petsctorch.grid.layout import Layout, open_mesh
 from petsctorch.kernels.coefficients import Term, over_grid
-from petsctorch.solvers.layout import Layout, open_mesh
 
 Offset = tuple[int, ...]
 

@@ -14,11 +14,11 @@ from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import as_coefficient
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.mat.stencil.halo import Offset
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 

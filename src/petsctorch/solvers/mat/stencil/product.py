@@ -12,10 +12,10 @@ from petsctorch.bridge.devices import allocator_of, vec_type_for
 from petsctorch.bridge.pins import pinned_array
 from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
 from petsctorch.kernels.stencil._protocol import STENCIL
 from petsctorch.memory import ledger
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
 from petsctorch.solvers.mat.stencil.halo import Offset, Pieces
 from petsctorch.solvers.pc.subdomains import offer_subdomains

@@ -8,10 +8,10 @@ from torch import Tensor
 from petsctorch.bridge.mat import SparseRows, other_columns, owned_columns, stored_block_size
 from petsctorch.codegen.backends import forced_backend
 from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
 from petsctorch.kernels.lines._cpu.sparse_lines import gather_line_blocks
 from petsctorch.kernels.lines._torch import sparse_lines
-from petsctorch.solvers.layout import Layout
 from petsctorch.solvers.mat.stencil.product import stencil_of
 
 _SAMPLES = 1024

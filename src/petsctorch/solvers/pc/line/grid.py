@@ -11,7 +11,7 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bridge.tensor import export
-from petsctorch.solvers.layout import Layout
+from petsctorch.grid.layout import Layout
 from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.options import Option, positive_integer
 

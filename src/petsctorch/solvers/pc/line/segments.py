@@ -5,8 +5,8 @@ from petsc4py import PETSc
 from torch import Tensor
 
 from petsctorch.bridge.messages import Route, Swap, new_tag
+from petsctorch.grid.layout import Layout
 from petsctorch.kernels.lines._solver import Segments
-from petsctorch.solvers.layout import Layout
 
 
 def segments_along(pc: PETSc.PC, layout: Layout, axis: int) -> Segments:
