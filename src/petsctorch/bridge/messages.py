@@ -72,28 +72,47 @@ class Swap:
         """The bytes of the buffers on the device."""
         return self._leaving.packed.nbytes + self._arriving.packed.nbytes
 
+    @property
+    def arrivals(self) -> Sequence[Tensor]:
+        """The flat buffer of each route on which this rank receives."""
+        return self._arriving.pieces
+
     def begin(self, comm: MPI.Intracomm, sent: Sequence[Tensor]) -> None:
         """Start sending one tensor, of any strides, on each route."""
-        leaving, arriving = self._leaving, self._arriving
-        for piece, tensor in zip(leaving.pieces, sent, strict=True):
+        for piece, tensor in zip(self._leaving.pieces, sent, strict=True):
             piece.view(tensor.shape).copy_(tensor)
+        self._start(comm, self._leaving, self._arriving)
+
+    def wait(self) -> None:
+        """Finish, and leave what came in `arrivals`."""
+        self._finish(self._arriving)
+
+    def end(self, received: Sequence[Tensor]) -> None:
+        """Finish, and write what came on each route into a tensor of any strides."""
+        self.wait()
+        for tensor, piece in zip(received, self.arrivals, strict=True):
+            tensor.copy_(piece.view(tensor.shape))
+
+    def reverse(self, comm: MPI.Intracomm) -> Sequence[Tensor]:
+        """Send `arrivals` back, and return the flat buffer of what came back on each route."""
+        self._start(comm, self._arriving, self._leaving)
+        self._finish(self._leaving)
+        return self._leaving.pieces
+
+    def _start(self, comm: MPI.Intracomm, outgoing: _Side, incoming: _Side) -> None:
         if self.staged:
-            leaving.seen.copy_(leaving.packed, non_blocking=True)
+            outgoing.seen.copy_(outgoing.packed, non_blocking=True)
         # MPI knows no streams. This also sees the last swap's arrivals out of their buffer.
         wait_for(self._device)
         self._requests = [
             start(memory, route.rank, route.tag)
-            for start, side in ((comm.Irecv, arriving), (comm.Isend, leaving))
+            for start, side in ((comm.Irecv, incoming), (comm.Isend, outgoing))
             for memory, route in zip(side.memory, side.routes, strict=True)
         ]
         _in_flight.add(self)
 
-    def end(self, received: Sequence[Tensor]) -> None:
-        """Finish, and write what came on each route into a tensor of any strides."""
-        arriving = self._arriving
+    def _finish(self, incoming: _Side) -> None:
         MPI.Request.Waitall(self._requests)
         _in_flight.discard(self)
         if self.staged:
-            arriving.packed.copy_(arriving.seen, non_blocking=True)
-        for tensor, piece in zip(received, arriving.pieces, strict=True):
-            tensor.copy_(piece.view(tensor.shape))
+            incoming.packed.copy_(incoming.seen, non_blocking=True)

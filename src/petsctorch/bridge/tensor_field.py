@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +9,11 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bridge.devices import PETSC_HAS_CUDA, allocator_of, device_of, vec_type_for
-from petsctorch.bridge.messages import Route, Swap
+from petsctorch.bridge.halo import TensorHalo
 from petsctorch.bridge.streams import one_stream
 from petsctorch.bridge.tensor import export
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
-from petsctorch.grid.halo import Halo
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
@@ -52,7 +50,7 @@ class TensorField(Field):
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         as_torch = torch.from_numpy(np.empty(0, dtype)).dtype
         ghosted = torch.zeros(shape, dtype=as_torch, device=self.device)
-        self._halo = halo = _TensorHalo(self._halo, ghosted, self.device)  # type: ignore[assignment]
+        self._halo = halo = TensorHalo(self._halo, ghosted, self.device)  # type: ignore[assignment]
         held, allocator = ghosted.nbytes + halo.nbytes, allocator_of(self.device)
         ledger.register(self, "fields", held, allocator=allocator, label=self._label)
         return ghosted
@@ -93,38 +91,7 @@ class TensorField(Field):
 
     def free(self) -> None:
         super().free()
-        self._halo = self.grid._halo_plan(self.ghost, self.stencil)  # Without the buffers.
+        self._halo = self.grid._field_halo(self.ghost, self.stencil)  # Without the buffers.
 
     def __repr__(self) -> str:
         return f"Tensor{super().__repr__()[:-1]}, device={str(self.device)!r})"
-
-
-class _TensorHalo:
-    """Carries out a Halo's plan on one tensor, of which it keeps the views."""
-
-    def __init__(self, plan: Halo, ghosted: torch.Tensor, device: torch.device) -> None:
-        self._plan, self.interior = plan, plan.interior
-        messages = plan.messages
-        self._sent = [ghosted[message.send] for message in messages]
-        self._received = [ghosted[message.receive] for message in messages]
-        self._wraps = [(ghosted[wrap.target], ghosted[wrap.source]) for wrap in plan.wraps]
-        # A message and its answer have one size.
-        sized = [(m, math.prod(part.shape)) for m, part in zip(messages, self._sent, strict=True)]
-        sends = [Route(m.rank, m.send_tag, entries) for m, entries in sized]
-        receives = [Route(m.rank, m.receive_tag, entries) for m, entries in sized]
-        self._swap = Swap(sends, receives, ghosted.dtype, device) if messages else None
-        self.nbytes = self._swap.nbytes if self._swap else 0
-
-    def exchange(self, ghosted: torch.Tensor) -> None:
-        self.end(self.begin(ghosted))
-
-    def begin(self, ghosted: torch.Tensor) -> object:
-        if self._swap:
-            self._swap.begin(self._plan.open_comm(), self._sent)
-        return self
-
-    def end(self, pending: object) -> None:
-        if self._swap:
-            self._swap.end(self._received)
-        for target, source in self._wraps:
-            target.copy_(source)

@@ -2,12 +2,15 @@
 
 import os
 import signal
+from collections.abc import Callable, Hashable
 
 from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.grid.communicators import channels_of
+from petsctorch.grid.exchange_plan import ExchangePlan
 from petsctorch.grid.grid import Grid
+from petsctorch.grid.halo import Halo
 
 # How a new process would reach the launcher, and join the job under this rank's name.
 _LAUNCHERS_ADDRESS = ("PMIX_", "PMI_FD", "PMI_PORT")
@@ -26,6 +29,10 @@ class Partition(Grid):
     def axis_comm(self, axis: int) -> MPI.Intracomm:
         self._require_rank()
         return super().axis_comm(axis)
+
+    def _halo(self, plan: Callable[..., ExchangePlan], *arguments: Hashable) -> Halo:
+        self._require_rank()
+        return super()._halo(plan, *arguments)
 
     def _require_rank(self) -> None:
         if self._is_in_fork and max(self.proc_sizes) > 1:

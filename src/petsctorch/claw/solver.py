@@ -89,7 +89,7 @@ class Solver(serial.Solver):
     def _allocate_bc_arrays(self, state: State) -> None:
         require_parallel("solver", state, State)
         partition = state.patch.partition
-        partition._halo_plan(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
+        partition._field_halo(self.num_ghost)  # Refuses parts that are narrower than their ghosts.
         self.cfl._comm = partition.comm
         if solo.current is not None:
             self._division = Division(solo.current, state.grid.num_cells, self.num_ghost)

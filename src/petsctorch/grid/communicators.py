@@ -83,6 +83,11 @@ class Channels:
         if not self.private:
             raise RuntimeError("the communicator of this grid or pool has been freed")
 
+    def open_private(self) -> MPI.Intracomm:
+        """Return the communicator on which ghosts travel."""
+        self.require_open()
+        return self.private
+
     def close(self) -> None:
         while self._lines:
             free_private(self._lines.popitem()[1])

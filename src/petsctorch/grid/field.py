@@ -45,8 +45,8 @@ class Field:
         self.ghost = whole_number("ghost", ghost, 0)
         self.stencil = stencil
         require_indexable(grid.sizes, self.dof)
-        self._halo = grid._halo_plan(self.ghost, stencil)
-        shape = (*self._halo.shape, self.dof)
+        self._halo = grid._field_halo(self.ghost, stencil)
+        shape = (*self._halo.plan.shape, self.dof)
         if ghosted is None:
             self.dtype = np.dtype(PETSc.ScalarType if dtype is None else dtype)
         else:
@@ -55,7 +55,7 @@ class Field:
         if self.dtype.kind not in "biufc":
             raise TypeError(f"a Field holds numbers, not {self.dtype}")
         whole = self._allocate(shape, self.dtype) if ghosted is None else ghosted
-        self._views: tuple[Any, Any] | None = (whole, whole[self._halo.interior])
+        self._views: tuple[Any, Any] | None = (whole, whole[self._halo.plan.interior])
         self._pending: Pending | None = None
 
     @property

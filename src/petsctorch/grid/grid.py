@@ -1,7 +1,8 @@
 """A structured grid that is only a partition."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
 from petsctorch.grid.communicators import channels_of, free_dropped_objects, user_comm
+from petsctorch.grid.exchange_plan import ExchangePlan, faces
 from petsctorch.grid.field import Field
 from petsctorch.grid.halo import Halo
+from petsctorch.grid.layout import Layout
 from petsctorch.grid.limits import require_indexable
 from petsctorch.runtime.partition import (
     grid_sizes,
@@ -63,22 +66,18 @@ class Grid:
         )
         self._channels = channels_of(comm)
         free_dropped_objects(comm)
-        self._halos: dict[tuple[int, str], Halo] = {}
+        self._halos: dict[Hashable, Halo] = {}
+        self._layout = layout = Layout(self.ownership_ranges, self.periodic, comm.rank)
         self.proc_sizes = tuple(map(len, self.ownership_ranges))
-        self._rank_strides = tuple(math.prod(self.proc_sizes[:a]) for a in range(self.dim))
-        self.proc_coords = self._coords_of(comm.rank)
-        self.ranges = self.ranges_of(comm.rank)
-        self.shape = tuple(stop - start for start, stop in reversed(self.ranges))
+        self.proc_coords, self.ranges, self.shape = layout.place, layout.ranges, layout.shape
         self.slices = tuple(slice(start, stop) for start, stop in reversed(self.ranges))
 
     @classmethod
     def from_dmda(cls, dmda: PETSc.DMDA) -> Self:
         """Return the grid with a DMDA's partition and periodic axes. Collective."""
+        layout = Layout.of_dmda(dmda)
         return cls(
-            dmda.getSizes(),
-            periodic=[kind == PETSc.DM.BoundaryType.PERIODIC for kind in dmda.getBoundaryType()],
-            comm=dmda.comm,
-            ownership_ranges=[counts.tolist() for counts in dmda.getOwnershipRanges()],
+            layout.sizes, periodic=layout.periodic, comm=dmda.comm, ownership_ranges=layout.splits
         )
 
     @property
@@ -111,36 +110,31 @@ class Grid:
         require_same(self.comm, "Grid.field", grid=repr(self), **agreed)
         return field
 
-    def _halo_plan(self, ghost: int, stencil: str = "box") -> Halo:
-        """Return the exchange plan that all arrays with these ghosts share. Not collective."""
-        ghost = whole_number("ghost", ghost, 0)
-        if (ghost, stencil) not in self._halos:
-            if stencil not in ("box", "star"):
-                raise ValueError(f'stencil must be "box" or "star", not {stencil!r}')
-            require_room_for_ghosts(self.ownership_ranges, self.periodic, ghost)
-            self._halos[ghost, stencil] = Halo(
-                self._channels,
-                self.shape,
-                ghost,
-                stencil == "box",
-                lambda steps: self._rank_at(steps[::-1]),
-            )
-        return self._halos[ghost, stencil]
+    def _field_halo(self, ghost: int, stencil: str = "box") -> Halo:
+        """Return the halo that all Fields with these ghosts share. Not collective."""
+        return self._halo(_plan_for_fields, whole_number("ghost", ghost, 0), stencil)
+
+    def _halo(self, plan: Callable[..., ExchangePlan], *arguments: Hashable) -> Halo:
+        """Return the halo of `plan(layout, *arguments)`, which is planned once. Not collective."""
+        key = plan, arguments
+        if key not in self._halos:
+            self._halos[key] = Halo(plan(self._layout, *arguments), self._channels.open_private)
+        return self._halos[key]
 
     def ranges_of(self, rank: int) -> tuple[tuple[int, int], ...]:
         """Return the (start, stop) along each axis of the points that a rank owns."""
         if not 0 <= rank < math.prod(self.proc_sizes):
             raise ValueError(f"there is no rank {rank} among {math.prod(self.proc_sizes)}")
-        return tuple(
-            (sum(counts[:place]), sum(counts[: place + 1]))
-            for counts, place in zip(self.ownership_ranges, self._coords_of(rank), strict=True)
-        )
+        return dataclasses.replace(self._layout, rank=rank).ranges
 
     def neighbour(self, axis: int, step: int) -> int | None:
         """Return the rank `step` places along an axis (0 is x), or None past a closed edge."""
-        steps = [0] * self.dim
-        steps[axis] = step
-        return self._rank_at(steps)
+        place = list(self.proc_coords)
+        place[axis] += step
+        if not (self.periodic[axis] or 0 <= place[axis] < self.proc_sizes[axis]):
+            return None
+        place[axis] %= self.proc_sizes[axis]
+        return self._layout.rank_at(place)
 
     def axis_comm(self, axis: int) -> MPI.Intracomm:
         """Return the ranks in line with this one along an axis, in order. Collective.
@@ -148,21 +142,7 @@ class Grid:
         The communicator is shared and freed with the grid's own: do not free it.
         """
         self._channels.require_open()
-        return self._channels.line(self._rank_strides[axis], self.proc_sizes[axis])
-
-    def _coords_of(self, rank: int) -> tuple[int, ...]:
-        return tuple(
-            rank // s % n for s, n in zip(self._rank_strides, self.proc_sizes, strict=True)
-        )
-
-    def _rank_at(self, steps: Sequence[int]) -> int | None:
-        rank = 0
-        for axis, step in enumerate(steps):
-            place, count = self.proc_coords[axis] + step, self.proc_sizes[axis]
-            if not (self.periodic[axis] or 0 <= place < count):
-                return None
-            rank += place % count * self._rank_strides[axis]
-        return rank
+        return self._channels.line(self._layout.rank_strides[axis], self.proc_sizes[axis])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Grid):
@@ -181,3 +161,12 @@ class Grid:
 
     def __repr__(self) -> str:
         return f"Grid({self.sizes}, periodic={self.periodic}, proc_sizes={self.proc_sizes})"
+
+
+def _plan_for_fields(layout: Layout, ghost: int, stencil: str) -> ExchangePlan:
+    if stencil not in ("box", "star"):
+        raise ValueError(f'stencil must be "box" or "star", not {stencil!r}')
+    # A plan needs no such room, but the DMDA that matches a Field does.
+    require_room_for_ghosts(layout.splits, layout.periodic, ghost)
+    dim = len(layout.splits)
+    return ExchangePlan(layout, [(ghost, ghost)] * dim, None if stencil == "box" else faces(dim))

@@ -1,4 +1,4 @@
-"""Which grid point each block row of a matrix belongs to."""
+"""The one description of a partition: each rank's box, and each point's row in a matrix."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ _ATTRIBUTE = "petsctorch_layout"
 class Layout:
     """A grid cut into one box per rank and numbered as a DMDA is. Tuples are in (x, y, z) order.
 
-    Unlike a Grid it holds no communicator, so PETSc's objects can keep it, and a box may be empty.
+    A Grid adds a communicator. With none, PETSc's objects can keep a layout. A box may be empty.
     """
 
     splits: tuple[tuple[int, ...], ...]  # along each axis, the points of each rank
@@ -47,15 +47,25 @@ class Layout:
     @functools.cached_property
     def place(self) -> tuple[int, ...]:
         """This rank's position among the ranks along each axis."""
-        counts = [len(split) for split in self.splits]
-        return tuple(map(int, np.unravel_index(self.rank, counts, order="F")))
+        return tuple(
+            self.rank // stride % len(split)
+            for stride, split in zip(self.rank_strides, self.splits, strict=True)
+        )
+
+    @functools.cached_property
+    def rank_strides(self) -> tuple[int, ...]:
+        """How far apart the ranks of neighbouring boxes are along each axis."""
+        return tuple(math.prod(map(len, self.splits[:axis])) for axis in range(len(self.splits)))
+
+    @functools.cached_property
+    def starts(self) -> tuple[tuple[int, ...], ...]:
+        """Along each axis, each rank's first point, and then the size."""
+        return tuple((0, *itertools.accumulate(split)) for split in self.splits)
 
     @functools.cached_property
     def ranges(self) -> tuple[tuple[int, int], ...]:
-        return tuple(
-            (sum(split[:at]), sum(split[: at + 1]))
-            for split, at in zip(self.splits, self.place, strict=True)
-        )
+        along_axes = zip(self.starts, self.place, strict=True)
+        return tuple((starts[at], starts[at + 1]) for starts, at in along_axes)
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -66,14 +76,22 @@ class Layout:
     def points(self) -> int:
         return math.prod(self.shape)
 
+    def rank_at(self, place: Sequence[int]) -> int:
+        """Return the rank at a position among the ranks."""
+        return sum(at * stride for at, stride in zip(place, self.rank_strides, strict=True))
+
+    def wraps_onto_itself(self, axis: int) -> bool:
+        """Say whether an axis is periodic and lies on one rank."""
+        return self.periodic[axis] and len(self.splits[axis]) == 1
+
     def owned_part(self) -> "Layout":
         """Return this rank's box as a grid of its own."""
-        periodic = [on and len(s) == 1 for on, s in zip(self.periodic, self.splits, strict=True)]
+        periodic = [self.wraps_onto_itself(axis) for axis in range(len(self.splits))]
         return Layout.of([[extent] for extent in reversed(self.shape)], periodic, 0)
 
     def ranks_along(self, axis: int) -> list[int]:
         """Return, in order, the ranks that own pieces of this rank's lines along `axis`."""
-        step = math.prod(len(split) for split in self.splits[:axis])
+        step = self.rank_strides[axis]
         first = self.rank - step * self.place[axis]
         return [first + step * at for at, points in enumerate(self.splits[axis]) if points]
 

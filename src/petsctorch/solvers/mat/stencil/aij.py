@@ -11,7 +11,7 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.kernels.coefficients import DIAGONAL_KIND, FULL_KIND, Term, promoted
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime import libpetsc
-from petsctorch.solvers.mat.stencil.halo import Pieces
+from petsctorch.solvers.mat.stencil.pieces import Pieces
 
 
 def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) -> PETSc.Mat:

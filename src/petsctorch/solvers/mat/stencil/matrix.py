@@ -14,12 +14,11 @@ from petsctorch.bridge.devices import HOST
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
-from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import as_coefficient
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
-from petsctorch.solvers.mat.stencil.halo import Offset
+from petsctorch.solvers.mat.stencil.pieces import Offset
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 
 
@@ -55,8 +54,7 @@ class StencilMatrix(PETSc.Mat):
         agreed = {"grid": repr(grid), "dof": dof, "block_axes_by_offset": kinds, "device": where}
         require_same(grid.comm, "StencilMatrix", **agreed)
         free_dropped_objects(grid.comm)
-        layout = Layout.of(grid.ownership_ranges, grid.periodic, grid.comm.rank)
-        Stencil(layout, int(dof), owned).become_context_of(self, grid.comm)
+        Stencil(grid._layout, int(dof), owned).become_context_of(self, grid.comm)
 
     @property
     def coefficients(self) -> Mapping[Offset, torch.Tensor]:

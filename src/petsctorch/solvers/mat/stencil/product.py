@@ -9,6 +9,8 @@ import torch
 from petsc4py import PETSc
 
 from petsctorch.bridge.devices import allocator_of, vec_type_for
+from petsctorch.bridge.halo import DetachedHalo
+from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.pins import pinned_array
 from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
@@ -17,7 +19,7 @@ from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_
 from petsctorch.kernels.stencil._protocol import STENCIL
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
-from petsctorch.solvers.mat.stencil.halo import Offset, Pieces
+from petsctorch.solvers.mat.stencil.pieces import Offset, Pieces
 from petsctorch.solvers.pc.subdomains import offer_subdomains
 
 _PATTERN_ATTRIBUTE = "petsctorch_stencil_pattern"
@@ -44,8 +46,7 @@ class Stencil:
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
         self._kernels = STENCIL.pick(self._centre, dof)
         self._plan = self._kernels.prepare(self.pieces.terms, self._shapes)
-        self._scatter: Any = None
-        self._halo: Any = None
+        self._halo: DetachedHalo | None = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
         self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
         allocator = allocator_of(self.device)
@@ -61,14 +62,9 @@ class Stencil:
         mat.setUp()
         offer_subdomains(mat)
         self.layout.attach_to(mat)
-        if mat.comm.size > 1:
-            points = self.pieces.halo_points().astype(PETSc.IntType)
-            wanted = PETSc.IS().createBlock(self.dof, points, comm=PETSc.COMM_SELF)
-            self._halo = PETSc.Vec().createSeq(wanted.size, self.dof, comm=PETSc.COMM_SELF)
-            self._halo.setType(vec_type_for(self.device))
-            pattern = mat.createVecRight()
-            self._scatter = PETSc.Scatter().create(pattern, wanted, self._halo, None)
-            pattern.destroy()
+        plan, tag, dtype = self.pieces.plan, new_tag(mat), self._centre.dtype
+        if plan.sends or plan.receives:
+            self._halo = DetachedHalo(plan, mat.comm.tompi4py(), tag, self.dof, dtype, self.device)
         return mat
 
     @property
@@ -140,8 +136,6 @@ class Stencil:
         for aij, _ in self._assembled.values():
             aij.destroy()
         self._assembled = {}
-        if self._scatter is not None:
-            self._scatter.destroy()
 
     @on_one_stream
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
@@ -154,8 +148,8 @@ class Stencil:
         rows = [self._export(x, "r").view(self._shapes[0])]
         for plan, out in zip(self._transposed_plans, self._arrays(y, "w"), strict=True):
             self._kernels.multiply(plan, rows, out)
-        if self._scatter is not None:
-            self._scatter.scatter(self._halo, y, addv=True, mode=PETSc.ScatterMode.REVERSE)
+        if self._halo:
+            self._halo.add_back(self._export(y, "rw"))
 
     @on_one_stream
     def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
@@ -223,15 +217,14 @@ class Stencil:
         ]
 
     def _arrays(self, vec: PETSc.Vec, mode: Any) -> list[torch.Tensor]:
-        owned = [self._export(vec, mode).view(self._shapes[0])]
-        if len(self._shapes) == 1:
-            return owned
-        return owned + self.pieces.regions(self._export(self._halo, mode), self.dof)
+        owned = self._export(vec, mode).view(self._shapes[0])
+        return [owned, *self._halo.regions] if self._halo else [owned]
 
     def _sources(self, x: PETSc.Vec) -> list[torch.Tensor]:
-        if self._scatter is not None:
-            self._scatter.scatter(x, self._halo)
-        return self._arrays(x, "r")
+        arrays = self._arrays(x, "r")
+        if self._halo:
+            self._halo.fetch(arrays[0])
+        return arrays
 
     def _diagonal_of(self, coefficient: torch.Tensor) -> torch.Tensor:
         """Return a view of the diagonal entries, with a last axis of dof or 1."""
