@@ -32,7 +32,7 @@ def estimate_memory(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     Nothing is computed or allocated. Tensors on the "meta" device stand for CPU tensors.
     """
     named = function.func if isinstance(function, partial) else function
-    if not str(getattr(named, "__module__", "")).startswith("petsctorch.kernels._functions."):
+    if not str(getattr(named, "__module__", "")).startswith(f"{__package__}."):
         raise TypeError(f"estimate_memory takes a function of petsctorch.kernels, not {function!r}")
     calls: list[_Rehearsal] = []
 

@@ -1,22 +1,28 @@
-"""Run a traced kernel on every block of strided, broadcast tensors, without copying any."""
+"""Run a traced kernel on every block of a batch, with one block in each lane and no copies."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
-from petsctorch.codegen.cpu.compiler import Kernel, specialised
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.machine import Kernel, traced
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.kernels.dense._cpu.operand import Form, Operand
-from petsctorch.kernels.dense._cpu.tracing import INDEX, VECTOR_BYTES, Code, Value
+from petsctorch.codegen.cpu.values import Kind
+from petsctorch.kernels.dense._cpu.operand import Form
+from petsctorch.kernels.dense._cpu.walk import Stack, each_tile, plan_walk
 
 # How a tensor ends: with a block, with any number of columns, a vector or one number per block.
+Ending = Literal["block", "columns", "vector", "number"]
 _CORE_DIMS = {"block": 2, "columns": 2, "vector": 1, "number": 0}
+
+# Larger blocks don't fit the registers, and unrolling their n³ operations compiles slowly.
+_LARGEST_UNROLLED = 8
+_FIRST_LEVEL_CACHE_BYTES = 1 << 15
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -25,162 +31,91 @@ class _Plan(NamedTuple):
     kernel: Kernel
     tiles: int
     work: int
-    layout: np.ndarray
+    walk: np.ndarray
+    walk_address: int
 
 
 class BatchKernel:
     """Called as `kernel(*tensors, *flags)`; the last tensor has the whole batch's shape.
 
     `body(code, *operands, *flags)` traces the work on one block. It must read an entry of an input
-    before it writes that entry of an output, since they may be the same memory.
+    before it writes that entry of an output, since they may be the same memory. If it makes the
+    kernel return anything but 0, the call raises a ValueError with the words `rejection`.
     """
 
-    def __init__(self, body: Callable[..., None], kinds: tuple[str, ...], rejection: str) -> None:
-        self._kinds = kinds
+    def __init__(
+        self, body: Callable[..., None], endings: Sequence[Ending], rejection: str
+    ) -> None:
+        self._endings = endings
         self._rejection = rejection
         self._plan = lru_cache(maxsize=256)(self._make_plan)
 
-        def build(forms: tuple[Form, ...], batch_dims: int, *flags: Any) -> Kernel:
-            return _trace(body, forms, batch_dims, flags)
+        def write(code: Code, kind: Kind, forms: Sequence[Form], dims: int, *flags: bool) -> None:
+            for operands in each_tile(code, kind, forms, dims):
+                body(code, *operands, *flags)
 
         # The disk cache knows a kernel by these.
-        build.__name__, build.__module__ = body.__name__, body.__module__
-        self._compiled = specialised(build)
+        write.__name__ = write.__qualname__ = body.__name__
+        write.__module__ = body.__module__
+        self._compiled = traced(write)
 
     def __call__(self, *arguments: Any) -> None:
-        tensors, flags = arguments[: len(self._kinds)], arguments[len(self._kinds) :]
+        tensors, flags = arguments[: len(self._endings)], arguments[len(self._endings) :]
         self.bind(tensors, flags)(*tensors)
 
-    def bind(self, tensors: Sequence[Tensor], flags: tuple[Any, ...]) -> Callable[..., None]:
+    def bind(self, tensors: Sequence[Tensor], flags: tuple[bool, ...]) -> Callable[..., None]:
         """Return the kernel, without flags, for any tensors that are laid out as these are."""
         return partial(
             self._run, self._plan(tuple([(t.shape, t.stride(), t.dtype) for t in tensors]), flags)
         )
 
     def _run(self, plan: _Plan, *tensors: Tensor) -> None:
-        addresses = tuple(map(Tensor.data_ptr, tensors))
-        run_split(self._run_share, plan.tiles, plan.work, plan, addresses)
+        run_split(self._run_share, plan.tiles, plan.work, plan, *map(Tensor.data_ptr, tensors))
 
-    def _run_share(self, start: int, stop: int, plan: _Plan, addresses: tuple[int, ...]) -> None:
-        if plan.kernel(start, stop, plan.layout, addresses):
+    def _run_share(self, start: int, stop: int, plan: _Plan, *addresses: int) -> None:
+        if plan.kernel(start, stop, plan.walk_address, *addresses):
             raise ValueError(self._rejection)
 
-    def _make_plan(self, tensors: tuple[_Description, ...], flags: tuple[Any, ...]) -> _Plan:
-        """Lay out the numbers that `_trace` reads, in the order in which it reads them."""
-        lanes = VECTOR_BYTES // tensors[0][2].itemsize
-        batch_dims = len(tensors[-1][0]) - _CORE_DIMS[self._kinds[-1]]
-        batch = tensors[-1][0][:batch_dims]
-        forms, blocks, steps = [], [], []
-        for kind, (shape, strides, dtype) in zip(self._kinds, tensors, strict=True):
-            own = len(shape) - _CORE_DIMS[kind]
-            rows, columns = (*shape[own:], 1, 1)[:2]
-            down, across = (*strides[own:], 0, 0)[:2]
-            forms.append(_form(kind, rows, columns, down, across, dtype))
-            blocks.append((rows * columns * dtype.itemsize, columns, down, across))
-            own_steps = [strides[d] * dtype.itemsize * (shape[d] > 1) for d in range(own)]
-            steps.append([0] * (batch_dims - own) + own_steps)
-        dims = _merged(batch, steps)
-        # The lanes lie along the last dimension that fills them well.
-        along = max(range(len(dims)), key=lambda d: (min(dims[d][0], 8 * lanes), d))
-        length, lane_steps = dims[along]
-        # Each lane walks a stretch of its own: the processor prefetches a few long streams
-        # better than any hints do. An odd gap keeps them out of each other's cache sets.
-        count = -(-length // lanes) | 1
-        gap, advance = count, 1
-        if any(0 < step < block[0] for step, block in zip(lane_steps, blocks, strict=True)):
-            # Blocks that are interleaved already make a stream for each entry.
-            gap, advance, count = 1, lanes, -(-length // lanes)
-        dims[along] = (count, [step * advance for step in lane_steps])
-
-        layout = [length, gap]
-        for step, (_, *block) in zip(lane_steps, blocks, strict=True):
-            layout += [step, *block]
-        tiles = 1
-        for d, (count, dim_steps) in reversed(list(enumerate(dims))):
-            layout += [count, advance * (d == along), *dim_steps]
-            tiles *= count
-        work = tiles * lanes * sum(block[0] for block in blocks)
-        kernel = self._compiled(tuple(forms), len(dims), *flags)
-        return _Plan(kernel, tiles, work, np.array(layout, dtype=np.int64))
+    def _make_plan(self, tensors: tuple[_Description, ...], flags: tuple[bool, ...]) -> _Plan:
+        cores = [_CORE_DIMS[ending] for ending in self._endings]
+        dims = len(tensors[-1][0]) - cores[-1]
+        stacks = [Stack.of(*t, core, dims) for t, core in zip(tensors, cores, strict=True)]
+        forms = tuple(s.form(e == "columns") for s, e in zip(stacks, self._endings, strict=True))
+        kind = _vector_for(forms[0].dtype, stacks)
+        walk = plan_walk(tensors[-1][0][:dims], stacks, kind.width)
+        work = walk.tiles * kind.width * sum(stack.block_bytes for stack in stacks)
+        kernel, numbers = (
+            self._compiled(kind, forms, walk.dims, *flags),
+            np.array(walk.numbers, np.int64),
+        )
+        return _Plan(kernel, walk.tiles, work, numbers, numbers.ctypes.data)
 
 
-def batch_kernel(*kinds: str, rejection: str = "") -> Callable[[Callable[..., None]], BatchKernel]:
+def batch_kernel(
+    *endings: Ending, rejection: str = ""
+) -> Callable[[Callable[..., None]], BatchKernel]:
     """Decorate a kernel's body, given how each of its tensors ends."""
-    return lambda body: BatchKernel(body, kinds, rejection)
+    return lambda body: BatchKernel(body, endings, rejection)
 
 
-def _form(kind: str, rows: int, columns: int, down: int, across: int, dtype: torch.dtype) -> Form:
-    """Compile dense layouts in. All others share one kernel, which reads the strides."""
-    strides: tuple[int | None, int | None] = (None, None)
-    if kind == "columns":
-        strides = (1 if down == 1 or rows == 1 else None, None)
-    elif (down == 1 or rows == 1) and (across == rows or columns == 1):
-        strides = (1, rows)
-    elif (down == columns or rows == 1) and across == 1:
-        strides = (columns, 1)
-    known_columns = None if kind == "columns" and columns > 1 else columns
-    return Form(rows, known_columns, *strides, dtype.itemsize, not dtype.is_floating_point)
+@contextmanager
+def cubic_work(code: Code, n: int) -> Iterator[None]:
+    """Write about n³ operations, which are unrolled only for small blocks."""
+    before, code.unrolled = code.unrolled, n <= _LARGEST_UNROLLED
+    yield
+    code.unrolled = before
 
 
-def _merged(batch: tuple[int, ...], steps: list[list[int]]) -> list[tuple[int, list[int]]]:
-    """Return each batch dimension's length and steps, with neighbours merged where they can be."""
-    dims: list[tuple[int, list[int]]] = []
-    for d, length in enumerate(batch):
-        here = [operand[d] for operand in steps]
-        if dims and dims[-1][1] == [step * length for step in here]:
-            dims[-1] = (dims[-1][0] * length, here)
-        elif length > 1:
-            dims.append((length, here))
-    return dims or [(1, [0] * len(steps))]
+def _vector_for(dtype: str, stacks: Sequence[Stack]) -> Kind:
+    """Choose the lanes. More of them do arithmetic sooner, but are more streams from memory.
 
-
-def _trace(
-    body: Callable[..., None], forms: tuple[Form, ...], batch_dims: int, flags: tuple[Any, ...]
-) -> Kernel:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start, stop, layout, addresses = arguments
-        size = max(max(form.rows, form.columns or 1) for form in forms)
-        code = Code(builder, forms[0].itemsize, size)
-        data = context.make_array(signature.args[2])(context, builder, layout).data
-        count = 2 + 4 * len(forms) + batch_dims * (2 + len(forms))
-        numbers = [
-            Value(builder, builder.load(builder.gep(data, [INDEX(i)]))) for i in range(count)
-        ]
-        bases = [Value(builder, builder.extract_value(addresses, i)) for i in range(len(forms))]
-        for tile in code.loop(Value(builder, start), Value(builder, stop)):
-            body(code, *_operands(code, forms, batch_dims, iter(numbers), bases, tile), *flags)
-        return builder.load(code.rejected)
-
-    @intrinsic
-    def traced(typing: Any, start: Any, stop: Any, layout: Any, addresses: Any) -> Any:
-        return types.boolean(start, stop, layout, addresses), emit
-
-    def kernel(start: int, stop: int, layout: np.ndarray, addresses: tuple[int, ...]) -> bool:
-        return traced(start, stop, layout, addresses)  # type: ignore[call-arg]
-
-    return kernel
-
-
-def _operands(
-    code: Code,
-    forms: tuple[Form, ...],
-    batch_dims: int,
-    layout: Iterator[Value],
-    bases: list[Value],
-    tile: Value,
-) -> Iterator[Operand]:
-    length, gap = next(layout), next(layout)
-    blocks = [[next(layout) for _ in range(4)] for _ in forms]
-    position = code.index(0)
-    for d in range(batch_dims):
-        count = next(layout)
-        tile, index = divmod(tile, count) if d < batch_dims - 1 else (tile, tile)
-        position += index * next(layout)
-        bases = [base + index * next(layout) for base in bases]
-    # Lanes past the end repeat the first, and so store the same result twice.
-    left, first = length - position, code.index(0)
-    lanes = [first, *((left > gap * i).choose(gap * i, first) for i in range(1, code.lanes))]
-    for form, base, (step, columns, down, across) in zip(forms, bases, blocks, strict=True):
-        starts = [base + lane * step for lane in lanes]
-        strides = (form.row_stride or down, form.column_stride or across)
-        yield Operand(code, form, starts, form.columns or columns, strides)
+    An entry of the first block is used about once for each column of the others. With up to 3
+    uses memory is the limit, and 4 lanes are best. With up to 8, half of a 64-byte register is
+    still better than all of it. A tile must also fit the first-level cache.
+    """
+    register, uses = Kind.native(dtype), max(stack.columns for stack in stacks[1:])
+    repaid = 4 if uses <= 3 else 32 // register.itemsize if uses <= 8 else register.width
+    width = min(register.width, repaid)
+    while width * stacks[0].block_bytes > _FIRST_LEVEL_CACHE_BYTES:
+        width //= 2
+    return Kind(dtype, width)

@@ -1,26 +1,32 @@
-"""Inverses by pivoted LU, with one block in each lane."""
+"""Inverses, with one block in each lane.
 
-from petsctorch.kernels.dense._cpu.batch import batch_kernel
-from petsctorch.kernels.dense._cpu.lu import factor_in_place, permute
+Column j solves L U x = P eⱼ. Gauss-Jordan elimination would not give LAPACK's backward error.
+"""
+
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.values import where
+from petsctorch.kernels.dense._cpu.batch import batch_kernel, cubic_work
 from petsctorch.kernels.dense._cpu.operand import Operand
-from petsctorch.kernels.dense._cpu.tracing import Code, Variable
-from petsctorch.kernels.dense._cpu.triangular import substitute
+from petsctorch.kernels.small.cpu_factors import lu, substitute
+from petsctorch.kernels.small.cpu_pivoting import permute
 
 
 @batch_kernel("block", "block", "number")
 def inverse(code: Code, a: Operand, out: Operand, info: Operand) -> None:
     n, factors = a.rows, a.read()
-    pivots, status = factor_in_place(code, factors, n)
-    origins = [code.number(i) for i in range(n)]
-    permute(origins, pivots)
-    for i in range(n):
-        factors[i, i] = code.number(1) / factors[i, i]
-    poison = Variable(code, code.number(0))
+    pivots, origins, x = (code.tile(a.kind, n) for _ in range(3))
+    with cubic_work(code, n):
+        status = lu(code, factors, n, pivots)
+        for i in code.span(0, n):
+            origins[i], factors[i, i] = i, 1 / factors[i, i]
+        permute(code, origins, n, pivots)
+    poison = code.variable(0, a.kind)
     for column in code.loop(0, n):
-        x = [origin.equals(code.number(column)).choose(1, code.number(0)) for origin in origins]
-        substitute(factors, x, upper=False, diagonal="unit")
-        substitute(factors, x, upper=True, diagonal="reciprocal")
-        out.write_column(column, x)
+        for i in range(n):
+            x[i] = origins[i].equals(column)
+        substitute(code, factors, n, x, upper=False, diagonal="unit")
+        substitute(code, factors, n, x, upper=True, diagonal="reciprocal")
+        out.write_column(x, column)
         # The first entry depends on all others, so it shows any overflow.
         poison.value += x[0] * 0
-    info.write_column(0, [(status.equals(0) & ~poison.value.is_finite()).choose(-1, status)])
+    info.write_number(where(status.equals(0) & poison.value.differs(0), -1, status))

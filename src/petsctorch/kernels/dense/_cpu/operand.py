@@ -1,18 +1,22 @@
-"""Move a few blocks of a strided tensor to and from the lanes of vectors, in traced code."""
+"""Move a few blocks of a strided tensor to and from the lanes of vectors.
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+Entries that are neighbours in memory move in groups: each lane loads a short vector, and a
+transposition turns those into one vector for each entry.
+"""
 
-from llvmlite import ir
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from petsctorch.kernels.dense._cpu.tracing import INT32, Code, Index, Tile, Value
-
-_BYTES = ir.IntType(8).as_pointer()
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.memory import Pointer, Tile
+from petsctorch.codegen.cpu.values import Index, Kind, Value, joined
 
 Place = tuple[Index, Index]
-Keep = Callable[[int, int], bool]
-# One entry or two neighbours, and the offset of the first.
-_Group = tuple[Index, list[Place]]
+
+# Longer groups take fewer instructions, but the processor then prefetches worse.
+_GROUP_BYTES = 16
+# Larger blocks move in a loop, which compiles sooner.
+_MOST_UNROLLED_ENTRIES = 64
 
 
 class Form(NamedTuple):
@@ -22,121 +26,133 @@ class Form(NamedTuple):
     columns: int | None  # None: known only when it runs, as are the strides.
     row_stride: int | None
     column_stride: int | None
-    itemsize: int
-    integer: bool
+    dtype: str
+
+
+class Triangle(NamedTuple):
+    upper: bool
+    strict: bool = False
+
+    def holds(self, i: Index, j: Index) -> Value | bool:
+        return (j - i if self.upper else i - j) >= int(self.strict)
+
+
+class _Group(NamedTuple):
+    """Entries that follow each other in memory, from `offset` on."""
+
+    offset: Index
+    places: list[Place]
 
 
 class Operand:
     """The blocks of one tensor that the lanes are working on. Integers appear as reals."""
 
     def __init__(
-        self, code: Code, form: Form, starts: list[Value], columns: Index, strides: Place
+        self, code: Code, kind: Kind, starts: list[Pointer], shape: tuple[int, Index], steps: Place
     ) -> None:
-        """`starts` has the address of each lane's block."""
-        self._code = code
-        self._form = form
-        self._starts = [code.builder.inttoptr(start.raw, _BYTES) for start in starts]
-        self._strides = strides
-        self._scalar = INT32 if form.integer else code.real
-        self.rows = form.rows
-        self.columns: Any = columns
+        """`starts` has each lane's block."""
+        self._code, self._starts, self._steps = code, starts, steps
+        self.kind = kind
+        self.rows, self._columns = shape
 
-    def read(self, keep: Keep | None = None) -> Tile:
-        """Return the blocks, or just the entries (i, j) that `keep` accepts."""
-        tile = Tile(self._code, self.rows, self.columns)
-        for offset, places in self._groups(keep):
-            for place, value in self._load(offset, places).items():
+    @property
+    def columns(self) -> int:
+        assert isinstance(self._columns, int), "use each_column"
+        return self._columns
+
+    def read(self, triangle: Triangle | None = None) -> Tile:
+        """Return the blocks. Outside `triangle` the tile may hold anything."""
+        tile = self._code.tile(self.kind, self.rows, self.columns)
+        for group in self._groups(triangle):
+            for place, value in zip(group.places, self._load(group), strict=True):
                 tile[place] = value
         return tile
 
     def write(self, tile: Tile) -> None:
-        for offset, places in self._groups(None):
-            self._store(offset, [tile[place] for place in places])
+        for group in self._groups(None):
+            self._store(group, [tile[place] for place in group.places])
 
     def each_column(self) -> Iterable[Index]:
-        return [0] if self.columns == 1 else self._code.loop(0, self.columns)
+        return self._code.loop(0, self._columns) if isinstance(self._columns, Value) else [0]
 
-    def read_column(self, column: Index = 0) -> list[Value]:
-        return [value for group in self._column(column) for value in self._load(*group).values()]
+    def read_column(self, column: Index = 0) -> Tile:
+        vector = self._code.tile(self.kind, self.rows)
+        for group in self._column(column):
+            for (i, _), value in zip(group.places, self._load(group), strict=True):
+                vector[i] = value
+        return vector
 
-    def write_column(self, column: Index, values: list[Value]) -> None:
-        waiting = iter(values)
-        for offset, places in self._column(column):
-            self._store(offset, [next(waiting) for _ in places])
+    def write_column(self, vector: Tile, column: Index = 0) -> None:
+        for group in self._column(column):
+            self._store(group, [vector[i] for i, _ in group.places])
 
-    def _column(self, column: Index) -> Iterator[_Group]:
-        down, across = self._strides
-        return _paired(column * across, [(i * down, (i, column)) for i in range(self.rows)])
+    def write_number(self, value: Value) -> None:
+        self._store(_Group(0, [(0, 0)]), [value])
 
-    def _groups(self, keep: Keep | None) -> Iterator[_Group]:
-        """Go through the entries in the order of memory."""
-        down, across = self._strides
-        rows, columns = range(self.rows), range(self.columns)
-        by_columns = self._form.row_stride == 1
-        if keep or self._code.unrolled:
-            places = [(i, j) for i in rows for j in columns if not keep or keep(i, j)]
+    def _column(self, j: Index) -> Iterator[_Group]:
+        down, across = self._steps
+        return self._grouped(j * across, [(i * down, (i, j)) for i in range(self.rows)])
+
+    def _row(self, i: Index) -> Iterator[_Group]:
+        down, across = self._steps
+        return self._grouped(i * down, [(j * across, (i, j)) for j in range(self.columns)])
+
+    def _groups(self, triangle: Triangle | None) -> Iterator[_Group]:
+        """Go through the entries in the order of memory, and skip what misses the triangle."""
+        down, across = self._steps
+        by_columns = isinstance(down, int) and down == 1
+        if self.rows * self.columns <= _MOST_UNROLLED_ENTRIES:
+            places = [(i, j) for i in range(self.rows) for j in range(self.columns)]
+            places = [place for place in places if not triangle or triangle.holds(*place)]
             places.sort(key=lambda place: place[by_columns])
-            yield from _paired(0, [(i * down + j * across, (i, j)) for i, j in places])
-        elif by_columns:
-            for column in self._code.span(0, self.columns):
-                yield from self._column(column)
-        else:
-            for row in self._code.span(0, self.rows):
-                yield from _paired(row * down, [(j * across, (row, j)) for j in columns])
+            yield from self._grouped(0, [(i * down + j * across, (i, j)) for i, j in places])
+            return
+        for line in self._code.loop(0, self.columns if by_columns else self.rows):
+            for group in self._column(line) if by_columns else self._row(line):
+                first, last = group.places[0], group.places[-1]
+                with self._code.when(
+                    not triangle or triangle.holds(*first) | triangle.holds(*last)
+                ):
+                    yield group
 
-    def _pointers(self, offset: Index, width: int) -> list[Any]:
-        builder, step = self._code.builder, self._code.index(offset * self._form.itemsize).raw
-        kind = ir.VectorType(self._scalar, 2) if width == 2 else self._scalar
-        return [builder.bitcast(builder.gep(at, [step]), kind.as_pointer()) for at in self._starts]
+    def _grouped(self, base: Index, entries: list[tuple[Index, Place]]) -> Iterator[_Group]:
+        """Cut (offset, place) pairs into groups of 1, 2 or 4 that are known to be neighbours."""
+        while entries:
+            length = min(_GROUP_BYTES // self.kind.itemsize, self.kind.width)
+            while length > 1 and not _are_neighbours([at for at, _ in entries[:length]], length):
+                length //= 2
+            yield _Group(base + entries[0][0], [place for _, place in entries[:length]])
+            entries = entries[length:]
 
-    def _load(self, offset: Index, places: list[Place]) -> dict[Place, Value]:
-        builder, pointers = self._code.builder, self._pointers(offset, len(places))
-        loaded = [builder.load(pointer, align=self._form.itemsize) for pointer in pointers]
-        if len(places) == 1:
-            vectors = [self._code.pack(loaded)]
-        else:
-            vectors = self._interleave(self._join(loaded[::2]), self._join(loaded[1::2]))
-        if self._form.integer:
-            vectors = [builder.sitofp(vector, self._code.vector) for vector in vectors]
-        return {at: Value(builder, vector) for at, vector in zip(places, vectors, strict=True)}
+    def _load(self, group: _Group) -> list[Value]:
+        length = len(group.places)
+        parts = [start.load(group.offset, Kind(self.kind.dtype, length)) for start in self._starts]
+        return _transposed([joined(parts[first::length]) for first in range(length)])
 
-    def _store(self, offset: Index, values: list[Value]) -> None:
-        builder, lanes = self._code.builder, self._code.lanes
-        vectors = [value.raw for value in values]
-        if self._form.integer:
-            vectors = [builder.fptosi(real, ir.VectorType(INT32, lanes)) for real in vectors]
-        if len(values) == 1:
-            parts = [builder.extract_element(vectors[0], INT32(i)) for i in range(lanes)]
-        else:
-            mixed = self._interleave(*vectors)
-            parts = [self._shuffle(m, m, [i, i + 1]) for i in range(0, lanes, 2) for m in mixed]
-        for part, pointer in zip(parts, self._pointers(offset, len(values)), strict=True):
-            builder.store(part, pointer, align=self._form.itemsize)
-
-    def _shuffle(self, first: Any, second: Any, picks: list[int]) -> Any:
-        return self._code.builder.shuffle_vector(
-            first, second, ir.VectorType(INT32, len(picks))(picks)
-        )
-
-    def _join(self, vectors: list[Any]) -> Any:
-        if len(vectors) == 1:
-            return vectors[0]
-        half = len(vectors) // 2
-        first, second = self._join(vectors[:half]), self._join(vectors[half:])
-        return self._shuffle(first, second, list(range(2 * first.type.count)))
-
-    def _interleave(self, first: Any, second: Any) -> list[Any]:
-        """Transpose each 2 by 2 square of a matrix with these two rows."""
-        lanes = self._code.lanes
-        picks = [i + side for i in range(0, lanes, 2) for side in (0, lanes)]
-        return [self._shuffle(first, second, [i + odd for i in picks]) for odd in (0, 1)]
+    def _store(self, group: _Group, values: list[Value]) -> None:
+        length, vectors = len(values), _transposed(values)
+        for lane, start in enumerate(self._starts):
+            first = lane - lane % length
+            start.store(group.offset, vectors[lane % length].shuffled(range(first, first + length)))
 
 
-def _paired(base: Index, entries: list[tuple[Index, Place]]) -> Iterator[_Group]:
-    """Group entries that are known to be neighbours in twos, which halves the loads and stores."""
-    position = 0
-    while position < len(entries):
-        offset, *following = (offset for offset, _ in entries[position : position + 2])
-        width = 2 if isinstance(offset, int) and following == [offset + 1] else 1
-        yield base + offset, [place for _, place in entries[position : position + width]]
-        position += width
+def _are_neighbours(offsets: list[Index], count: int) -> bool:
+    known = [offset for offset in offsets if isinstance(offset, int)]
+    return len(known) == count and known == list(range(known[0], known[0] + count))
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose each square of the matrix with these 1, 2 or 4 rows.
+
+    Each round exchanges one bit of the row number with that bit of the lane number.
+    """
+    width, bit = rows[0].kind.width, 1
+    while bit < len(rows):
+        low = [lane - bit + width if lane & bit else lane for lane in range(width)]
+        high = [pick + bit for pick in low]
+        rows = [
+            rows[i & ~bit].shuffled(high if i & bit else low, rows[i | bit])
+            for i in range(len(rows))
+        ]
+        bit *= 2
+    return rows
