@@ -7,8 +7,8 @@ import torch
 
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import copy_rate, time_in_turn
-from petsctorch.kernels.block_diagonal._operator import BlockDiagonal
-from petsctorch.kernels.low_rank._operator import LowRankBlockDiagonal
+from petsctorch.kernels.block_diagonal import BlockDiagonal
+from petsctorch.kernels.low_rank import LowRankBlockDiagonal
 from petsctorch.kernels.pages import allocate
 
 # A name, our call, the bytes it moves, and torch's calls by name.

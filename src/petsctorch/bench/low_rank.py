@@ -11,7 +11,7 @@ from petsctorch.bench._block_systems import as_petsc, new_pc, solved, with_diffu
 from petsctorch.bench._refusal import require_real_petsc
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
-from petsctorch.kernels.low_rank._operator import LowRankBlockDiagonal
+from petsctorch.kernels.low_rank import LowRankBlockDiagonal
 from petsctorch.solvers.mat.operator_matrix import as_mat
 from petsctorch.solvers.pc.block_jacobi import BlockJacobi
 from petsctorch.solvers.pc.low_rank import LowRank

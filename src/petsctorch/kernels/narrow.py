@@ -10,6 +10,7 @@ from torch import Tensor
 
 PRECISIONS = ("full", "single", "half", "adaptive")
 FIXED_POINT_ONE = 32767
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 ADAPTIVE_TOLERANCE = 1e-2
 
 # The error of a stored entry, relative to the largest in its block.
@@ -48,7 +49,7 @@ def narrowest_safe(precision: str, dtype: torch.dtype, peak: Tensor, condition: 
 
 def fixed_point_scale(peak: Tensor) -> Tensor:
     """Return the float32 value of one step for blocks whose largest magnitudes are `peak`."""
-    return (peak / FIXED_POINT_ONE).float().clamp_(min=torch.finfo(torch.float32).tiny)
+    return (peak / FIXED_POINT_ONE).float().clamp_(min=SMALLEST_SCALE)
 
 
 def write_narrow(target: Tensor, values: Tensor, scale: Tensor | None) -> None:

@@ -19,6 +19,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from petsctorch.kernels.lapack import inv_ex
+
 MOST_TRACE_ERROR = 0.1
 # A count that may not grow must not shrink at every dip of the couplings either.
 SLACK = 8
@@ -56,6 +58,13 @@ def is_regular(inverses: Tensor, blocks: Tensor) -> Tensor:
     """Say which (..., n, n) blocks pass, if nothing was taken from them."""
     few = roundings_of(inverses, blocks.abs()) < limits_for(blocks.dtype).roundings
     return few & _has_full_rank(inverses, blocks)
+
+
+def singular_among(blocks: Tensor, doubtful: Tensor) -> Tensor:
+    """Return the mask `doubtful`, less the (count, n, n) blocks that pass once inverted."""
+    chosen = blocks[doubtful]
+    inverses, info = inv_ex(chosen)
+    return doubtful.masked_scatter(doubtful, (info != 0) | ~is_regular(inverses, chosen))
 
 
 def _has_full_rank(inverses: Tensor, blocks: Tensor) -> Tensor:

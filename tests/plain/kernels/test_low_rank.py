@@ -129,7 +129,7 @@ def test_adaptive_keeps_stiff_blocks_wide():
     s *= 10.0 ** torch.arange(12)[:, None]
     full = LowRankBlockDiagonal(u, s, u, diagonal=diagonal)
     narrow = LowRankBlockDiagonal(u, s, u, diagonal=diagonal, precision="adaptive")
-    assert len(narrow._packed.blocks_by("storage")) == 3
+    assert len(narrow._packed.blocks_by_storage()) == 3
     b = full @ torch.randn(12, 30, dtype=torch.float64)
     assert ((narrow.solve(b) - full.solve(b)).norm(dim=1) / full.solve(b).norm(dim=1)).max() < 1e-2
 

@@ -22,7 +22,7 @@ from petsctorch.kernels.dense._inverse import _INVERSE
 from petsctorch.kernels.dense._triton.product import multiply_stacks
 from petsctorch.kernels.ilu._split_rows import Pattern, Segment
 from petsctorch.kernels.lines._pack import LinePack, Lines
-from petsctorch.kernels.low_rank._packed import LowRankTiles
+from petsctorch.kernels.low_rank._tiles import LowRankTiles
 
 pytestmark = pytest.mark.triton
 META = torch.device("meta")

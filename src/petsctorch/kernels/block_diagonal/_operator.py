@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._layout import (
+from petsctorch.kernels.block_diagonal._packed import PackedBlocks, fault_of
+from petsctorch.kernels.block_layout import (
     Group,
+    Reader,
     check_values,
     checked_sizes,
     groups_of,
     offsets_of,
     raise_for_numbers,
 )
-from petsctorch.kernels.block_diagonal._packed import PackedBlocks, Reader, fault_of
 from petsctorch.kernels.operator import Operator
 
 
@@ -131,6 +132,11 @@ class BlockDiagonal(Operator):
             rows = group.rows().to(x.device)
             result = result.index_put((rows,), (blocks.mT if transpose else blocks) @ x[rows])
         return result
+
+
+def kept_blocks(operator: BlockDiagonal) -> tuple[list[Group], Reader]:
+    """Return where an operator's blocks lie, and how to read them."""
+    return operator._groups, operator._kept_blocks().read
 
 
 def _joined(

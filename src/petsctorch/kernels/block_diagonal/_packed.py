@@ -8,15 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._layout import Group, compact
 from petsctorch.kernels.block_diagonal._protocol import TILES
-from petsctorch.kernels.block_diagonal._tiles import (
-    Tiles,
-    below_diagonal,
-    deinterleave,
-    interleave,
-    lanes_for,
-)
+from petsctorch.kernels.block_diagonal._tiles import Form, Tiles, below_diagonal, lanes_for
+from petsctorch.kernels.block_layout import Group, Reader, compact
+from petsctorch.kernels.interleaving import deinterleave, interleave
 from petsctorch.kernels.narrow import (
     fixed_point_scale,
     narrowest_safe,
@@ -25,11 +20,10 @@ from petsctorch.kernels.narrow import (
 )
 
 FACTORS = ("inverse", "lu", "cholesky")
+_FORMS: dict[str | None, Form] = {"lu": "lu", "cholesky": "cholesky"}
 _STRETCH_ROWS = 1 << 18
 
-# `read(group, first, last)` returns those members of the group as (last - first, n, n). The
-# result is used before the next call, so a reader may reuse its buffer.
-Reader = Callable[[Group, int, int], Tensor]
+_Step = tuple[Callable[[Tiles, Tensor, Tensor, bool], None], Tiles]
 
 
 def fault_of(factor: str | None) -> str:
@@ -51,7 +45,7 @@ class PackedBlocks:
             for group in groups
             if group.blocks and group.size
         ]
-        self._schedule: list[tuple[Callable[..., None], Tiles]] = []
+        self._schedule: list[_Step] = []
 
     @property
     def nbytes(self) -> int:
@@ -86,10 +80,12 @@ class PackedBlocks:
         for apply, tiles in self._schedule:
             apply(tiles, x, out, transpose)
 
-    def _scheduled(self) -> list[tuple[Callable[..., None], Tiles]]:
+    def _scheduled(self) -> list[_Step]:
         """Order the work. Blocks of different sizes share cache lines of the vectors, so on a CPU
         each group takes its turn on one stretch of rows before any goes on to the next."""
-        pools = [(group.apply, pool) for group in self._groups for pool in group.pools.values()]
+        pools: list[_Step] = [
+            (group.apply, pool) for group in self._groups for pool in group.pools.values()
+        ]
         rows = sum(pool.count * pool.size for _, pool in pools)
         stretches = rows // (_STRETCH_ROWS * torch.get_num_threads())
         if len(self._groups) < 2 or stretches < 2 or not pools[0][1].values.is_cpu:
@@ -109,7 +105,7 @@ class _PackedGroup:
     def __init__(self, group: Group, factor: str | None, precision: str, like: Tensor) -> None:
         self._group, self._factor, self._precision = group, factor, precision
         self._dtype, self._device = like.dtype, like.device
-        self._form = factor if factor in ("lu", "cholesky") else "product"
+        self._form = _FORMS.get(factor, "product")
         self._lanes = lanes_for(group.size, group.blocks)
         self._stored = storage_dtypes(precision, like.dtype)
         # For a block of one entry, a scale would take more room than 16 bits save.
@@ -130,7 +126,7 @@ class _PackedGroup:
         formats = 0 if self._formats is None else self._formats.nbytes
         return formats + sum(pool.nbytes for pool in self.pools.values())
 
-    def _empty(self, form: str, count: int, stored: torch.dtype) -> Tiles:
+    def _empty(self, form: Form, count: int, stored: torch.dtype) -> Tiles:
         return Tiles.empty(form, self._group.size, count, self._lanes, stored, self._device)
 
     def _allocate(self, formats: Tensor) -> None:

@@ -1,20 +1,17 @@
-"""The packed layout of equal-sized blocks.
-
-A tile interleaves `lanes` neighbouring blocks: entry e of block b is at `values[b // lanes, e,
-b % lanes]`. One SIMD vector, or one coalesced read on a GPU, then holds the same entry of several
-blocks, whatever their size. Large blocks have one lane, which is plain row-major order. A last,
-partial tile repeats its last block.
-"""
+"""Equal-sized blocks or their factors, in the layout of `kernels/interleaving.py`."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from petsctorch.kernels.interleaving import LANES
 from petsctorch.kernels.narrow import FIXED_POINT_ONE
 from petsctorch.kernels.pages import allocate
 
-LANES = 8
+Form = Literal["product", "lu", "cholesky"]
+
 # Above this a tile outgrows the cache while it is factored, and LAPACK is faster.
 _LARGEST_INTERLEAVED = 48
 
@@ -38,7 +35,7 @@ class Tiles:
     starts: (tiles, lanes), each block's first row in a vector. None means b * size.
     """
 
-    form: str
+    form: Form
     size: int
     count: int
     values: Tensor
@@ -48,7 +45,13 @@ class Tiles:
 
     @classmethod
     def empty(
-        cls, form: str, size: int, count: int, lanes: int, stored: torch.dtype, device: torch.device
+        cls,
+        form: Form,
+        size: int,
+        count: int,
+        lanes: int,
+        stored: torch.dtype,
+        device: torch.device,
     ) -> "Tiles":
         """Allocate uninitialised tiles."""
         tiles = -(-count // lanes)
@@ -96,16 +99,3 @@ class Tiles:
 def below_diagonal(size: int, device: torch.device) -> Tensor:
     """Return the (size², 1) mask of a row-major block's strictly lower entries."""
     return torch.ones(size, size, dtype=torch.bool, device=device).tril_(-1).view(-1, 1)
-
-
-def interleave(per_block: Tensor, lanes: int) -> Tensor:
-    """Turn (count, ...) into (tiles, ..., lanes), repeating the last block as padding."""
-    padding = -len(per_block) % lanes
-    if padding:
-        per_block = torch.cat([per_block, per_block[-1:].expand(padding, *per_block.shape[1:])])
-    return per_block.unflatten(0, (-1, lanes)).movedim(1, -1)
-
-
-def deinterleave(tiled: Tensor, count: int) -> Tensor:
-    """Turn (tiles, ..., lanes) into (count, ...)."""
-    return tiled.movedim(-1, 1).flatten(0, 1)[:count]

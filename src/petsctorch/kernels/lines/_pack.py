@@ -1,22 +1,9 @@
 """The packed factors of block-tridiagonal lines.
 
-Block elimination along a line gives W₀ = D₀⁻¹ and Wₖ = (Dₖ − Lₖ Wₖ₋₁ Uₖ₋₁)⁻¹. A solve is then
+The block Thomas algorithm finds W₀ = D₀⁻¹ and Wₖ = (Dₖ − Lₖ Wₖ₋₁ Uₖ₋₁)⁻¹. A solve is then
 yₖ = Wₖ (bₖ − Lₖ yₖ₋₁) forwards and xₖ = yₖ − Wₖ Uₖ xₖ₊₁ backwards. So W is the only full block
-to store unless the couplings L and U are full themselves.
-
-A tile interleaves `lanes` lines, so that one SIMD vector holds the same entry of each. A last,
-partial tile repeats its last line. The back ends, named `lines`, have two functions:
-
-factor(pack, lower, diagonal, upper, report, corners)
-    Fills the pack from coefficients shaped (points,), (points, n) or (points, n, n), contiguous
-    but for a stride of 0 between points. Writes the pack's lines of `report`, (lines, 4 + 2 n),
-    whose columns are named below, and of `corners` unless it is None: (lines, 4, n, n), the corner
-    blocks of a line's inverse, row by row. Pivots are judged as `_pivots.py` describes.
-
-solve(pack, b, out, transpose, ends)
-    `b` and `out` are (rows,) or (rows, k), with any strides, and may be one tensor. `ends` is None
-    or contiguous (lines, 2, n, k), for the first and last points. With `out`, it is subtracted
-    from `b` there. If `out` is None, it receives the solution there, and the rest is dropped.
+to store unless the couplings L and U are full themselves. Lines are interleaved as the blocks of
+`kernels/interleaving.py` are.
 """
 
 from dataclasses import dataclass
@@ -24,13 +11,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._tiles import LANES, interleave
+from petsctorch.kernels.interleaving import LANES, interleave
 from petsctorch.kernels.pages import allocate
 
 # The report: the first position that failed, or -1; by how much a solve may magnify a relative
 # error in the factors; and the largest and smallest infinity norm of W. Then come two counts of
 # roundings for each unknown: those in the coefficients, which are given, and those that the
-# last pivot carries on.
+# last pivot carries on. In infinity norms, with S = W⁻¹ and cₖ = max(‖Lₖ‖, ‖Uₖ₋₁‖), the
+# magnification is estimated as max ‖Wₖ‖ (‖Sₖ‖ + cₖ) × (max gₖ)², where errors pile up in a sweep
+# by gₖ = min(1 + ‖Wₖ‖ cₖ gₖ₋₁, length).
 FAILED_AT, CONDITION, LARGEST, SMALLEST, ROUNDINGS = range(5)
 
 _HARMLESS_PADDING = 1 << 14

@@ -1,7 +1,8 @@
 """Solve along grid lines: open, periodic, or cut into segments that several ranks hold.
 
 Let T be the lines with their ends cut loose, E the selection of the segments' end points, and C
-the couplings that were cut, so that A = T + E C Eᵀ. Then A⁻¹ b = T⁻¹ (b − E s), where
+the couplings that were cut, so that A = T + E C Eᵀ. By the Woodbury identity, A⁻¹ b is
+T⁻¹ (b − E s), where
 
     s = C (I + G C)⁻¹ Eᵀ T⁻¹ b,    G = Eᵀ T⁻¹ E.
 
@@ -10,6 +11,7 @@ block of twice the size per junction. A periodic line is a segment joined to its
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,12 +85,16 @@ class LineSolver:
         held = sum(pack.nbytes for pack in self.packs)
         return held + (self._junctions.nbytes if self._junctions else 0)
 
+    def lines_by_storage(self) -> Counter[torch.dtype]:
+        """Count this rank's segments in each format."""
+        return Counter({pack.inverses.dtype: len(pack.lines.unique()) for pack in self.packs})
+
     def factor(
         self, lower: Tensor, diagonal: Tensor, upper: Tensor, roundings: Tensor | None = None
     ) -> Tensor:
         """Factor the open segments; return the first point that failed in each line that did.
 
-        The coefficients are as `_coefficients` describes, of one dtype. They are read until
+        The coefficients are as in `coefficients.py`, of one dtype. They are read until
         `join` returns, and not kept. `roundings`, (lines, size), is how many they hold, if not one.
         """
         axes, n, count = len(self.shape), self.size, self.lines.count

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from petsctorch.kernels.block_diagonal._layout import (
+from petsctorch.kernels.block_layout import (
     check_values,
     checked_sizes,
     offsets_of,
     raise_for_numbers,
 )
-from petsctorch.kernels.errors import raise_for_failed
+from petsctorch.kernels.errors import SingularBlockError, raise_for_failed
 from petsctorch.kernels.low_rank._compression import check_limits, truncated
-from petsctorch.kernels.low_rank._packed import FAULT, PackedLowRank, Piece
+from petsctorch.kernels.low_rank._packed import FAULT, PackedLowRank
+from petsctorch.kernels.low_rank._tiles import Piece
 from petsctorch.kernels.operator import Operator
 
 Factor = Tensor | Sequence[Tensor]
@@ -133,19 +134,20 @@ class LowRankBlockDiagonal(Operator):
             raise_for_numbers(failed, self.ranks.shape, FAULT)
         self._factored = True
 
-    def _as_vector(self, diagonal: Any) -> Tensor:
+    def _as_vector(self, diagonal: Tensor | complex) -> Tensor:
         if isinstance(diagonal, Number):
             diagonal = torch.tensor(diagonal, dtype=self.dtype, device=self.device)
         check_values(
             "the factors and diagonal",
             [torch.empty(0, dtype=self.dtype, device=self.device), diagonal],
         )
+        assert isinstance(diagonal, Tensor)
         shape = self._vector_shape
         if diagonal.shape not in ((), shape[-1:], shape, (self._rows,)):
             raise ValueError(f"diagonal must have shape {shape}; got {tuple(diagonal.shape)}")
         return diagonal if diagonal.shape == (self._rows,) else diagonal.expand(shape).reshape(-1)
 
-    def _checked_ranks(self, ranks: Any, u: Tensor) -> Tensor:
+    def _checked_ranks(self, ranks: Sequence[int] | Tensor, u: Tensor) -> Tensor:
         if self._sizes is not None:
             raise ValueError("ranks goes with stacked factors; in a sequence, the shapes give them")
         flat = checked_sizes(ranks.reshape(-1) if isinstance(ranks, Tensor) else ranks, "ranks", 0)
@@ -204,6 +206,26 @@ class LowRankBlockDiagonal(Operator):
                 u, core, v = v, core.mT, u
             result = result.index_put((rows,), u @ (core @ (v.mT @ x[rows])), accumulate=True)
         return result
+
+
+def solving_factors(
+    operator: LowRankBlockDiagonal, precision: str, like: Tensor
+) -> tuple[PackedLowRank, bool]:
+    """Return an operator's factors on the device of `like`, and whether they share its memory.
+
+    Raises SingularBlockError, which lists no blocks if the operator's last update failed.
+    """
+    if not operator._has_diagonal:
+        raise ValueError("LowRank needs a LowRankBlockDiagonal that has a diagonal")
+    if not operator._factored:
+        raise SingularBlockError([], FAULT)
+    if precision == "full" and operator.device == like.device:
+        return operator._packed, True
+    factors = PackedLowRank(precision, like)
+    pieces = (pool.unpacked().to(like.device) for pool in operator._packed.pools.values())
+    if failed := factors.fill(pieces):
+        raise SingularBlockError(failed, FAULT)
+    return factors, False
 
 
 def _with_square_core(u: Tensor, s: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,96 +1,31 @@
-"""Packed storage for blocks D + U S Vᵀ, and their Woodbury solve.
+"""Packed storage for blocks D + U S Vᵀ, and the core of their solve.
 
-(D + U S Vᵀ)⁻¹ = D⁻¹ + D⁻¹ U K Vᵀ D⁻¹ with K = -(I + S Vᵀ D⁻¹ U)⁻¹ S, so a solve reads the same U
-and V as a product, with another small core between them.
+By the Woodbury identity, in a form that never inverts S,
+
+    (D + U S Vᵀ)⁻¹ = D⁻¹ + D⁻¹ U K Vᵀ D⁻¹,    K = −(I + S Vᵀ D⁻¹ U)⁻¹ S.
+
+So a solve reads the same U and V as a product, with another small core between them.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._layout import compact, members_by_key
-from petsctorch.kernels.block_diagonal._tiles import LANES, deinterleave, interleave
+from petsctorch.kernels.block_layout import compact, members_by_key
+from petsctorch.kernels.interleaving import LANES, interleave
 from petsctorch.kernels.lapack import inv_ex
 from petsctorch.kernels.low_rank._protocol import LOW_RANK
+from petsctorch.kernels.low_rank._tiles import LowRankTiles, Piece
 from petsctorch.kernels.narrow import FIXED_POINT_ONE, narrowest_safe, storage_dtypes
 from petsctorch.kernels.pages import allocate
 from petsctorch.kernels.pivots import limits_for, roundings_of
 
 FAULT = "singular, not finite, or has a zero in its diagonal part"
 
-
-class Piece(NamedTuple):
-    """Blocks of one size n and rank r, unpacked."""
-
-    numbers: Tensor  # (count,), on the CPU: each block's place among all the blocks
-    starts: Tensor  # (count,), on the CPU: each block's first row
-    u: Tensor  # (count, n, r)
-    core: Tensor  # (count, r, r)
-    v: Tensor  # (count, n, r)
-    diagonal: Tensor | None  # (count, n)
-
-    def rows(self) -> Tensor:
-        """Return each block's rows, as (count, n)."""
-        return (self.starts[:, None] + torch.arange(self.u.shape[1])).to(self.u.device)
-
-    def to(self, device: torch.device) -> "Piece":
-        values: list[Any] = [None if part is None else part.to(device) for part in self[2:]]
-        return Piece(self.numbers, self.starts, *values)
-
-    def select(self, members: Tensor) -> "Piece":
-        if len(members) == len(self.numbers):
-            return self
-        chosen: list[Any] = [None if part is None else part[members] for part in self]
-        return Piece(*chosen)
-
-    def by_rank(self, ranks: Tensor) -> Iterator["Piece"]:
-        """Split by `ranks`, keeping only that many leading columns of each block."""
-        for rank, members in members_by_key(ranks.cpu()):
-            u, core, v = self.u[..., :rank], self.core[:, :rank, :rank], self.v[..., :rank]
-            yield self._replace(u=u, core=core, v=v).select(members)
-
-
-@dataclass(slots=True)
-class LowRankTiles:
-    """Blocks of one size n, rank r and format, interleaved as in `_tiles.py`; all contiguous.
-
-    u, v: (tiles, r, n, lanes), in the storage format. Their scales are folded into the cores.
-    core, solve_core: (tiles, r, r, lanes), S and K; the second only with a diagonal.
-    diagonal: (tiles, n, lanes), or None.
-    starts: (tiles, lanes), each block's first row in a vector.
-    """
-
-    count: int
-    numbers: Tensor
-    starts: Tensor
-    u: Tensor
-    v: Tensor
-    core: Tensor
-    solve_core: Tensor | None
-    diagonal: Tensor | None
-
-    @property
-    def nbytes(self) -> int:
-        held = (
-            self.numbers,
-            self.starts,
-            self.u,
-            self.v,
-            self.core,
-            self.solve_core,
-            self.diagonal,
-        )
-        return sum(tensor.nbytes for tensor in held if tensor is not None)
-
-    def unpacked(self) -> Piece:
-        u, v = (deinterleave(t, self.count).mT.to(self.core.dtype) for t in (self.u, self.v))
-        diagonal = None if self.diagonal is None else deinterleave(self.diagonal, self.count)
-        starts = self.starts.view(-1)[: self.count].cpu()
-        return Piece(self.numbers, starts, u, deinterleave(self.core, self.count), v, diagonal)
+_Key = TypeVar("_Key")
 
 
 class PackedLowRank:
@@ -106,11 +41,19 @@ class PackedLowRank:
     def nbytes(self) -> int:
         return sum(pool.nbytes for pool in self.pools.values())
 
-    def blocks_by(self, what: str) -> Counter[Any]:
-        """Count the blocks of each "size", "rank" or "storage"."""
-        counts: Counter[Any] = Counter()
-        for key, pool in self.pools.items():
-            counts[key[("size", "rank", "storage").index(what)]] += pool.count
+    def blocks_by_size(self) -> Counter[int]:
+        return self._counted(lambda pool: pool.u.shape[2])
+
+    def blocks_by_rank(self) -> Counter[int]:
+        return self._counted(lambda pool: pool.u.shape[1])
+
+    def blocks_by_storage(self) -> Counter[torch.dtype]:
+        return self._counted(lambda pool: pool.u.dtype)
+
+    def _counted(self, key_of: Callable[[LowRankTiles], _Key]) -> Counter[_Key]:
+        counts: Counter[_Key] = Counter()
+        for pool in self.pools.values():
+            counts[key_of(pool)] += pool.count
         return counts
 
     def apply(self, x: Tensor, out: Tensor, solve: bool, transpose: bool) -> None:
@@ -152,8 +95,7 @@ class PackedLowRank:
 def _concatenated(pieces: list[Piece]) -> Piece:
     if len(pieces) == 1:
         return pieces[0]
-    parts: list[Any] = [None if p[0] is None else torch.cat(p) for p in zip(*pieces, strict=True)]
-    return Piece(*parts)
+    return Piece._make(None if p[0] is None else torch.cat(p) for p in zip(*pieces, strict=True))
 
 
 def _with_unit_columns(piece: Piece) -> Piece:
@@ -188,7 +130,7 @@ def _condition(unit: Piece) -> Tensor:
 
 
 def woodbury_core(piece: Piece) -> tuple[Tensor | None, Tensor]:
-    """Return K, or None without a diagonal, and each block's roundings; see `_pivots.py`."""
+    """Return K, or None without a diagonal, and each block's roundings; see `pivots.py`."""
     if piece.diagonal is None:
         return None, torch.zeros(len(piece.u))
     scaled = piece.u / piece.diagonal[..., None]
@@ -209,9 +151,7 @@ def _packed(
     # Padding must stay small, and a tile's part of the vectors must stay in the cache.
     lanes = LANES if count >= 4 * LANES and size <= 256 else 1
 
-    def tiled(name: str, values: Tensor | None, dtype: torch.dtype = piece.core.dtype) -> Any:
-        if values is None:
-            return None
+    def tiled(name: str, values: Tensor, dtype: torch.dtype = piece.core.dtype) -> Tensor:
         values, target = interleave(values, lanes), getattr(old, name, None)
         if target is None or target.shape != values.shape:
             target = allocate(tuple(values.shape), dtype, values.device)
@@ -224,6 +164,6 @@ def _packed(
         tiled("u", piece.u.mT, stored),
         tiled("v", piece.v.mT, stored),
         tiled("core", piece.core),
-        tiled("solve_core", solve_core),
-        tiled("diagonal", piece.diagonal),
+        None if solve_core is None else tiled("solve_core", solve_core),
+        None if piece.diagonal is None else tiled("diagonal", piece.diagonal),
     )

@@ -3,15 +3,11 @@
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._tiles import deinterleave
-from petsctorch.kernels.low_rank._packed import LowRankTiles
+from petsctorch.kernels.interleaving import deinterleave
+from petsctorch.kernels.low_rank._tiles import LowRankTiles
 
 
 def apply(tiles: LowRankTiles, x: Tensor, out: Tensor, solve: bool, transpose: bool) -> None:
-    """Multiply by each block, or solve with it, on its own rows of `x` and `out`.
-
-    `x` and `out` are both (N,) or both (N, k), with any strides, and may be one tensor.
-    """
     if x.ndim == 1:
         x, out = x[:, None], out[:, None]
     rows = tiles.starts.view(-1, 1)[: tiles.count] + torch.arange(tiles.u.shape[2], device=x.device)

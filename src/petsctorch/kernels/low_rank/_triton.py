@@ -5,7 +5,7 @@ from torch import Tensor
 
 from petsctorch.codegen.triton.launch import Kernel, columns_of, or_else, padded, vector_steps
 from petsctorch.kernels.low_rank import _torch as plain
-from petsctorch.kernels.low_rank._packed import LowRankTiles
+from petsctorch.kernels.low_rank._tiles import LowRankTiles
 from petsctorch.kernels.small.triton_vectors import indices, program
 
 # Beyond these a core outgrows the registers, or a few long blocks leave most of the device idle.

@@ -11,7 +11,7 @@ from petsc4py import PETSc
 
 from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size, with_sparse_rows
 from petsctorch.grid.layout import Layout
-from petsctorch.kernels.block_diagonal._layout import Group
+from petsctorch.kernels.block_layout import Group
 from petsctorch.kernels.errors import SingularBlockError
 from petsctorch.kernels.ilu._cpu.star_sweeps import NOTHING, OTHER_RANK, WRAP
 from petsctorch.kernels.ilu._sparse_factors import SparseFactors

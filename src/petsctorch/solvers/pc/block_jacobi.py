@@ -6,14 +6,13 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.kernels.block_diagonal._layout import Group
-from petsctorch.kernels.block_diagonal._packed import FACTORS, PackedBlocks, fault_of
+from petsctorch.kernels.block_diagonal import FACTORS, PackedBlocks, fault_of
+from petsctorch.kernels.block_layout import Group, same_groups
 from petsctorch.solvers.pc.base import Preconditioner
 from petsctorch.solvers.pc.diagonal_blocks import (
     BLOCK_OPTIONS,
     DiagonalBlocks,
     describe_blocks,
-    same_groups,
 )
 from petsctorch.solvers.pc.options import Option, one_of
 

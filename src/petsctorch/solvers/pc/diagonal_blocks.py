@@ -10,14 +10,11 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.bridge.mat import SparseRows, owned_columns, with_sparse_rows
+from petsctorch.bridge.mat import owned_columns, with_sparse_rows
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import INDEX, SCALAR
-from petsctorch.kernels.block_diagonal._cpu.sparse_blocks import detect_sizes
-from petsctorch.kernels.block_diagonal._layout import Group, block_place, checked_sizes, groups_of
-from petsctorch.kernels.block_diagonal._operator import BlockDiagonal
-from petsctorch.kernels.block_diagonal._packed import PackedBlocks
-from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS
+from petsctorch.kernels.block_diagonal import BlockDiagonal, SparseBlocks, kept_blocks
+from petsctorch.kernels.block_layout import Group, Reader, block_place, checked_sizes, groups_of
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.runtime import libpetsc
 from petsctorch.solvers.mat.operator_matrix import operator_of
@@ -26,7 +23,7 @@ from petsctorch.solvers.pc.base import Breakdown
 from petsctorch.solvers.pc.options import Option, positive_integer
 
 
-def _block_size(value: Any) -> int | str:
+def _block_size(value: object) -> int | str:
     if str(value).lower() in ("matrix", "detect"):
         return str(value).lower()
     try:
@@ -63,22 +60,23 @@ class DiagonalBlocks:
     ) -> None:
         self.like = like
         self._mat, self._size = mat, settings["block_size"]
-        self._buffer = like.new_empty(0)
-        self._source: torch.Tensor | SparseRows | PackedBlocks
+        self._read: Reader
         stencil, operator = stencil_of(mat), operator_of(mat)
         if isinstance(operator, BlockDiagonal):
-            self._source, self.groups = operator._kept_blocks(), operator._groups
+            self.groups, self._read = kept_blocks(operator)
             return
         variable = _variable_sizes(mat) if self._size == "matrix" else None
-        if stencil is None:
-            self._source = owned_columns(with_sparse_rows(mat, name), like.device)
-        elif self._size in ("matrix", "detect", stencil.dof) and variable is None:
-            self._source, self._size = stencil.diagonal_blocks(), stencil.dof
+        if stencil and self._size in ("matrix", "detect", stencil.dof) and variable is None:
+            stack, self._size = stencil.diagonal_blocks(), stencil.dof
+            self._read = lambda _, first, last: stack[first:last]
         else:
-            self._source = owned_columns(mat.getDiagonalBlock(), like.device)
+            entries = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, name)
+            rows = owned_columns(entries, like.device)
+            sparse = SparseBlocks(rows.starts, rows.columns, rows.values)
+            self._read = sparse.read
 
-        if self._size == "detect" and isinstance(self._source, SparseRows):
-            self.groups = known or groups_of(_detected(self._source, settings["max_block_size"]))
+        if self._size == "detect":
+            self.groups = known or sparse.detect(settings["max_block_size"])
         elif variable is not None:
             self.groups = groups_of(variable)
         else:
@@ -102,20 +100,7 @@ class DiagonalBlocks:
 
     def read(self, group: Group, first: int, last: int) -> torch.Tensor:
         """Return (last - first, n, n), good until the next call and only to be read."""
-        source = self._source
-        if isinstance(source, PackedBlocks):
-            return source.read(group, first, last).to(self.like.device)
-        if isinstance(source, torch.Tensor):
-            return source[first:last].to(self.like.device)
-        entries = (last - first) * group.size**2
-        if len(self._buffer) < entries:
-            self._buffer = source.values.new_empty(entries)
-        out = self._buffer[:entries].view(-1, group.size, group.size)
-        rows = first * group.size if group.starts is None else group.starts[first:last]
-        rows = rows if isinstance(rows, int) else rows.to(out.device)
-        kernels = SPARSE_BLOCKS.pick(out, group.size)
-        kernels.read(source.starts, source.columns, source.values, rows, out)
-        return out.to(self.like.device)
+        return self._read(group, first, last).to(self.like.device)
 
     def breakdown(self, failed: Sequence[int], fault: str) -> Breakdown:
         """Describe the first of this rank's `failed` blocks."""
@@ -129,15 +114,6 @@ class DiagonalBlocks:
             f"block {number} (rows {first_row + rows[0]} to {first_row + rows[-1]}) "
             f"{owner} rank {self._mat.comm.rank} is {fault}{others}"
         )
-
-
-def same_groups(these: Sequence[Group], those: Sequence[Group]) -> bool:
-    """Say whether two lists of groups describe the same blocks."""
-    return [group[:2] for group in these] == [group[:2] for group in those] and all(
-        a.starts is b.starts
-        or (a.starts is not None and b.starts is not None and a.starts.equal(b.starts))
-        for a, b in zip(these, those, strict=True)
-    )
 
 
 def describe_blocks(
@@ -160,8 +136,3 @@ def _variable_sizes(mat: PETSc.Mat) -> torch.Tensor | None:
         return None
     sizes = tensor_at(sizes_at.value, count.value, INDEX, mat)
     return checked_sizes(sizes[sizes != 0], "the Mat's variable block sizes")
-
-
-def _detected(rows: SparseRows, largest: int) -> torch.Tensor:
-    largest = min(largest // rows.block_size, len(rows.starts))
-    return detect_sizes(rows.starts.cpu(), rows.columns.cpu(), largest) * rows.block_size

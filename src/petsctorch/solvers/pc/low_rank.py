@@ -1,26 +1,27 @@
 """The preconditioner that keeps a diagonal plus a low-rank part of each large diagonal block."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.kernels.block_diagonal._layout import Group
-from petsctorch.kernels.block_diagonal._torch.tiles import singular_among
-from petsctorch.kernels.low_rank._compression import diagonal_plus_low_rank
-from petsctorch.kernels.low_rank._operator import LowRankBlockDiagonal
-from petsctorch.kernels.low_rank._packed import FAULT, PackedLowRank, Piece, woodbury_core
-from petsctorch.kernels.pivots import limits_for
+from petsctorch.kernels.block_layout import Group
+from petsctorch.kernels.errors import SingularBlockError
+from petsctorch.kernels.low_rank import (
+    FAULT,
+    LowRankBlockDiagonal,
+    PackedLowRank,
+    approximated,
+    solving_factors,
+)
 from petsctorch.solvers.mat.operator_matrix import operator_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.diagonal_blocks import BLOCK_OPTIONS, DiagonalBlocks, describe_blocks
 from petsctorch.solvers.pc.options import Option, positive_integer
 
 _DEFAULT_TOLERANCE = 1e-2
-_COMPRESSED_AT_ONCE = 1 << 19  # entries
 
 
 def _tolerance(value: Any) -> float:
@@ -30,17 +31,6 @@ def _tolerance(value: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise ValueError("a finite number that is not negative")
-
-
-def _singular_but_for_compression(
-    piece: Piece, dense: torch.Tensor, numbers: torch.Tensor
-) -> list[int]:
-    """Return the singular blocks that stay nearly so. The SVD's error exceeds a rounding."""
-    doubtful = woodbury_core(piece)[1] > limits_for(dense.dtype).cancellation
-    if not doubtful.any():
-        return []
-    blocks = dense[torch.searchsorted(numbers, piece.numbers)]
-    return piece.numbers[singular_among(blocks, doubtful, "product").cpu()].tolist()
 
 
 class LowRank(Preconditioner):
@@ -81,46 +71,25 @@ class LowRank(Preconditioner):
         if not same_pattern:
             self._factors = PackedLowRank(self._settings["precision"], blocks.like)
             self._shared = False
-        if failed := self._factors.fill(self._compressed(blocks)):
-            raise blocks.breakdown(failed, "singular at this rank, or singular in itself")
-
-    def _take(self, operator: LowRankBlockDiagonal, rank: int) -> None:
-        if not operator._has_diagonal:
-            raise ValueError("LowRank needs a LowRankBlockDiagonal that has a diagonal")
-        if not operator._factored:
-            raise Breakdown(f"the last update of the operator on rank {rank} failed")
-        self._shared = (
-            self._settings["precision"] == "full" and operator.device == self._like.device
-        )
-        if self._shared:
-            self._factors = operator._packed
-            return
-        self._factors = PackedLowRank(self._settings["precision"], self._like)
-        pieces = (pool.unpacked().to(self._device) for pool in operator._packed.pools.values())
-        if failed := self._factors.fill(pieces):
-            raise Breakdown(f"block {failed[0]} of rank {rank} is {FAULT}")
-
-    def _compressed(self, blocks: DiagonalBlocks) -> Iterator[Piece]:
         rank, tolerance = self._settings["rank"], self._settings["tolerance"]
         if tolerance is None:
             rounding = 1e3 * torch.finfo(blocks.like.dtype).eps
             tolerance = _DEFAULT_TOLERANCE if rank is None else rounding
-        for group in blocks.groups:
-            chunk, starts = max(1, _COMPRESSED_AT_ONCE // group.size**2), group.first_rows()
-            for first in range(0, group.blocks, chunk):
-                last = min(first + chunk, group.blocks)
-                dense = blocks.read(group, first, last)
-                numbers = group.numbers_of(torch.arange(first, last))
-                row_peaks = dense.abs().amax(2)
-                usable = (row_peaks.isfinite() & (row_peaks > 0)).all(1).cpu()
-                if not usable.all():
-                    raise blocks.breakdown(numbers[~usable].tolist(), "singular or not finite")
-                u, s, v, ranks, diagonal = diagonal_plus_low_rank(dense, rank, tolerance)
-                whole = Piece(numbers, starts[first:last], u, s.diag_embed(), v, diagonal)
-                for piece in whole.by_rank(ranks):
-                    if lost := _singular_but_for_compression(piece, dense, numbers):
-                        raise blocks.breakdown(lost, "singular or not finite")
-                    yield piece
+        try:
+            failed = self._factors.fill(approximated(blocks.groups, blocks.read, rank, tolerance))
+        except SingularBlockError as error:
+            raise blocks.breakdown(error.indices, "singular or not finite") from None
+        if failed:
+            raise blocks.breakdown(failed, "singular at this rank, or singular in itself")
+
+    def _take(self, operator: LowRankBlockDiagonal, rank: int) -> None:
+        precision = self._settings["precision"]
+        try:
+            self._factors, self._shared = solving_factors(operator, precision, self._like)
+        except SingularBlockError as error:
+            if not error.indices:
+                raise Breakdown(f"the last update of the operator on rank {rank} failed") from None
+            raise Breakdown(f"block {error.indices[0]} of rank {rank} is {FAULT}") from None
 
     def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
         self._factors.apply(x, out, True, transpose)
@@ -129,9 +98,9 @@ class LowRank(Preconditioner):
         self._factors.apply(x.T, out.T, True, transpose)
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
-        sizes, ranks, storage = map(self._factors.blocks_by, ("size", "rank", "storage"))
+        sizes, storage = self._factors.blocks_by_size(), self._factors.blocks_by_storage()
         lines = describe_blocks(comm, [Group(*item) for item in sizes.items()], storage)
-        if ranks := comm.allreduce(ranks):
+        if ranks := comm.allreduce(self._factors.blocks_by_rank()):
             mean = sum(rank * count for rank, count in ranks.items()) / ranks.total()
             source = "supplied" if self._supplied else "compressed from the matrix"
             lines.append(

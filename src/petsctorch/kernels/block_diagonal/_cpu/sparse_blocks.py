@@ -1,163 +1,118 @@
-"""Find and copy diagonal blocks of compressed sparse rows on the CPU."""
+"""Copy diagonal blocks out of compressed sparse rows on the CPU."""
 
-from typing import Any
+from typing import Literal
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from petsctorch.codegen.cpu.compiler import Kernel, inlined, specialised
-from petsctorch.codegen.cpu.lanes import pointer, prefetch, shifted
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.machine import traced
+from petsctorch.codegen.cpu.memory import Pointer, Tile
 from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.codegen.cpu.values import Index, Kind, Value, minimum
 from petsctorch.kernels.arguments import TYPE_NAMES, address, unrolled_size
+from petsctorch.kernels.block_diagonal._cpu.pattern import Pattern
+from petsctorch.kernels.small.cpu_products import copy, fill, flat
+from petsctorch.kernels.small.cpu_runs import prefetch
 
 _ROWS_AHEAD = 32
 
+# What the matrix stores: single entries, the very blocks that are wanted, or other blocks.
+_Stored = Literal["entries", "wanted", "others"]
+
 
 def read(starts: Tensor, columns: Tensor, values: Tensor, rows: Tensor | int, out: Tensor) -> None:
-    """See `_torch/sparse_blocks.py`."""
     count, size, _ = out.shape
     b = values.shape[1]
     first_row, listed = (rows, None) if isinstance(rows, int) else (0, rows.long().contiguous())
     aligned = b == size and listed is None and first_row % b == 0
     kernel = _read_blocks(
-        "rows" if b == 1 else "aligned" if aligned else "straddling",
+        "entries" if b == 1 else "wanted" if aligned else "others",
         TYPE_NAMES[values.dtype],
         TYPE_NAMES[starts.dtype],
         unrolled_size(size, count),
     )
     tensors = map(address, (starts, columns, values, listed, out))
-    run_split(kernel, count, 4 * out.nbytes, size, b, len(starts) - 1, first_row, *tensors)
+    run_split(kernel, count, 4 * out.nbytes, size, b, first_row, len(starts) - 1, *tensors)
 
 
-def detect_sizes(starts: Tensor, columns: Tensor, largest: int) -> Tensor:
-    """Return the sizes, up to `largest`, of the diagonal blocks that a pattern suggests.
+@traced
+def _read_blocks(code: Code, stored: _Stored, dtype: str, index_type: str, known_size: int) -> None:
+    first, last, size, stored_size, first_row = code.integers(5)
+    pattern = Pattern(code, index_type)
+    values, listed, outs = code.pointer(dtype), code.pointer("int64"), code.pointer(dtype)
+    n, kind = known_size or size, Kind(dtype)
+    b = {"entries": 1, "wanted": n, "others": stored_size}[stored]
+    matrix = _Matrix(code, pattern, values, b)
+    first_stored_row = first_row // b
 
-    Consecutive rows with the same pattern form a block, as the unknowns of a finite-element node
-    do. Rows left alone then join while they make a fully stored block, as the species of a cell do.
-    """
-    sizes = torch.empty(len(starts) - 1, dtype=torch.int64)
-    kernel = _detect_sizes(TYPE_NAMES[starts.dtype])
-    return sizes[: kernel(len(sizes), largest, *map(address, (starts, columns, sizes)))].clone()
-
-
-@inlined
-def _lower_bound(columns: Any, first: int, last: int, column: int) -> int:
-    while first < last:
-        middle = (first + last) >> 1
-        if columns[middle] < column:
-            first = middle + 1
-        else:
-            last = middle
-    return first
-
-
-@inlined
-def _find(starts: Any, columns: Any, row: int, column: int, guess: int) -> int:
-    """Return the first place in `row` from `column` on. Most rows are laid out like the last."""
-    first, last = starts[row], starts[row + 1]
-    if first + guess < last and columns[first + guess] == column:
-        return first + guess
-    return _lower_bound(columns, first, last, column)
+    for block in code.loop(first, last):
+        out = Tile(outs + block * n * n, kind, n)
+        if stored == "wanted":
+            matrix.read_block(first_stored_row + block, out)
+            continue
+        top = code.variable(first_row + block * n)
+        with code.when(listed.address.differs(0)):
+            top.value = listed[block]
+        for i in code.loop(0, n):
+            matrix.read_row(top.value + i, top.value, n, out.row(i))
 
 
-@specialised
-def _read_blocks(layout: str, scalar_type: str, index_type: str, unrolled: int) -> Kernel:
-    scalar, index = np.dtype(scalar_type).type, np.dtype(index_type).type
-    aligned, scalar_rows = layout == "aligned", layout == "rows"
-    line = 64 // np.dtype(scalar_type).itemsize
+class _Matrix:
+    """Compressed rows of b × b blocks, each by columns, which are read in ascending order."""
 
-    def kernel(
-        first: int,
-        last: int,
-        size: int,
-        b: int,
-        stored_rows: int,
-        first_row: int,
-        starts_at: int,
-        columns_at: int,
-        values_at: int,
-        rows_at: int,
-        out_at: int,
-    ) -> None:
-        n = unrolled if unrolled else size
-        if aligned or scalar_rows:
-            b = n if aligned else 1
-        starts, columns = pointer(starts_at, index), pointer(columns_at, index)
-        values = pointer(values_at, scalar)
-        guess = 0
-        for block in range(first, last):
-            out = shifted(pointer(out_at, scalar), block * n * n)
-            top = pointer(rows_at, np.int64)[block] if rows_at else first_row + block * n
-            for i in range(1 if aligned else n):
-                row = first_row // b + block if aligned else (top + i) // b
-                place = _find(starts, columns, row, row if aligned else top // b, guess)
-                guess, end = place - starts[row], starts[row + 1]
-                # The hardware does not foresee a walk that skips most of each row.
-                ahead = starts[min(row + _ROWS_AHEAD, stored_rows)] + guess
-                length = n * n if aligned else n
-                for j in range(0, length, line):
-                    prefetch(values, ahead * b * b + j)
-                prefetch(values, ahead * b * b + length - 1)
-                if aligned:
-                    present = place < end and columns[place] == row
-                    for k in range(n):
-                        for j in range(n):
-                            out[k * n + j] = values[(place * n + j) * n + k] if present else 0
-                elif scalar_rows and place + n <= end and columns[place + n - 1] == top + n - 1:
-                    for j in range(n):
-                        out[i * n + j] = values[place + j]
-                else:
-                    for j in range(n):
-                        out[i * n + j] = 0
-                    while place < end and columns[place] * b < top + n:
-                        for k in range(b):
-                            j = columns[place] * b + k - top
-                            if 0 <= j < n:
-                                out[i * n + j] = values[(place * b + k) * b + top + i - row * b]
-                        place += 1
+    def __init__(self, code: Code, pattern: Pattern, values: Pointer, b: Index) -> None:
+        self._code, self._pattern, self._values, self._b = code, pattern, values, b
+        self._guess = code.variable(0)
 
-    return kernel
+    def read_block(self, row: Value, out: Tile) -> None:
+        """Copy the stored block on the diagonal."""
+        code, b = self._code, self._b
+        place = self._find(row, row, b * b)
+        for present in code.either(self._pattern.holds(row, place, row)):
+            if not present:
+                fill(code, flat(out), 0, b * b)
+                continue
+            for i in code.span(0, b):
+                copy(code, self._block(place).row(i), out.row(i), b)
 
+    def read_row(self, row: Value, left: Value, n: Index, out: Tile) -> None:
+        """Copy n entries of a row of entries, from column `left` on."""
+        code, b = self._code, self._b
+        place = self._find(row // b, left // b, n)
+        if not (isinstance(b, int) and b == 1):
+            self._read_with_gaps(row, place, left, n, out)
+            return
+        for gapless in code.either(self._pattern.holds(row, place + n - 1, left + n - 1)):
+            if not gapless:
+                self._read_with_gaps(row, place, left, n, out)
+            elif isinstance(n, int):
+                out.pointer.store(0, self._values.load(place, Kind(out.kind.dtype, n)))
+            else:
+                copy(code, Tile(self._values + place, out.kind), out, n)
 
-@inlined
-def _stores(starts: Any, columns: Any, row: int, first: int, last: int) -> bool:
-    """Say whether `row` stores every column from `first` to `last`, inclusive."""
-    place = _find(starts, columns, row, first, 0) + last - first
-    return place < starts[row + 1] and columns[place] == last
+    def _read_with_gaps(self, row: Value, first: Value, left: Value, n: Index, out: Tile) -> None:
+        code, b, pattern = self._code, self._b, self._pattern
+        fill(code, out, 0, n)
+        for place in code.loop(first, pattern.starts[row // b + 1]):
+            corner = pattern.columns[place] * b - left
+            code.loops[-1].break_if(corner >= n)
+            for j in code.span(0, b):
+                with code.when((corner + j >= 0) & (corner + j < n)):
+                    out[corner + j] = self._block(place)[row % b, j]
 
+    def _block(self, place: Value) -> Tile:
+        b = self._b
+        return Tile(self._values + place * b * b, Kind(self._values.dtype), b).transposed()
 
-@inlined
-def _twins(starts: Any, columns: Any, rows: int, row: int) -> bool:
-    """Say whether `row` and the next have the same pattern, which couples them."""
-    if row + 1 >= rows:
-        return False
-    length = starts[row + 1] - starts[row]
-    same = length == starts[row + 2] - starts[row + 1]
-    for k in range(length):
-        same = same and columns[starts[row] + k] == columns[starts[row + 1] + k]
-    return same and _stores(starts, columns, row, row, row + 1)
+    def _find(self, row: Value, column: Value, wanted: Index) -> Value:
+        """Most rows are laid out like the last, which also tells what a later row will need.
 
-
-@specialised
-def _detect_sizes(index_type: str) -> Kernel:
-    index = np.dtype(index_type).type
-
-    def kernel(rows: int, largest: int, starts_at: int, columns_at: int, sizes_at: int) -> int:
-        starts, columns = pointer(starts_at, index), pointer(columns_at, index)
-        blocks = top = 0
-        while top < rows:
-            end = top + 1
-            while end - top < largest and _twins(starts, columns, rows, end - 1):
-                end += 1
-            joining = end == top + 1
-            while joining and end < min(rows, top + largest):
-                joining = not _twins(starts, columns, rows, end)
-                for row in range(top, end + 1):
-                    joining = joining and _stores(starts, columns, row, top, end)
-                end += joining
-            pointer(sizes_at, np.int64)[blocks] = end - top
-            blocks, top = blocks + 1, end
-        return blocks
-
-    return kernel
+        The processor does not foresee a walk that skips most of each row.
+        """
+        starts = self._pattern.starts
+        place = self._pattern.find(row, column, self._guess.value)
+        self._guess.value = offset = place - starts[row]
+        later = self._block(starts[minimum(row + _ROWS_AHEAD, self._pattern.rows)] + offset)
+        prefetch(later.pointer, wanted)
+        later.pointer.prefetch(wanted - 1)
+        return place

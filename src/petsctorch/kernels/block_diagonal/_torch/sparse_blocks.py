@@ -5,12 +5,6 @@ from torch import Tensor
 
 
 def read(starts: Tensor, columns: Tensor, values: Tensor, rows: Tensor | int, out: Tensor) -> None:
-    """Fill the contiguous (count, n, n) `out`, with zeros where the matrix stores nothing.
-
-    `values` is (stored, b, b), each by columns as in BAIJ, and `columns` ascends within a row; n
-    need not be a multiple of b. `rows` holds each block's first row, ascending; one integer gives
-    the first row of consecutive blocks.
-    """
     count, size, _ = out.shape
     b, width = values.shape[1], len(starts)
     if isinstance(rows, int):

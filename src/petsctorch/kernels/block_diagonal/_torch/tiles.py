@@ -3,37 +3,33 @@
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._tiles import Tiles, deinterleave, interleave
-from petsctorch.kernels.lapack import inv_ex, lu_factor_ex
-from petsctorch.kernels.pivots import is_regular, limits_for
+from petsctorch.kernels.block_diagonal._tiles import Form, Tiles
+from petsctorch.kernels.interleaving import deinterleave, interleave
+from petsctorch.kernels.lapack import lu_factor_ex
+from petsctorch.kernels.pivots import is_regular, limits_for, singular_among
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
-    """Copy contiguous (count, n, n) blocks into full-precision "product" tiles."""
     tiles.values.copy_(interleave(blocks.flatten(1), tiles.lanes))
 
 
 def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
-    """Invert or factor contiguous (count, n, n) blocks into full-precision tiles of any form.
-
-    Returns the (count,) mask of blocks that failed, as `_pivots.py` judges by their inverses. Of
-    other forms, only the blocks with a small pivot are inverted for that. A symmetric block's
-    inverse is symmetric.
-    """
     cancellation = limits_for(blocks.dtype).cancellation
     if tiles.form == "cholesky":
         lower, info = torch.linalg.cholesky_ex(blocks)
         rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
         entries = lower[:, rows, columns]
         pivots, peaks = lower.diagonal(dim1=1, dim2=2).abs() ** 2, blocks.diagonal(dim1=1, dim2=2)
-        lost = singular_among(blocks, (peaks.abs() > cancellation * pivots).any(1), tiles.form)
+        lost = (peaks.abs() > cancellation * pivots).any(1)
+        doubtful = as_read(blocks[lost], tiles.form)
+        lost = lost.masked_scatter(lost, singular_among(doubtful, lost[lost]))
     else:
         packed, swaps, info = lu_factor_ex(blocks)
         if tiles.pivots is not None:
             permutation = torch.lu_unpack(packed, swaps, unpack_data=False)[0].real.argmax(1)
             tiles.pivots.copy_(interleave(permutation, tiles.lanes))
             pivots, peaks = packed.diagonal(dim1=1, dim2=2).abs(), packed.triu().abs().amax(1)
-            lost = singular_among(blocks, (peaks > cancellation * pivots).any(1), tiles.form)
+            lost = singular_among(blocks, (peaks > cancellation * pivots).any(1))
         else:
             identity = torch.eye(tiles.size, dtype=blocks.dtype, device=blocks.device)
             inverse = torch.linalg.lu_solve(packed, swaps, identity.expand_as(blocks))
@@ -45,33 +41,18 @@ def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
     return lost | (info != 0) | ~entries.isfinite().all(1) | ~blocks.isfinite().flatten(1).all(1)
 
 
-def as_read(blocks: Tensor, form: str) -> Tensor:
+def as_read(blocks: Tensor, form: Form) -> Tensor:
     """Return the matrices that a form takes (count, n, n) blocks for."""
     return blocks.tril() + blocks.tril(-1).mH if form == "cholesky" else blocks
 
 
-def singular_among(blocks: Tensor, doubtful: Tensor, form: str) -> Tensor:
-    """Return the mask `doubtful`, less the blocks that pass once they are inverted."""
-    chosen = as_read(blocks[doubtful], form)
-    inverses, info = inv_ex(chosen)
-    return doubtful.masked_scatter(doubtful, (info != 0) | ~is_regular(inverses, chosen))
-
-
 def measure(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the largest magnitude in each block, and the larger of its 1- and ∞-norms.
-
-    `blocks` is contiguous and (tiles, n, n, lanes); both results are (tiles, lanes).
-    """
     magnitudes = blocks.abs()
     norm = torch.maximum(magnitudes.sum(1).amax(1), magnitudes.sum(2).amax(1))
     return magnitudes.amax((1, 2)), norm
 
 
 def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
-    """Multiply by each block, or solve with its factors, on its own rows of `x` and `out`.
-
-    `x` and `out` are both (N,) or both (N, k), with any strides, and may be one tensor.
-    """
     size, count = tiles.size, tiles.count
     if x.ndim == 1:
         x, out = x[:, None], out[:, None]

@@ -1,164 +1,142 @@
-"""The kernel that sweeps forwards and back along a tile of lines.
+"""The sweeps of the block Thomas algorithm, with one line in each lane.
 
-The tile's factors are still in the cache for the backward sweep, so memory is crossed once. Full
-couplings are too many for software prefetches to keep up with, so they are read strictly upwards,
-then strictly downwards, which the processor's own prefetcher follows.
+    forwards:   y[k] = W[k] (b[k] − L[k] y[k − 1])
+    backwards:  x[k] = y[k] − W[k] U[k] x[k + 1]
+
+The transpose has W[k]ᵀ, U[k − 1]ᵀ and L[k + 1]ᵀ in the places of W[k], L[k] and U[k]. A tile's
+inverses are still in the cache for the backward sweep, so memory is crossed once.
 """
 
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
-
-from petsctorch.codegen.cpu.compiler import Kernel, specialised, subroutine
-from petsctorch.codegen.cpu.lanes import (
-    gather,
-    load,
-    on_stack,
-    pointer,
-    prefetch,
-    scatter,
-    shifted,
-    store,
-    zeros,
-)
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.machine import traced
+from petsctorch.codegen.cpu.memory import Tile
+from petsctorch.codegen.cpu.values import Index, Value, where
+from petsctorch.kernels.lines._cpu.pack import Format, PackView
+from petsctorch.kernels.small.cpu_products import dot
+from petsctorch.kernels.small.cpu_runs import Runs, prefetch
 
 # Points of a line can lie pages apart, where the processor's own prefetcher does not follow.
 _POINTS_AHEAD = 3
 # A larger tile would leave the cache again before its turn came.
 _LARGEST_PREFETCHED_TILE = 1 << 18
 
-
-@subroutine
-def _row_times(n: int, a: Any, step: int, x: Any, lanes: int, zero: Any) -> Any:
-    total = load(a, 0, zero) * load(x, 0, zero)
-    for j in range(1, n):
-        total += load(a, j * step, zero) * load(x, j * lanes, zero)
-    return total
+# The entries of a product, one at a time, each with its row.
+_Entries = Iterator[tuple[Index, Value]]
 
 
-@specialised
-def solve_lines(
-    working: str, stored: str, coupled: str, lanes: int, fixed_size: int, full: bool
-) -> Kernel:
-    """Build the kernel for the three dtypes: of vectors, of inverses and of couplings."""
-    real, narrow, coupling_type = (np.dtype(name).type for name in (working, stored, coupled))
-    scaled = stored == "int16"
-    # Each of the two sweeps fetches half of what the next tile will need, in cache lines.
-    inverse_stride, coupling_stride = (128 // np.dtype(name).itemsize for name in (stored, coupled))
+@traced
+def solve_lines(code: Code, form: Format, transpose: bool, contiguous: bool) -> None:
+    """`contiguous` promises that the rows of `b` and `out` have a stride of 1."""
+    first, last = code.integers(2)
+    pack = PackView(code, form)
+    bs, outs, all_ends = (code.pointer(form.working) for _ in range(3))
+    columns, b_stride, b_column, out_stride, out_column = code.integers(5)
+    n, length, step = pack.n, pack.length, pack.step * pack.n
+    factors = _Factors(code, pack, transpose)
+    has_out, has_ends = outs.address.differs(0), all_ends.address.differs(0)
+    y, x, right = code.tile(pack.kind, length, n), code.tile(pack.kind, n), code.tile(pack.kind, n)
 
-    def kernel(
-        first: int,
-        last: int,
-        sizes: Any,
-        addresses: Any,
-        source: Any,
-        target: Any,
-        ends_at: int,
-        columns: int,
-        transpose: bool,
-    ) -> None:
-        size, length, step, coupling_entries, coupling_step = sizes
-        lines_at, starts_at, inverses_at, scales_at, lower_at, upper_at = addresses
-        n = fixed_size if fixed_size else size
-        block = n * n * lanes
-        row_step, column_step = (lanes, n * lanes) if transpose else (n * lanes, lanes)
-        diagonal_step = lanes if coupling_entries > 1 else 0
-        # The transpose takes each coupling from the neighbouring point.
-        behind_at, ahead_at = (upper_at, lower_at) if transpose else (lower_at, upper_at)
-        shift = coupling_step if transpose else 0
-        zero, index = zeros(real, lanes), zeros(np.int64, lanes)
-        right = on_stack(n * lanes, real)
-        workspace = np.empty(length * n * lanes + 16, real)
-        y = pointer((workspace.ctypes.data + 63) // 64 * 64, real)
-        ends = pointer(ends_at, real)
-        to_next = length if length * block <= _LARGEST_PREFETCHED_TILE else 0
+    for tile in code.loop(first, last):
+        top, rows = tile * length, [point * n for point in pack.first_points(tile)]
+        ahead = _Lookahead(code, pack, tile, last)
+        for column in code.loop(0, columns):
+            b = Runs(bs + column * b_column, rows, 1 if contiguous else b_stride)
+            out = Runs(outs + column * out_column, rows, 1 if contiguous else out_stride)
+            ends = Runs(all_ends + column, [line * 2 * n for line in pack.lines(tile)], columns)
 
-        for task in range(first * columns, last * columns):
-            tile = task // columns
-            column = task - tile * columns
-            starts = shifted(pointer(starts_at, np.int64), tile * lanes)
-            rows = load(starts, 0, index) * n
-            fetched, points_ahead = starts, _POINTS_AHEAD
-            if not full and to_next and tile + 1 < last:
-                fetched, points_ahead = shifted(starts, lanes), 0
-            b = shifted(pointer(source[0], real), column * source[2])
-            out = shifted(pointer(target[0], real), column * target[2])
-            lines = load(pointer(lines_at, np.int64), tile * lanes, index)
-            end_places = lines * (2 * n * columns) + column
-            for visit in range(2 * length):
-                forwards = visit < length
-                k = visit if forwards else 2 * length - 1 - visit
-                at = tile * length + k
-                inverse = shifted(pointer(inverses_at, narrow), at * block)
-                here = shifted(y, k * n * lanes)
+            for k in code.loop(0, length):
+                ahead.fetch_factors(k)
+                ahead.fetch_vector(b, k, 1)
+                (b + k * step).read(right, n)
+                for end in _at_ends(code, has_ends & has_out, ends, k, length, n):
+                    for i in code.span(0, n):
+                        right[i] -= end[i]
+                with code.when(k > 0):
+                    for i, entry in factors.behind_times(top + k, x):
+                        right[i] -= entry
+                for i, entry in factors.inverse_times(top + k, right):
+                    x[i] = y[k, i] = entry
 
-                if not full:
-                    upcoming = (tile * length + to_next) * 2 + visit
-                    for entry in range(0, block, inverse_stride):
-                        prefetch(pointer(inverses_at, narrow), (upcoming * block + entry) >> 1)
-                    for entry in range(0, coupling_step, coupling_stride):
-                        place = (upcoming * coupling_step + entry) >> 1
-                        prefetch(pointer(lower_at, coupling_type), place)
-                        prefetch(pointer(upper_at, coupling_type), place)
-                if forwards or target[0]:
-                    vector, stride = (b, source[1]) if forwards else (out, target[1])
-                    soon = (k + points_ahead if forwards else k - points_ahead) * step
-                    for lane in range(lanes):
-                        prefetch(vector, (fetched[lane] + soon) * n * stride)
+            for k in code.loop(length - 1, -1, -1):
+                ahead.fetch_factors(2 * length - 1 - k)
+                with code.when(k < length - 1):
+                    for i, entry in factors.ahead_times(top + k, x):
+                        right[i] = entry
+                    for i, entry in factors.inverse_times(top + k, right):
+                        x[i] = y[k, i] - entry
+                with code.when(has_out):
+                    ahead.fetch_vector(out, k, -1)
+                    (out + k * step).write(x, n)
+                for end in _at_ends(code, ~has_out, ends, k, length, n):
+                    end.write(x, n)
 
-                inside = visit != 0 and visit != length
-                if inside:
-                    coupling = shifted(
-                        pointer(behind_at if forwards else ahead_at, coupling_type),
-                        at * coupling_step + (-shift if forwards else shift),
-                    )
-                    x = shifted(here, -n * lanes if forwards else n * lanes)
-                    descends = full and not forwards
-                    j, way = (n - 1, -1) if descends else (0, 1)
-                    for done in range(n):
-                        i = j + way * done
-                        if full:
-                            row = shifted(coupling, i * row_step + j * column_step)
-                            value = _row_times(
-                                n, row, way * column_step, shifted(x, j * lanes), way * lanes, zero
-                            )
-                        else:
-                            value = load(coupling, i * diagonal_step, zero) * load(
-                                x, i * lanes, zero
-                            )
-                        store(right, i * lanes, zero - value)
-                else:
-                    for i in range(n):
-                        store(right, i * lanes, zero)
 
-                if forwards:
-                    for i in range(n):
-                        value = gather(shifted(b, (k * step * n + i) * source[1]), rows * source[1])
-                        store(right, i * lanes, load(right, i * lanes, zero) + value)
-                    if ends_at and target[0] and (k == 0 or k == length - 1):
-                        for entry in range(0 if k == 0 else n, 2 * n if k == length - 1 else n):
-                            place = entry % n * lanes
-                            value = gather(shifted(ends, entry * columns), end_places)
-                            store(right, place, load(right, place, zero) - value)
+def _at_ends(
+    code: Code, wanted: Value, ends: Runs, k: Value, length: Value, n: Index
+) -> Iterator[Runs]:
+    """Loop over the ends of a periodic or cut line that point k is: none, one, or both."""
+    is_first, is_last = k.equals(0), k.equals(length - 1)
+    with code.when(wanted & (is_first | is_last), likely=False):
+        for end in code.loop(where(is_first, 0, 1), where(is_last, 2, 1)):
+            yield ends + end * n
 
-                scale = load(pointer(scales_at, np.float32), at * lanes, zero) if scaled else zero
-                for i in range(n):
-                    row_start = shifted(inverse, i * row_step)
-                    value = _row_times(n, row_start, column_step, right, lanes, zero)
-                    if scaled:
-                        value = value * scale
-                    if not forwards:
-                        value += load(here, i * lanes, zero)
-                    store(here, i * lanes, value)
-                if target[0] and not forwards:
-                    for i in range(n):
-                        entries = shifted(out, (k * step * n + i) * target[1])
-                        scatter(entries, rows * target[1], load(here, i * lanes, zero))
 
-            if not target[0]:
-                for entry in range(2 * n):
-                    place = (entry if entry < n else (length - 2) * n + entry) * lanes
-                    scatter(shifted(ends, entry * columns), end_places, load(y, place, zero))
-        workspace[0] = 0  # Numba frees an array after its last use, and `y` does not count as one.
+class _Factors:
+    """Products with the blocks at a place of the pack, or with those of the transpose."""
 
-    return kernel
+    def __init__(self, code: Code, pack: PackView, transpose: bool) -> None:
+        self._code, self._pack, self._transpose = code, pack, transpose
+
+    def inverse_times(self, place: Value, x: Tile) -> _Entries:
+        pack = self._pack
+        scale = pack.scale(place)[0] if pack.is_fixed_point else None
+        for i, entry in self._block_times(pack.inverse(place), x):
+            yield i, entry if scale is None else entry * scale
+
+    def behind_times(self, place: Value, x: Tile) -> _Entries:
+        pack = self._pack
+        coupling = pack.upper(place - 1) if self._transpose else pack.lower(place)
+        return (self._block_times if pack.full else self._diagonal_times)(coupling, x)
+
+    def ahead_times(self, place: Value, x: Tile) -> _Entries:
+        pack = self._pack
+        coupling = pack.lower(place + 1) if self._transpose else pack.upper(place)
+        return (self._block_times if pack.full else self._diagonal_times)(coupling, x)
+
+    def _diagonal_times(self, diagonal: Tile, x: Tile) -> _Entries:
+        for i in self._code.span(0, self._pack.n):
+            yield i, diagonal[i] * x[i]
+
+    def _block_times(self, block: Tile, x: Tile) -> _Entries:
+        code, n = self._code, self._pack.n
+        for i in code.span(0, n):
+            yield i, dot(code, (block.transposed() if self._transpose else block).row(i), x, n)
+
+
+class _Lookahead:
+    """Prefetching for the sweeps along one tile."""
+
+    def __init__(self, code: Code, pack: PackView, tile: Value, last: Value) -> None:
+        self._code, self._pack = code, pack
+        self._block = pack.n * pack.n * pack.kind.width
+        fits = pack.length * self._block <= _LARGEST_PREFETCHED_TILE
+        self._whole_tile = fits & (tile + 1 < last)
+        self._tile = where(self._whole_tile, tile + 1, tile)
+        self._rows = [point * pack.n for point in pack.first_points(self._tile)]
+
+    def fetch_factors(self, visit: Value) -> None:
+        """Fetch half a point of the next tile at each of the two sweeps' 2 × length visits."""
+        pack = self._pack
+        halves = self._tile * pack.length * 2 + visit
+        couplings = [(side, pack.coupling_step) for side in (pack.lowers, pack.uppers)]
+        with self._code.when(self._whole_tile):
+            for values, entries in [(pack.inverses, self._block), *couplings]:
+                prefetch(values + halves * entries // 2, (entries + 1) // 2)
+
+    def fetch_vector(self, vector: Runs, k: Value, direction: int) -> None:
+        """Fetch point k of the next tile, or else a later point of this one."""
+        pack = self._pack
+        soon = k + where(self._whole_tile, 0, direction * _POINTS_AHEAD)
+        (Runs(vector.pointer, self._rows, vector.stride) + soon * pack.step * pack.n).prefetch()

@@ -1,4 +1,4 @@
-"""Block-tridiagonal lines in plain torch: one batched step per position. See `_line_pack`."""
+"""Block-tridiagonal lines in plain torch: one batched step per position."""
 
 import torch
 from torch import Tensor

@@ -1,26 +1,29 @@
 """Pick the blocks of grid lines out of compressed rows, in plain torch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from petsctorch.kernels.lines._protocol import RowPart
 
 # Each stored entry of these points takes several temporary indices.
 _POINTS_AT_ONCE = 1 << 18
 
 
-def gather(
-    points: Tensor,
-    targets: Tensor,
-    starts: Tensor,
-    columns: Tensor,
-    values: Tensor,
-    column_map: Tensor,
-    first_column: int,
-    out: Tensor,
-) -> None:
-    """Copy entries into `out`, (3, slots, n, n), as the compiled `gather_line_blocks` does.
+def gather(parts: Sequence[RowPart], points: Tensor, targets: Tensor, size: int) -> list[Tensor]:
+    blocks = parts[0].values.new_zeros((3, len(points), size, size))
+    for part in parts:
+        _copy_entries(part, points, targets, blocks)
+    couplings = blocks[::2]
+    diagonals = couplings.diagonal(dim1=2, dim2=3)
+    if couplings.count_nonzero() == diagonals.count_nonzero():
+        couplings = diagonals.contiguous()
+    return [couplings[0], blocks[1], couplings[1]]
 
-    An empty `column_map` means that columns are made global by adding `first_column`.
-    """
+
+def _copy_entries(part: RowPart, points: Tensor, targets: Tensor, out: Tensor) -> None:
+    starts, columns, values, column_map, first_column = part
     b, device = values.shape[1], out.device
     per_point = out.shape[-1] // b
     # (3, slots, stored rows, stored columns, b, b), each block by columns as `values` is.
@@ -33,7 +36,7 @@ def gather(
         skipped = starts[rows] - (counts.cumsum(0) - counts)
         entry = torch.arange(len(row), device=device) + skipped[row]
         stored = columns[entry].long()
-        column = column_map[stored].long() if len(column_map) else stored + first_column // b
+        column = (stored if column_map is None else column_map[stored].long()) + first_column // b
         slot = first + row // per_point
         side, hit = (targets[:, slot] == column // per_point).nonzero(as_tuple=True)
         tiles[side, slot[hit], row[hit] % per_point, column[hit] % per_point] = values[entry[hit]]

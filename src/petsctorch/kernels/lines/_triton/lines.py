@@ -1,4 +1,4 @@
-"""Block-tridiagonal lines, each factored or solved whole in one launch. See `_line_pack`."""
+"""Block-tridiagonal lines, each factored or solved whole in one launch."""
 
 from torch import Tensor
 

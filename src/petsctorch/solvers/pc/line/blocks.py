@@ -5,13 +5,10 @@ import torch
 from petsc4py import PETSc
 from torch import Tensor
 
-from petsctorch.bridge.mat import SparseRows, other_columns, owned_columns, stored_block_size
-from petsctorch.codegen.backends import forced_backend
-from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size
 from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
-from petsctorch.kernels.lines._cpu.sparse_lines import gather_line_blocks
-from petsctorch.kernels.lines._torch import sparse_lines
+from petsctorch.kernels.lines import RowPart, line_blocks
 from petsctorch.solvers.mat.stencil.product import stencil_of
 
 _SAMPLES = 1024
@@ -32,7 +29,6 @@ class LineBlocks:
         self._device = device
         self._mat, self._layout, self._size = mat, layout, size
         self._stencil = stencil_of(mat)
-        self._full = False
         if not self._stencil and size % (stored := stored_block_size(mat)):
             raise ValueError(f"BAIJ's block size {stored} does not divide a point's {size} rows")
 
@@ -91,45 +87,9 @@ class LineBlocks:
     def _gather(self, points: np.ndarray, targets: np.ndarray) -> list[Tensor]:
         owned = owned_columns(self._mat, self._device)
         others = other_columns(self._mat, self._device)
-        parts = [(owned, owned.columns.new_empty(0)), *([others] if others else [])]
-        if owned.values.is_cpu and forced_backend() != "torch":
-            return self._gather_compiled(points, targets, parts)
-        blocks = owned.values.new_zeros((3, len(points), self._size, self._size))
-        places = [torch.from_numpy(array).to(blocks.device) for array in (points, targets)]
         first = self._mat.getOwnershipRange()[0]
-        for rows, column_map in parts:
-            arrays = rows.starts, rows.columns, rows.values
-            sparse_lines.gather(*places, *arrays, column_map, first, blocks)  # type: ignore[arg-type, call-arg]
-        couplings = blocks[::2]
-        diagonals = couplings.diagonal(dim1=2, dim2=3)
-        if couplings.count_nonzero() == diagonals.count_nonzero():
-            couplings = diagonals.contiguous()
-        return [couplings[0], blocks[1], couplings[1]]
-
-    def _gather_compiled(
-        self, points: np.ndarray, targets: np.ndarray, parts: list[tuple[SparseRows, Tensor]]
-    ) -> list[Tensor]:
-        n = self._size
-        widths = (n, n, n) if self._full else (1, n, 1)
-        lower, diagonal, upper = (np.zeros((len(points), n, w), PETSc.ScalarType) for w in widths)
-        needs_full = np.zeros(1, bool)
-        for rows, column_map in parts:
-            run_split(
-                gather_line_blocks(rows.block_size > 1, len(column_map) > 0),
-                len(points),
-                2 * diagonal.nbytes,
-                points,
-                targets,
-                *(array.numpy() for array in (rows.starts, rows.columns, rows.values, column_map)),
-                self._mat.getOwnershipRange()[0],
-                lower,
-                diagonal,
-                upper,
-                needs_full,
-            )
-        if needs_full[0]:
-            self._full = True
-            return self._gather_compiled(points, targets, parts)
-        if not self._full:
-            lower, upper = lower[..., 0], upper[..., 0]
-        return [torch.from_numpy(values) for values in (lower, diagonal, upper)]
+        parts = [RowPart(owned.starts, owned.columns, owned.values, None, first)]
+        if others:
+            rows, column_map = others
+            parts.append(RowPart(rows.starts, rows.columns, rows.values, column_map, 0))
+        return line_blocks(parts, torch.from_numpy(points), torch.from_numpy(targets), self._size)

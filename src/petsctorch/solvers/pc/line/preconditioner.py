@@ -10,7 +10,7 @@ from petsc4py import PETSc
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.tensor import export
-from petsctorch.kernels.lines._solver import LineSolver
+from petsctorch.kernels.lines import LineSolver
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.mat.stencil.product import stencil_of
@@ -167,9 +167,7 @@ class Line(Preconditioner):
             f"lines along: {', '.join(AXES[axis] for axis in self._axes)}{chosen}",
         ]
         for axis, solver in self._solvers.items():
-            own = Counter[str]()
-            for pack in solver.packs:
-                own[describe_storage(pack.inverses.dtype)] += len(pack.lines.unique())
+            own = Counter({describe_storage(d): n for d, n in solver.lines_by_storage().items()})
             formats = sum(comm.allgather(own), Counter[str]())
             lines.append(
                 f"{AXES[axis]}: {'periodic' if is_ring(layout, axis) else 'open'} lines across "

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from petsctorch.bridge.messages import Route, Swap, new_tag
 from petsctorch.grid.layout import Layout
-from petsctorch.kernels.lines._solver import Segments
+from petsctorch.kernels.lines import Segments
 
 
 def segments_along(pc: PETSc.PC, layout: Layout, axis: int) -> Segments:

@@ -1,7 +1,7 @@
 """Where the blocks of a block-diagonal matrix lie, grouped by size."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,12 @@ class Group(NamedTuple):
         return self.first_rows()[:, None] + torch.arange(self.size)
 
 
-def checked_sizes(sizes: Any, name: str = "sizes", smallest: int = 1) -> Tensor:
+# `read(group, first, last)` returns those members of the group as (last - first, n, n). The
+# result is only to be read, and only until the next call, so a reader may reuse its buffer.
+Reader = Callable[[Group, int, int], Tensor]
+
+
+def checked_sizes(sizes: Sequence[int] | Tensor, name: str = "sizes", smallest: int = 1) -> Tensor:
     """Return a sequence of integers as a 1-D int64 tensor on the CPU, which it does not share."""
     array = np.array(sizes.cpu().numpy() if isinstance(sizes, Tensor) else sizes)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
@@ -71,6 +76,15 @@ def groups_of(sizes: Tensor) -> list[Group]:
     ]
 
 
+def same_groups(these: Sequence[Group], those: Sequence[Group]) -> bool:
+    """Say whether two lists of groups describe the same blocks."""
+    return [group[:2] for group in these] == [group[:2] for group in those] and all(
+        a.starts is b.starts
+        or (a.starts is not None and b.starts is not None and a.starts.equal(b.starts))
+        for a, b in zip(these, those, strict=True)
+    )
+
+
 def block_place(groups: Sequence[Group], number: int) -> range:
     """Return the rows of the block with this number."""
     for group in groups:
@@ -94,7 +108,7 @@ def compact(indices: Tensor, device: torch.device | None = None) -> Tensor:
     return indices.to(device, torch.int32 if fits else torch.int64).contiguous()
 
 
-def check_values(name: str, values: Sequence[Any]) -> None:
+def check_values(name: str, values: Sequence[object]) -> None:
     """Raise TypeError unless all `values` are dense tensors of one supported dtype and device."""
     for value in values:
         if not isinstance(value, Tensor) or value.layout != torch.strided:
@@ -102,8 +116,10 @@ def check_values(name: str, values: Sequence[Any]) -> None:
             raise TypeError(f"{name} must be dense torch tensors; got {found}")
         if value.dtype not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
             raise TypeError(f"{name} must be float32, float64 or complex; got {value.dtype}")
-        if value.dtype != values[0].dtype or value.device != values[0].device:
+        first = values[0]
+        assert isinstance(first, Tensor)
+        if value.dtype != first.dtype or value.device != first.device:
             raise TypeError(
-                f"{name} must share a dtype and device; got {values[0].dtype} on "
-                f"{values[0].device} and {value.dtype} on {value.device}"
+                f"{name} must share a dtype and device; got {first.dtype} on "
+                f"{first.device} and {value.dtype} on {value.device}"
             )
