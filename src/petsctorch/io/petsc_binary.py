@@ -4,18 +4,25 @@
 others wait. Files from builds with either index width, real or complex, are read.
 """
 
+from __future__ import annotations
+
 import functools
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
-import scipy.sparse
 
 from petsctorch.io.stored import FilePath, Stored, VectorStream, as_column
+
+if TYPE_CHECKING:
+    import scipy.sparse
+
+REAL, _COMPLEX = np.dtype(">f8"), np.dtype(">c16")
 
 _MATRIX, _VECTOR, _INDEX_SET = 1211216, 1211214, 1211218
 # PETSc numbers all its kinds of stored object in this range.
@@ -58,6 +65,25 @@ def open_petsc_binary(path: FilePath, *, vector: bool) -> Stored:
     raise ValueError(f"this PETSc binary file holds no {'vector' if vector else 'matrix'}")
 
 
+def real_vectors(file: BinaryIO, lengths: Sequence[int]) -> list[int]:
+    """Return where each Vec's `REAL` values start, in a file of just such Vecs of these lengths."""
+    if index_type(file.read(8)) is None:
+        raise ValueError("it does not hold a Vec in PETSc's binary format")
+    try:
+        records = list(itertools.islice(_records(file), len(lengths) + 1))
+    except EOFError:
+        raise ValueError("the file is truncated") from None
+    for record, length in zip(records, lengths, strict=False):
+        if record.kind != _VECTOR or record.scalar != REAL:
+            raise ValueError("it holds a matrix or complex values, where a real Vec is needed")
+        if record.entries != length:
+            raise ValueError(f"its Vec has {record.entries} values, where {length} are needed")
+    if len(records) != len(lengths):
+        amount = "more" if len(records) > len(lengths) else "fewer"
+        raise ValueError(f"it holds {amount} values than those of the {len(lengths)} Vec(s) needed")
+    return [record.values for record in records]
+
+
 def write_vector(file: BinaryIO, vector: VectorStream) -> None:
     """Write a vector as `VecView` does."""
     file.write(np.array([_VECTOR, vector.size], vector.index.newbyteorder(">")).tobytes())
@@ -84,6 +110,7 @@ def _read(file: BinaryIO, offset: int, dtype: np.dtype, count: int) -> np.ndarra
 
 def _records(file: BinaryIO) -> Iterator[_Record]:
     size, offset = os.fstat(file.fileno()).st_size, 0
+    file.seek(0)
     index = index_type(file.read(8))
     assert index is not None
     while offset < size:
@@ -117,13 +144,13 @@ def _scalar_type(file: BinaryIO, size: int, index: np.dtype, values: int, count:
             f"the file is truncated: its header announces {count:,} values, which need "
             f"{needed:,} bytes, but it has {size:,} (single precision is not read)"
         )
-    for scalar in (np.dtype(">f8"), np.dtype(">c16")):
+    for scalar in (REAL, _COMPLEX):
         end = values + scalar.itemsize * count
         if end == size or (end < size and int(_read(file, end, index, 1)[0]) in _CLASS_IDS):
             return scalar
     raise ValueError(
         f"the file is truncated or damaged: its {size:,} bytes fit neither real nor complex "
-        f"double precision for the {count:,} values in its header"
+        f"double precision, and hold more values than the {count:,} real ones in its header"
     )
 
 
@@ -139,6 +166,8 @@ def _sum_of_lengths(file: BinaryIO, record: _Record, start: int, stop: int) -> i
 
 
 def _read_rows(path: FilePath, record: _Record, start: int, stop: int) -> scipy.sparse.csr_array:
+    import scipy.sparse  # Late, since PyClaw's frames need this module and no SciPy.
+
     (rows, width), index, scalar = record.shape, record.index, record.scalar
     with open(path, "rb") as file:
         if not record.sparse:

@@ -1,5 +1,7 @@
 """What the readers and writers of matrix and vector files share, and how they name a fault."""
 
+from __future__ import annotations
+
 import contextlib
 import gzip
 import os
@@ -7,9 +9,12 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import scipy.sparse
+
+if TYPE_CHECKING:
+    import scipy.sparse
 
 # For the formats that every rank must read from end to end.
 _ENTRY_LIMIT = 100_000_000
@@ -52,6 +57,8 @@ def require_within_limit(entries: int, kind: str) -> None:
 
 def as_column(values: np.ndarray) -> scipy.sparse.csr_array:
     """Return a vector's values as rows of one entry each."""
+    import scipy.sparse  # Late, since PyClaw's frames need this module and no SciPy.
+
     starts = np.arange(len(values) + 1)
     return scipy.sparse.csr_array((values, 0 * starts[1:], starts), shape=(len(values), 1))
 

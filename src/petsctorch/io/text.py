@@ -1,24 +1,18 @@
 """Text as Unix, Windows and Fortran write it."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 GZIP_START = b"\x1f\x8b"
 # A file that a crash has filled with zeros is one line.
 LONGEST_LINE = 1 << 16
 
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"%\0": "utf-16-le",
-    b"\0%": "utf-16-be",
-}
 # Fortran writes D or Q for E, and may separate with commas. Old DOS tools end with Ctrl-Z.
 _PLAIN = str.maketrans("DdQq,\x1a\xa0", "eeee   ")
 # Fortran drops the letter before an exponent of three digits: 1.5-100.
@@ -27,12 +21,11 @@ _BARE_EXPONENT = re.compile(r"(?<=[0-9.])(?=[-+][0-9]{3}(?![0-9.]))")
 
 @contextlib.contextmanager
 def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
-    """Open a plain or gzipped file in UTF-8 or UTF-16, with any line ends."""
+    """Open a plain or gzipped file in any Unicode encoding, with any line ends."""
     with open(path, "rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_START else raw
-        encoding = _WIDE_ENCODINGS.get(stream.peek(2)[:2], "utf-8-sig")
-        # Comments may be in any encoding.
-        with io.TextIOWrapper(stream, encoding=encoding, errors="replace") as text:
+        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_START else raw
+        # JSON's rule fits any text that starts in ASCII. Comments may be in any encoding.
+        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "replace") as text:
             yield text
 
 

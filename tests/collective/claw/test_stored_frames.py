@@ -166,7 +166,7 @@ REFUSED = {
     r"fort.t0002: .*at time nan": ("ascii", substitute(rb"2.5\S+", b"nan", "fort.t*")),
     r"fort.t0002: .*'forestclaw'": ("ascii", substitute(b"ascii", b"forestclaw", "fort.t*")),
     r"fort.t0002: .*99,999,999 aux": ("ascii", without_aux_but_claiming_many),
-    r"line 1 has over": ("ascii", substitute(rb"(?s).+", bytes(1 << 17), "fort.q*")),
+    r"line 1 has over": ("ascii", substitute(rb"(?s).+", bytes(1 << 19), "fort.q*")),
     r"fort.pkl0002: .*LONG_BINPUT": ("ascii", substitute(rb"(?s).+", b"}r\0\0\0\x70.", "*.pkl*")),
     r"fort.b0002: it has 184 bytes": ("ascii", as_binary("binary64", 0, cut=8)),
     r"claw.ptc0002: .*more values": ("petsc", substitute(rb"\Z", bytes(8), "claw.ptc*")),

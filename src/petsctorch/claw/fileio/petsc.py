@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,13 +13,13 @@ from petsctorch.claw.fileio.frame import Frame, reading
 from petsctorch.claw.fileio.team import Header, Team, dimension
 from petsctorch.claw.slabs import box_shape
 from petsctorch.claw.state import State, stored
+from petsctorch.io.petsc_binary import REAL, real_vectors, write_vector
+from petsctorch.io.stored import VectorStream
 from petsctorch.runtime.atomic import replacing
 
 PREFIX = "claw"
 MARKER = _VALUES = "{prefix}.ptc{number}"
 _AUX, _METADATA = "{prefix}_aux.ptc{number}", "{prefix}.pkl{number}"
-_VEC_CLASS_ID = 1211214
-_SCALAR = np.dtype(">f8")
 
 
 def write(team: Team, frame: Frame) -> None:
@@ -34,13 +33,12 @@ def write(team: Team, frame: Frame) -> None:
     for path in map(frame.path, [*arrays, _METADATA]):
         if not frame.options.get("clobber", True) and path.exists():
             raise FileExistsError(f"{path} exists, and the option clobber is false")
-    index = np.dtype(PETSc.IntType).newbyteorder(">")
+    index = np.dtype(PETSc.IntType)
     for pattern, name in arrays.items():
         with replacing(frame.path(pattern)) as partial, open(partial, "wb") as file:
             for state in team.states:
-                file.write(np.array([_VEC_CLASS_ID, _length(state, name)], index).data)
-                for _, slab in team.slabs_of(state, name):
-                    file.write(slab.ravel("F").astype(_SCALAR).data)
+                pieces = (slab.ravel("F") for _, slab in team.slabs_of(state, name))
+                write_vector(file, VectorStream(_length(state, name), REAL, index, pieces))
     described = metadata.describe_frame(team.states, frame.main, frame.with_aux)
     patches = [
         {
@@ -98,34 +96,11 @@ def _header(described: dict[str, Any], patch: dict[str, Any]) -> Header:
 
 def _find_values(path: Path, headers: list[Header], name: str) -> list[int]:
     """Return where each patch's values start."""
-    starts = []
+    lengths = [(h.num_eqn if name == "q" else h.num_aux) * math.prod(h.cells) for h in headers]
     with reading(path), open(path, "rb") as file:
-        for header in headers:
-            length = (header.num_eqn if name == "q" else header.num_aux) * math.prod(header.cells)
-            _enter_vec(file, length)
-            starts.append(file.tell())
-            file.seek(length * _SCALAR.itemsize, os.SEEK_CUR)
-        if file.read(1):
-            raise ValueError("it holds more values than the frame has")
-    return starts
-
-
-def _enter_vec(file: BinaryIO, length: int) -> None:
-    """Pass the header of the next Vec, which must have this length and all its values."""
-    start = file.read(8)
-    width = 4 if any(start[:4]) else 8
-    start += file.read(2 * width - 8)
-    kind, found = int.from_bytes(start[:width]), int.from_bytes(start[width:])
-    if kind != _VEC_CLASS_ID:
-        raise ValueError("it does not hold a Vec in PETSc's binary format")
-    if found != length:
-        raise ValueError(f"its Vec has {found} values, and the frame needs {length}")
-    if file.tell() + length * _SCALAR.itemsize > os.fstat(file.fileno()).st_size:
-        raise ValueError(f"it ends before the last of its {length} values")
+        return real_vectors(file, lengths)
 
 
 def _fill(team: Team, state: State, name: str, file: BinaryIO) -> None:
     values = len(stored(state, name))
-    team.fill(
-        state, name, lambda box: np.fromfile(file, _SCALAR, math.prod(box_shape(values, box)))
-    )
+    team.fill(state, name, lambda box: np.fromfile(file, REAL, math.prod(box_shape(values, box))))
