@@ -1,36 +1,55 @@
 """Tell whether a call may skip torch's dispatcher, which costs more than a small batch does.
 
-The private parts of torch that the functions use are all here.
+The private parts of torch that the kernels use are all here. If a version of torch lacks one,
+every question gets the cautious answer, and calls take torch's public, slower routes.
 """
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _dispatch_keys,
-    _has_torch_function,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
+from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function as _has_torch_function
 
-# Tensors with these keys are not simply the numbers at their address.
-_SPECIAL_KEYS = 0
-for _name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Batched", "Functionalize"):
-    _key: Any = torch._C._parse_dispatch_key(_name)
-    _SPECIAL_KEYS |= torch._C.DispatchKeySet(_key).raw_repr()
+_PRIVATE_NAMES = (
+    "_C._are_functorch_transforms_active",
+    "_C._dispatch_keys",
+    "_C._functorch.CInterpreter.key",
+    "_C._functorch.TransformType.Grad",
+    "_C._functorch.get_interpreter_stack",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "autograd.forward_ad._current_level",
+)
+
+
+def _special_keys() -> int | None:
+    """Return the keys of tensors that are not simply the numbers at their address, as bits."""
+    try:
+        attrgetter(*_PRIVATE_NAMES)(torch)
+        bits = 0
+        for name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Batched", "Functionalize"):
+            key: Any = _C._parse_dispatch_key(name)
+            bits |= _C.DispatchKeySet(key).raw_repr()
+    except (AttributeError, TypeError):
+        return None
+    return bits
+
+
+# None if torch lacks any of the private parts.
+_SPECIAL_KEYS = _special_keys()
 
 
 def is_intercepted(tensors: Sequence[Any]) -> bool:
     """Return whether a transform, a mode, a tracer or a subclass wants to see the call."""
     return bool(
-        _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
+        _SPECIAL_KEYS is None
+        or _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
         or _has_torch_function(tensors)
-        or _is_tracing()
+        or _C._is_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -38,9 +57,9 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
 def are_ordinary(tensors: Sequence[Any]) -> bool:
     """Return whether these tensors hold plain numbers, and autograd need not record their use."""
     for tensor in tensors:
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
+        if _SPECIAL_KEYS is None or not isinstance(tensor, Tensor) or tensor.is_meta:
             return False
-        if _dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS:
+        if _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS:
             return False
     return not need_gradients(tensors)
 
@@ -53,21 +72,21 @@ def need_gradients(tensors: Sequence[Any]) -> bool:
 
 
 def describe(tensors: Sequence[Any]) -> Hashable:
-    """Return all that a call can depend on, but for addresses and values. None if not dense."""
-    try:
-        return tuple(
-            [
-                (t.shape, t.stride(), t.dtype, t.device, _dispatch_keys(t).raw_repr())
-                for t in tensors
-            ]
-        )
-    except (AttributeError, TypeError, RuntimeError):
+    """Return all that a call can depend on, but for addresses and values, or else None."""
+    if _SPECIAL_KEYS is None:
         return None
+    described: tuple[Any, ...] = ()
+    try:
+        for t in tensors:
+            described += (t.shape, t.stride(), t.dtype, t.device, _C._dispatch_keys(t).raw_repr())
+    except (AttributeError, TypeError, RuntimeError):  # It is not a dense tensor.
+        return None
+    return described
 
 
 def needs_plain_derivatives() -> bool:
     """A registered operator has no forward mode, and torch.func cannot use its backward."""
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(
-        transform.key() == torch._C._functorch.TransformType.Grad for transform in transforms
-    )
+    if _SPECIAL_KEYS is None or forward_ad._current_level >= 0:
+        return True
+    transforms = _C._functorch.get_interpreter_stack() or ()
+    return any(transform.key() == _C._functorch.TransformType.Grad for transform in transforms)

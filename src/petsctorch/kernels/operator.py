@@ -84,9 +84,7 @@ class Operator:
 
     def _track(self, *values: Tensor) -> None:
         """Note new values, and keep them if gradients must reach them."""
-        if forward_ad._current_level >= 0 and any(
-            forward_ad.unpack_dual(value).tangent is not None for value in values
-        ):
+        if any(forward_ad.unpack_dual(value).tangent is not None for value in values):
             raise NotImplementedError("an operator's values have only reverse-mode derivatives")
         self._updates += 1
         wanted = torch.is_grad_enabled() and any(value.requires_grad for value in values)
@@ -121,7 +119,7 @@ class Operator:
         compiling = torch.compiler.is_compiling()
         if compiling or not _is_plain(x) or (self._tracked and torch.is_grad_enabled()):
             columns = x.reshape(self._rows, math.prod(flat[1:]))
-            if compiling or torch._C._is_tracing():
+            if compiling or torch.jit.is_tracing():
                 result = _compiled(columns, self._handle, solve, transpose, list(self._tracked))
             else:
                 result = _Apply.apply(columns, self, solve, transpose, *self._tracked)

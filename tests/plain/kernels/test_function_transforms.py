@@ -1,10 +1,13 @@
 """The functions under autograd, vmap, torch.func and torch.compile."""
 
+import importlib
+
 import pytest
 import torch
 from support.dense_cases import APPLIES, EVERY, MAIN, as_tuple, assert_same, definite, random
 
 from petsctorch import kernels
+from petsctorch.kernels import interception
 
 
 def differentiable(case, dtype, function=None):
@@ -134,3 +137,31 @@ def test_meta_tensors_and_inference_mode():
     assert kernels.inverse(a.to("meta")).stride() == kernels.inverse(a).stride() == (9, 1, 3)
     with torch.inference_mode():
         assert_same(kernels.inverse(a, out=torch.empty_like(a)), torch.linalg.inv(a))
+
+
+@pytest.fixture(params=["_dispatch_keys", "_parse_dispatch_key"])
+def private_name_is_missing(request):
+    """It is gone while the kernels look for it, and back for torch's own use."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch._C, request.param)
+        importlib.reload(interception)
+    # Any use of torch's private parts would now fail.
+    interception._C = interception.forward_ad = None
+    yield
+    importlib.reload(interception)
+
+
+def test_a_torch_that_lacks_a_private_name_gets_the_public_routes(private_name_is_missing):
+    a, b = definite((5,), 3), random(5, 3, 3, dtype=torch.complex128).conj().imag
+    expected, out = torch.linalg.solve(a, b), torch.empty_like(a)
+    assert_same(kernels.lu_solve(*kernels.lu_factor(a), b), expected)
+    assert kernels.bmm(kernels.inverse(a), b, out=out) is out
+    assert_same(out, expected)
+    assert_same(torch.vmap(chain)(a, b), chain(a, b))
+    assert_same(*(torch.func.jacfwd(f)(a) for f in (kernels.inverse, torch.linalg.inv)))
+    assert_same(*(torch.func.jacrev(f)(a) for f in (kernels.inverse, torch.linalg.inv)))
+    assert_same(torch.vmap(kernels.BlockDiagonal(a).solve, -1, -1)(b), expected)
+    assert_same(kernels.BlockDiagonal(a).solve(b), expected)
+    a[3] = 0
+    with pytest.raises(kernels.SingularBlockError, match="block 3 "):
+        kernels.inverse(a)
