@@ -97,7 +97,11 @@ def test_singular_blocks_are_named_and_spoil_no_others(name, backend):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(3, torch.float64), (9, torch.float64), (34, torch.float64), (3, torch.complex128)],
+    [
+        *((n, torch.float64) for n in (3, 9, 34)),
+        *((n, torch.complex128) for n in (1, 3, 13)),
+        (33, torch.float32),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("name", FACTORISATIONS)
@@ -110,6 +114,16 @@ def test_a_non_finite_entry_is_found_anywhere(name, n, dtype, value):
     with pytest.raises(kernels.SingularBlockError, match="not finite") as caught:
         getattr(kernels, name)(a)
     assert caught.value.indices == bad
+
+
+@pytest.mark.parametrize("name", FACTORISATIONS)
+def test_a_non_finite_entry_is_found_in_results_with_gaps(name):
+    a = definite((40,), 3, torch.complex128)
+    a[37, 1, 1] = torch.inf
+    function = getattr(kernels, name + "_ex")
+    spaced = tuple(torch.stack([value, value], 1)[:, 0] for value in function(a))
+    spaced[-1].zero_()
+    assert function(a, out=spaced)[-1].nonzero().tolist() == [[37]]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from petsctorch.kernels.dense._protocol import NeedsScratch
 from petsctorch.kernels.dense._routine import Routine, rehearsal
 from petsctorch.kernels.results import distinct_bytes, may_overlap, require_fit
 
@@ -76,8 +77,7 @@ class _Rehearsal:
         stand_in = torch.empty(0, dtype=like.dtype) if like.is_meta else like
         kernel = self._routine.kernel(stand_in, self._routine.size(*tensors))
         workspace = copies = 0
-        # The fast back ends need no scratch, whatever the strides.
-        if hasattr(kernel, "scratch") and self.values[0].numel():
+        if isinstance(kernel, NeedsScratch) and self.values[0].numel():
             workspace, copies = kernel.scratch(*tensors, *self.values)
         return MemoryEstimate(
             inputs=sum({id(tensor): distinct_bytes(tensor) for tensor in tensors}.values()),

@@ -8,10 +8,11 @@ product, the first result may be the last input.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from petsctorch.codegen.backends import backend_for
 from petsctorch.kernels.dispatch import Implementations
 
 
@@ -46,6 +47,20 @@ class ProductKernels(Protocol):
         """Multiply blocks (..., m, n) by blocks (..., n, k)."""
 
 
+Part = Literal["diagonal", "first row", "all"]
+
+
+class FailureKernels(Protocol):
+    def flag_non_finite(self, blocks: Tensor, part: Part, info: Tensor) -> None:
+        """Turn an `info` of 0 into -1 for each block with a NaN or an infinity.
+
+        The caller knows that one would show in `part`, so the rest need not be read.
+        """
+
+    def any_failed(self, info: Tensor) -> bool:
+        """Return whether a contiguous `info` is not all 0."""
+
+
 @runtime_checkable
 class Bindable(Protocol):
     """A kernel that can do its planning once, for many calls."""
@@ -69,14 +84,23 @@ LU = Implementations[LUKernels](f"{_MODULES}.lu", cpu=32, triton=32)
 CHOLESKY = Implementations[CholeskyKernels](f"{_MODULES}.cholesky", cpu=32, triton=32)
 INVERSE = Implementations[InverseKernels](f"{_MODULES}.inverse", cpu=32, triton=32)
 PRODUCT = Implementations[ProductKernels](f"{_MODULES}.product", cpu=16, triton=16)
+_FAILURES = Implementations[FailureKernels](f"{_MODULES}.failures")
+
+
+def failures_for(like: Tensor) -> FailureKernels:
+    """Pick by the device alone, since the CPU's checks take any size and dtype."""
+    return _FAILURES.of("cpu" if backend_for(like) == "cpu" else "torch")
+
 
 if TYPE_CHECKING:
     import petsctorch.kernels.dense._cpu.cholesky
+    import petsctorch.kernels.dense._cpu.failures
     import petsctorch.kernels.dense._cpu.inverse
     import petsctorch.kernels.dense._cpu.lu
     import petsctorch.kernels.dense._cpu.product
     import petsctorch.kernels.dense._cpu.triangular
     import petsctorch.kernels.dense._torch.cholesky
+    import petsctorch.kernels.dense._torch.failures
     import petsctorch.kernels.dense._torch.inverse
     import petsctorch.kernels.dense._torch.lu
     import petsctorch.kernels.dense._torch.product
@@ -92,4 +116,5 @@ if TYPE_CHECKING:
     _lus: list[LUKernels] = [_torch.lu, _cpu.lu, _triton.lu]
     _choleskys: list[CholeskyKernels] = [_torch.cholesky, _cpu.cholesky, _triton.cholesky]
     _inverses: list[InverseKernels] = [_torch.inverse, _cpu.inverse, _triton.inverse]
+    _checks: list[FailureKernels] = [_torch.failures, _cpu.failures]
     _products: list[ProductKernels] = [_torch.product, _cpu.product, _triton.product]

@@ -5,12 +5,12 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from petsctorch.codegen.backends import forced_backend
 from petsctorch.kernels.checks import require_square
+from petsctorch.kernels.dense._protocol import Bindable, failures_for
 from petsctorch.kernels.dispatch import Implementations
 from petsctorch.kernels.errors import raise_for_failed
 from petsctorch.kernels.interception import (
@@ -51,8 +51,7 @@ class Routine:
     """A subclass describes one operator; its instance registers it, and is called to run it.
 
     The operator's arguments are `tensors`, then `flags`, then `check` if there is a `fault`. Its
-    kernel, `name` in the modules of `family`, takes the tensors, the results and the flags. It
-    may offer `bind(tensors, flags)`, which returns a quicker kernel for those layouts and flags.
+    kernel, `name` in the modules of `family`, takes the tensors, the results and the flags.
     """
 
     name: ClassVar[str]
@@ -136,7 +135,7 @@ class Routine:
         # Torch's blocked routines catch up as the right-hand sides grow in number.
         return max(tensors[0].shape[-1], tensors[-1].shape[-1] // 2)
 
-    def kernel(self, like: Tensor, size: int) -> Any:
+    def kernel(self, like: Tensor, size: int) -> Callable[..., None]:
         return getattr(self.family.pick(like, size), self.name)
 
     def can_write(self, place: int, out: Tensor, tensors: Sequence[Tensor]) -> bool:
@@ -157,7 +156,7 @@ class Routine:
         if ordinary and tensors[0].numel() and 0 not in results[0].shape:
             kernel = self.kernel(tensors[0], self.size(*tensors))
             flags = flags[: len(self.flags)]
-            if hasattr(kernel, "bind"):
+            if isinstance(kernel, Bindable):
                 stand_in = torch.empty(0, device="meta")
                 kernel = kernel.bind((*tensors, *[r.empty(stand_in) for r in results]), flags)
             else:
@@ -178,7 +177,7 @@ class Routine:
         else:
             values = [on_huge_pages(result.empty(like)) for result in plan.results]
             plan.kernel(*tensors, *values)
-        if self.fault and flags[-1] and _any(values[-1]):
+        if self.fault and flags[-1] and failures_for(like).any_failed(values[-1]):
             raise_for_failed(values[-1], self.fault)
         return values
 
@@ -251,8 +250,3 @@ def is_rehearsal() -> bool:
 
 def _call_with_flags(kernel: Callable[..., None], flags: Sequence[bool], *tensors: Tensor) -> None:
     kernel(*tensors, *flags)
-
-
-def _any(info: Tensor) -> bool:
-    # NumPy answers several times sooner, on small batches and on large ones.
-    return bool(np.count_nonzero(info.numpy()) if info.is_cpu else info.any())

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from petsctorch.kernels.dense._torch.pieces import flag_non_finite, piecewise
+from petsctorch.kernels.dense._protocol import failures_for
+from petsctorch.kernels.dense._torch.pieces import piecewise
 from petsctorch.kernels.lapack import inv_ex
 
 
@@ -12,5 +13,5 @@ def inverse(a: Tensor, out: Tensor, info: Tensor) -> None:
     source = a.clone() if a.data_ptr() == out.data_ptr() else a
     inv_ex(source, (out, info))
     # A block with an infinite pivot has a finite inverse, and a finite one may overflow.
-    flag_non_finite(source, info)
-    flag_non_finite(out.select(-2, 0), info)
+    failures_for(a).flag_non_finite(source, "all", info)
+    failures_for(a).flag_non_finite(out, "first row", info)

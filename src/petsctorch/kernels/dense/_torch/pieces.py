@@ -5,11 +5,11 @@ take. Here such a call goes piece by piece, and right-hand sides that share a fa
 columns of one solve.
 """
 
-import cmath
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, ParamSpec
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from torch import Tensor
 # torch's aligned requests. A device needs larger ones to repay their launch.
 _HOST_PIECE_BYTES = 3 << 17
 _DEVICE_PIECE_BYTES = 1 << 26
+# A call into torch between two pieces finds the caches cold.
+_PIECES_CUT_AT_ONCE = 32
 _REMEMBERED_LAYOUTS = 256
 
 # What a routine takes without a copy: any strides, blocks dense by rows or by columns, blocks
@@ -25,32 +27,43 @@ _REMEMBERED_LAYOUTS = 256
 _CORE_DIMS = {"any": 2, "dense": 2, "by columns": 2, "vector": 1, "number": 0}
 
 
-class Piecewise:
+Arguments = ParamSpec("Arguments")
+Flags = tuple[bool, ...]
+
+
+class Piecewise(Generic[Arguments]):
     """Called as `routine(*inputs, *outputs, *flags)`; the last tensor has the batch's shape."""
 
     def __init__(
-        self, function: Callable[..., None], layouts: tuple[str, ...], factors: int, workspace: int
+        self,
+        function: Callable[Arguments, None],
+        layouts: tuple[str, ...],
+        factors: int,
+        workspace: int,
     ) -> None:
-        self._function = function
+        self._function: Callable[..., None] = function
         self._layouts = layouts
         self._cores = [_CORE_DIMS[layout] for layout in layouts]
         self._factors = factors
         self._workspace = workspace
+        self._solves = factors == len(layouts) - 2
         # Planning takes longer than a small call.
         self._taken_whole: set[Any] = set()
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *given: Arguments.args, **_: Arguments.kwargs) -> None:
+        arguments: tuple[Any, ...] = given
         tensors, flags = arguments[: len(self._cores)], arguments[len(self._cores) :]
         self.bind(tensors, flags)(*tensors)
 
-    def bind(self, tensors: Sequence[Tensor], flags: tuple[Any, ...]) -> Callable[..., None]:
+    def bind(self, tensors: Sequence[Tensor], flags: Flags) -> Callable[..., None]:
         """Return the routine, without flags, for any tensors that are laid out as these are."""
         layout = tuple([(t.shape, t.stride(), t.dtype) for t in tensors])
         if layout not in self._taken_whole:
             compact = self._unexpanded(tensors)
             blocks = self._piece_blocks(compact)
             expanded = any(c.numel() != t.numel() for c, t in zip(compact, tensors, strict=True))
-            if expanded or blocks < self._batches(compact)[-1].numel():
+            batches = self._batches(compact)
+            if expanded or self._shares_factors(batches) or blocks < batches[-1].numel():
                 return partial(self._run_in_pieces, blocks, flags)
             if len(self._taken_whole) >= _REMEMBERED_LAYOUTS:
                 self._taken_whole.clear()
@@ -58,9 +71,12 @@ class Piecewise:
         function = self._function
         return (lambda *tensors: function(*tensors, *flags)) if flags else function
 
-    def _run_in_pieces(self, blocks: int, flags: tuple[Any, ...], *tensors: Tensor) -> None:
+    def _run_in_pieces(self, blocks: int, flags: Flags, *tensors: Tensor) -> None:
         for piece in self._pieces(self._unexpanded(tensors), blocks):
-            self._function(*piece, *flags)
+            if self._solves and piece[0].shape[:-2] != piece[-1].shape[:-2]:
+                _solve_sharing(self._function, piece[:-2], piece[-2], piece[-1], flags)
+            else:
+                self._function(*piece, *flags)
 
     def scratch(self, *tensors: Tensor) -> tuple[int, int]:
         """Return the bytes of workspace and of hidden copies that a call holds at its peak."""
@@ -74,7 +90,10 @@ class Piecewise:
         """Give all the same number of batch dimensions, and undo `expand` on the factors."""
         batches = self._batches(tensors)
         dims = len(batches[-1])
-        padded = [t[(None,) * (dims - len(own))] for t, own in zip(tensors, batches, strict=True)]
+        padded = [
+            t[(None,) * (dims - len(own))] if len(own) < dims else t
+            for t, own in zip(tensors, batches, strict=True)
+        ]
         factors = padded[: self._factors]
         for d in range(dims):
             if all(factor.stride(d) == 0 for factor in factors):
@@ -112,19 +131,25 @@ class Piecewise:
             yield tensors
             return
         d = next(d for d, length in enumerate(batch) if length > 1)
-        step = max(1, blocks // batch[d + 1 :].numel())
-        for start in range(0, batch[d], step):
-            length = min(step, batch[d] - start)
-            piece = [t.narrow(d, start, length) if t.shape[d] > 1 else t for t in tensors]
-            yield from self._pieces(piece, blocks)
+        inner = batch[d + 1 :].numel()
+        step = max(1, blocks // inner)
+        for start in range(0, batch[d], step * _PIECES_CUT_AT_ONCE):
+            length = min(step * _PIECES_CUT_AT_ONCE, batch[d] - start)
+            parts = [
+                t.narrow(d, start, length).split(step, d) if t.shape[d] > 1 else itertools.repeat(t)
+                for t in tensors
+            ]
+            for piece in zip(*parts, strict=False):
+                yield from [piece] if inner <= blocks else self._pieces(piece, blocks)
 
 
 def piecewise(
     *layouts: str, factors: int = 0, workspace: int = 0
-) -> Callable[[Callable[..., None]], Piecewise]:
+) -> Callable[[Callable[Arguments, None]], Piecewise[Arguments]]:
     """Decorate a routine, given the layout in which it takes each tensor without a copy.
 
-    The first `factors` tensors may be broadcast, and the routine must not expand them. It
+    The first `factors` tensors may be broadcast. If only a right-hand side and a result follow,
+    the routine is a solve, and sees no broadcast factor; any other must not expand them. It
     allocates `workspace` times the size of its first tensor.
     """
     return lambda function: Piecewise(function, layouts, factors, workspace)
@@ -139,26 +164,16 @@ def _is_ready(tensor: Tensor, layout: str) -> bool:
     return dense and not tensor.is_conj()
 
 
-def solve_sharing(solve: Callable[..., Any], factor: Tensor, b: Tensor, out: Tensor) -> None:
-    """Call `solve(b, out)` so that it never has to broadcast `factor`."""
-    if factor.shape[:-2] == out.shape[:-2]:
-        solve(b, out)
-        return
-    *batch, n, columns = out.shape
-    own = [1] * (len(batch) + 2 - factor.dim()) + list(factor.shape[:-2])
-    shared = [d for d, length in enumerate(own) if length == 1]
+def _solve_sharing(
+    solve: Callable[..., None], factors: Sequence[Tensor], b: Tensor, out: Tensor, flags: Flags
+) -> None:
+    """Solve with the right-hand sides that share a factor as its columns."""
+    factor, (*batch, n, columns) = factors[0], out.shape
+    shared = [d for d, length in enumerate(factor.shape[:-2]) if length == 1]
     places = list(range(len(batch) - len(shared), len(batch)))
     target = out.mT.movedim(shared, places)
     width = columns * math.prod(batch[d] for d in shared)
     folded = b.expand(out.shape).mT.movedim(shared, places).reshape(*factor.shape[:-2], width, n)
     result = folded.new_empty(folded.shape)
-    solve(folded.mT, result.mT)
+    solve(*factors, folded.mT, result.mT, *flags)
     target.copy_(result.view(target.shape))
-
-
-def flag_non_finite(values: Tensor, info: Tensor) -> None:
-    """Turn an `info` of 0 into -1 for each block that has a NaN or an infinity among `values`."""
-    # One sum clears the usual case, but would make a device wait.
-    if not values.is_cpu or not cmath.isfinite(values.sum().item()):
-        poisoned = (values * 0).flatten(info.dim()).sum(-1).isnan()
-        info.masked_fill_(poisoned & (info == 0), -1)

@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.dense._torch.pieces import piecewise, solve_sharing
+from petsctorch.kernels.dense._torch.pieces import piecewise
 
 
 @piecewise("dense", "any", "dense", factors=1)
 def solve_triangular(a: Tensor, b: Tensor, out: Tensor, upper: bool, unit: bool) -> None:
-    def solve(b: Tensor, out: Tensor) -> None:
-        torch.linalg.solve_triangular(a, b, upper=upper, unitriangular=unit, out=out)
-
-    solve_sharing(solve, a, b, out)
+    torch.linalg.solve_triangular(a, b, upper=upper, unitriangular=unit, out=out)
