@@ -7,6 +7,8 @@ import pytest
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.runtime import tested_petsc
+
 WORLD = MPI.COMM_WORLD
 
 
@@ -40,6 +42,15 @@ def clean_petsc():
 @pytest.fixture
 def comm():
     return WORLD
+
+
+@pytest.fixture
+def untested_petsc(monkeypatch):
+    """Take this PETSc for a release that is newer than any tested."""
+    monkeypatch.setattr(tested_petsc, "NEWEST", (3, 0))
+    tested_petsc.petsc_is_tested.cache_clear()
+    yield
+    tested_petsc.petsc_is_tested.cache_clear()
 
 
 @pytest.fixture

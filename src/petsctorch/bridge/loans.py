@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from petsc4py import PETSc
-from torch.utils._pytree import tree_leaves
 
+from petsctorch.bridge import torch_internals
 from petsctorch.bridge.owners import allocated_address, array_under, is_locked, owners_of
+from petsctorch.runtime.tested_petsc import petsc_is_tested
 
 _READ_NO_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "__len__", "stride", "is_contiguous"),
@@ -27,6 +28,8 @@ def _collections() -> list[int]:
 
 def hold_or_borrow(tensor: torch.Tensor, address: int, vec: PETSc.Vec) -> "Loan | None":
     """Make a host tensor of `vec`, at `address`, keep its memory alive, or else return a Loan."""
+    if not (torch_internals.CAN_FIND_VIEWS and petsc_is_tested()):
+        return None  # Then it is as safe as the array of petsc4py's getArray, and no more.
     if address == allocated_address(vec) or not len(tensor):
         return None  # The tensor holds a reference to the Vec.
     array = array_under(vec, address)
@@ -52,7 +55,7 @@ class Loan:
     def end(self, tensor: torch.Tensor) -> None:
         """Set aside every tensor on this memory."""
         # Of the storage's uses, one is `tensor` and one is `_storage`.
-        views = max(0, torch._C._storage_Use_Count(self._storage._cdata) - 2)
+        views = max(0, torch_internals.use_count(self._storage) - 2)
         for user in [tensor, *itertools.islice(self._views_of(tensor), views)]:
             vars(user)["petsctorch_loan"] = self, type(user)
             user.__class__ = _SetAside
@@ -64,7 +67,7 @@ class Loan:
         for age in range(min(oldest, 2) + 1):
             for thing in reversed(gc.get_objects(age)):
                 is_other = issubclass(type(thing), torch.Tensor) and thing is not tensor
-                if is_other and torch._C._is_alias_of(thing, tensor):  # type: ignore[attr-defined]
+                if is_other and torch_internals.share_storage(thing, tensor):
                     yield thing
 
     def is_in_a_callback(self) -> bool:
@@ -85,18 +88,26 @@ class Loan:
             self._is_held = True
 
 
+def _leaves(nested: object) -> Iterator[object]:
+    if isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from _leaves(item)
+    else:
+        yield nested
+
+
 class _SetAside(torch.Tensor):
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         name = getattr(getattr(function, "__self__", None), "__name__", function.__name__)
-        for tensor in tree_leaves((arguments, keywords)) if name not in _READ_NO_VALUES else ():
+        for tensor in _leaves((arguments, keywords)) if name not in _READ_NO_VALUES else ():
             if type(tensor) is cls:
                 loan, kind = vars(tensor)["petsctorch_loan"]
                 if not loan.is_in_a_callback():
                     loan.hold_owner()
                     del vars(tensor)["petsctorch_loan"]
                     tensor.__class__ = kind
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.as_plain_tensors():
             return function(*arguments, **keywords or {})

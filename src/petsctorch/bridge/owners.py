@@ -2,6 +2,9 @@
 
 Many Vecs lie in another object's memory, which a reference to them does not hold: a local form,
 a contiguous subvector, a dense Mat's column, most of GMRES's work vectors.
+
+This is the one place that reads a Vec's private structure, and the attributes under which petsc4py
+keeps arrays. Use it only where `petsc_is_tested()`.
 """
 
 import contextlib

@@ -6,8 +6,8 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-# `share_memory_` and torch.multiprocessing move a storage through these, and free the old memory.
-_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+from petsctorch.bridge.torch_internals import STORAGE_MOVES
+
 _COUNT = "petsctorch_pins"
 
 
@@ -18,7 +18,7 @@ def pinned_array(tensor: torch.Tensor) -> np.ndarray:
     if not storage.is_shared():
         attributes = vars(storage)
         attributes[_COUNT] = attributes.get(_COUNT, 0) + 1
-        for name in _MOVES:
+        for name in STORAGE_MOVES:
             attributes[name] = _refuse
         weakref.finalize(array, _unpin, storage).atexit = False
     return array
@@ -28,7 +28,7 @@ def _unpin(storage: torch.UntypedStorage) -> None:
     attributes = vars(storage)
     attributes[_COUNT] -= 1
     if not attributes[_COUNT]:
-        for name in (*_MOVES, _COUNT):
+        for name in (*STORAGE_MOVES, _COUNT):
             del attributes[name]
 
 

@@ -14,6 +14,7 @@ from petsctorch.bridge.owners import is_locked
 from petsctorch.bridge.pointers import tensor_at
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
+from petsctorch.bridge.torch_internals import writes_so_far
 from petsctorch.grid.field import Field
 from petsctorch.runtime.threads import limit_blas_threads, limit_torch_threads
 
@@ -117,14 +118,14 @@ class _View:
         else:
             raise ValueError("the Vec was destroyed, or never created")
         self._tensor = tensor
-        self._version = None if self._mode != "r" or tensor.is_inference() else tensor._version
+        self._version = writes_so_far(tensor) if self._mode == "r" else None
         return tensor
 
     def __exit__(self, error_type: object, *_: object) -> None:
         tensor, source, loan = self._tensor, self._source, self._loan
         del self._tensor, self._loan
         moved = self._mode != "r" and self._address not in (None, tensor.data_ptr())
-        written = self._version is not None and tensor._version != self._version
+        written = self._version is not None and writes_so_far(tensor) != self._version
         # Autograd cannot see PETSc's later writes; this makes it refuse a tensor it has saved.
         increment_version(tensor)
         if isinstance(source, PETSc.Vec) and source:

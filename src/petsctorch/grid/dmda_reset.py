@@ -1,4 +1,8 @@
-"""Take from a DMDA all that solvers and users have hung on it, and keep its index maps."""
+"""Take from a DMDA all that solvers and users have hung on it, and keep its index maps.
+
+This writes into the DM's private structure, so it is done only on the tested releases of PETSc.
+On any other, no call says whether a solver has used a DM, and the pool destroys each that it lent.
+"""
 
 import contextlib
 import ctypes
@@ -9,6 +13,7 @@ from petsc4py import PETSc
 
 from petsctorch.grid.dmda_spec import DMDASpec
 from petsctorch.runtime.libpetsc import PetscInt, call
+from petsctorch.runtime.tested_petsc import petsc_is_tested
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _MOST_WORDS = 4096
@@ -18,7 +23,7 @@ _ATTACHMENTS = 7
 
 def reset(dmda: PETSc.DMDA, spec: DMDASpec) -> bool:
     """Make a DMDA as good as new, and say whether that worked. Collective."""
-    slots = _attachment_slots()
+    slots = _attachment_slots() if petsc_is_tested() else ()
     if not slots or dmda.getSizes() != spec.sizes or dmda.getNumLabels():
         return False
     try:

@@ -4,6 +4,8 @@ PETSc no longer tracks memory by object, and the place of an allocation says lit
 and factors all get their arrays from one function. So this follows pointers, as a conservative
 garbage collector does, and gives each allocation to the object nearest to it. It only reads.
 PETSc must not run meanwhile, so call it from the thread that uses PETSc, with `gc` off.
+
+The list's records are private to PETSc, and are read only where `is_traced()`.
 """
 
 import ctypes
@@ -17,6 +19,7 @@ import numpy as np
 
 from petsctorch.memory import probes
 from petsctorch.memory.petsc_hooks import library
+from petsctorch.runtime.tested_petsc import petsc_is_tested
 
 # The start of PETSc's record before each allocation: size, size asked for, number, line, file and
 # function. The record's length depends on the build, so `_layout` finds it.
@@ -67,7 +70,9 @@ class Heap:
 
 
 def is_traced() -> bool:
-    """Say whether PETSc keeps the list, which only an option at its start turns on."""
+    """Say whether PETSc keeps the list in a known form. Only an option at its start turns it on."""
+    if not petsc_is_tested():
+        return False
     traced = ctypes.c_int()
     library().PetscMallocGetDebug(ctypes.byref(traced), None, None)
     return bool(traced.value)

@@ -113,11 +113,14 @@ def petsc_device() -> torch.device:
     from petsc4py import PETSc
 
     from petsctorch.runtime import libpetsc
+    from petsctorch.runtime.tested_petsc import petsc_is_tested
 
     # With no driver, PETSc's first try at a device fails and its second crashes.
     _require_cuda("a Vec of type cuda", True)
     # Told nothing, PETSc takes MPI to be GPU-aware, and aborts at its first use of a GPU if not.
     if _gpu_aware_option() is None and _mpi_claims_cuda() is False:
+        if not petsc_is_tested():  # The option is read only at the start, into a private variable.
+            raise ValueError("this MPI cannot read GPU memory: start with -use_gpu_aware_mpi 0")
         libpetsc.variable("use_gpu_aware_mpi", ctypes.c_bool).value = False
     return torch.device("cuda", PETSc.DeviceContext.getCurrent().getDevice().getDeviceId())
 

@@ -1,4 +1,4 @@
-"""Call the few PETSc functions that petsc4py does not wrap."""
+"""Call the few functions of PETSc's C interface that petsc4py does not wrap."""
 
 import ctypes
 import functools
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from petsc4py import PETSc
+
+from petsctorch.runtime.tested_petsc import NEWEST, OLDEST
 
 PetscInt: Any = ctypes.c_int64 if PETSc.IntType().itemsize == 8 else ctypes.c_int32
 
@@ -22,7 +24,16 @@ if hasattr(_LIBRARY, "MPIUNI_TMP"):
 
 @functools.cache
 def _function(name: str) -> Callable[..., int]:
+    if not hasattr(_LIBRARY, name):
+        raise _lacking(name)
     return getattr(_LIBRARY, name)
+
+
+def _lacking(name: str) -> NotImplementedError:
+    have, oldest, newest = (".".join(map(str, v)) for v in (PETSc.Sys.getVersion(), OLDEST, NEWEST))
+    return NotImplementedError(
+        f"this PETSc, {have}, has no {name}; petsctorch is tested with {oldest} to {newest}"
+    )
 
 
 def variable(name: str, kind: Any) -> Any:
@@ -37,3 +48,23 @@ def call(name: str, *arguments: Any) -> None:
     )
     if code:
         raise PETSc.Error(code)
+
+
+def mat_at(handle: int) -> PETSc.Mat:
+    """Return a new reference to the Mat that PETSc has passed to a C callback."""
+    return _exported("PyPetscMat_New")(handle)
+
+
+@functools.cache
+def _exported(name: str) -> Callable[[int], Any]:
+    """Return a function of petsc4py's C interface, found as its header petsc4py.h finds it."""
+    capsule, api = getattr(PETSc, "__pyx_capi__", {}).get(name), ctypes.pythonapi
+    if capsule is None:
+        raise _lacking(name)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", api)
+    )
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(
+        address(capsule, signature(capsule))
+    )

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from petsc4py import PETSc
 
 import petsctorch as pt
+from petsctorch.bridge import torch_internals
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.vec import _through_dlpack
 
@@ -206,3 +207,16 @@ def test_a_bad_tensor_on_one_rank_is_refused_on_all(comm, bad, error, words):
     tensor = bad if comm.rank == comm.size - 1 else torch.ones(4, dtype=SCALAR)
     with pytest.raises(error, match=words):
         pt.as_vec(tensor, block_size=2)
+
+
+def test_views_work_on_an_untested_petsc(untested_petsc):
+    vec = PETSc.Vec().createGhost([0], (3, None))
+    with vec.localForm() as local, pt.as_tensor(local) as tensor:
+        tensor.fill_(2)
+    assert type(tensor) is torch.Tensor and tensor.sum() == 8
+    assert vec.sum() == 2 * vec.size
+
+
+def test_this_torch_has_the_internals_that_catch_misuse():
+    assert torch_internals.CAN_FIND_VIEWS
+    assert all(hasattr(torch.UntypedStorage, name) for name in torch_internals.STORAGE_MOVES)

@@ -171,6 +171,17 @@ def test_no_solver_meets_the_callbacks_of_an_earlier_one(fate, multigrid):
     assert len(ids) == 1
 
 
+def test_on_an_untested_petsc_a_leased_dmda_is_destroyed(untested_petsc, pool):
+    ids = set()
+    for solve in (solve_with_snes, solve_with_ts, solve_with_ksp, solve_with_snes):
+        with pt.lease_dmda(**LINE) as da:
+            ids.add(da.id)
+            solve(da, 2.0).destroy()
+        assert da.getRefCount() == 1 and pool.statistics().dmdas == 0
+    assert len(ids) == 4
+    assert pt.dmda(**LINE).id == pt.dmda(**LINE).id
+
+
 def test_a_returned_dmda_is_like_a_new_one():
     def facts(da):
         return (
