@@ -1,39 +1,48 @@
 """Notice that a job can never end: some ranks' scripts are over, and the rest wait in MPI.
 
-A rank that ends well before the others proves nothing, since rank 0 may plot for an hour. And a
-waiting rank cannot speak for itself, since petsc4py holds the GIL. So its monitor stops it for an
-instant to see where it is. That needs Linux, and an MPI that spins while it waits, as most do.
+A rank that ends well before the others proves nothing, since rank 0 may plot for an hour. So a rank
+counts as waiting only if it shows no progress at all and keeps offering its core to others, as MPI
+does between polls. A long computation offers nothing, and a sleep uses no time. In any doubt the
+job runs on, as it would under plain `python`.
 """
 
 import contextlib
-import ctypes
 import os
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
 
+from petsctorch.memory.pulse import Pulse, Reading
+
 PATIENCE_SECONDS = 10.0
-_LOOK_SECONDS = 0.25
-_MPI_CODE = re.compile(r"/(lib(mpi|open-pal|pmix|uc[pstm]|fabric|psm|mlx|ibverbs)|mca_)[^/]*$")
-# Waiting and working both pass through these.
-_ANYONES_CODE = re.compile(r"/(libc|libpthread|ld)[-.][^/]*$|\[vdso\]$")
+_LOOKS = 5
+# Open MPI and MPICH spend 70% to 85% of a wait in sched_yield.
+_SHARE_IN_KERNEL = 1 / 3
+# Time is counted in hundredths of a second, so less says nothing about that share.
+_LEAST_SECONDS_USED = 0.045
 _PYTHON_MPI = re.compile(rb"/mpi4py/MPI\.|/petsc4py/lib/.*PETSc\.")
-_YIELD_BYTES = 32
 
 
 class DeadlockWatch:
     """Each rank that has ended, or has long waited, keeps a file in a folder that all share."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
+        self.pulse = Pulse()
         self._folder, self._size = folder, size
         self._ended, self._waiting = folder / f"ended-{rank}", folder / f"waiting-{rank}"
         self._without_mpi = folder / f"serial-{rank}"
-        self._next_look = self._since = 0.0
-        self._looks = self._in_mpi = 0
-        self._traffic = ""
-        self._unmark(self._ended, self._waiting, self._without_mpi)
+        self._next_look = 0.0
+        self._last: Reading | None = None
+        self._looks_waiting = 0
+        for mark in (self._ended, self._waiting, self._without_mpi):
+            with contextlib.suppress(OSError):
+                mark.unlink()
+
+    def make_waits_visible(self) -> None:
+        """Have Open MPI yield as it waits, which MPICH does anyway. Call it before MPI starts."""
+        if self._size > 1:
+            os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
     def mark_ended(self, *, without_mpi: bool = False) -> None:
         """Say that this rank's script is over."""
@@ -53,47 +62,35 @@ class DeadlockWatch:
         now = time.monotonic()
         if now < self._next_look or self._size == 1:
             return []
+        self._next_look = now + PATIENCE_SECONDS / _LOOKS
         if not self._folder.exists() or self._ended.exists():
-            # Asked seldom, since the file system is shared.
-            self._next_look = self._since = now + PATIENCE_SECONDS / 5
             return []
-        self._next_look = now + _LOOK_SECONDS
-        try:
-            if not self._has_long_waited(process, now):
+        with contextlib.suppress(OSError):
+            if (has_waited := self._has_waited(process)) is not None:
+                self._looks_waiting = self._looks_waiting + 1 if has_waited else 0
+            if self._looks_waiting < _LOOKS:
+                self._waiting.unlink(missing_ok=True)
                 return []
             self._waiting.touch()
             marks = [name.partition("-") for name in os.listdir(self._folder)]
-        except OSError:
-            return []
-        if len({rank for _, _, rank in marks}) < self._size:
-            return []
-        return sorted(int(rank) for kind, _, rank in marks if kind == "ended")
+            if len({rank for _, _, rank in marks}) == self._size:
+                return sorted(int(rank) for kind, _, rank in marks if kind == "ended")
+        return []
 
-    def _has_long_waited(self, process: int, now: float) -> bool:
-        if _is_running(process):
-            in_mpi = _spins_in_mpi(process)
-        else:  # Starting MPI is a sleep, which never ends if one rank has left without doing so.
-            in_mpi = any(self._folder.glob("serial-*")) and _has_python_mpi(process)
-        # MPI also reads and writes files. So does the recorder, but in a thread of its own.
-        traffic = Path(f"/proc/{process}/task/{process}/io").read_text()
-        if in_mpi is False or traffic != self._traffic:
-            if now - self._since > PATIENCE_SECONDS:
-                self._unmark(self._waiting)
-            self._since, self._looks, self._in_mpi, self._traffic = now, 0, 0, traffic
+    def _has_waited(self, process: int) -> bool | None:
+        """Say whether the rank has only waited since the last verdict; None if it is too soon."""
+        last, now = self._last, self.pulse.read(process)
+        self._last = now
+        if last is None or last.progress != now.progress:
             return False
-        self._looks += 1
-        self._in_mpi += bool(in_mpi)
-        return now - self._since > PATIENCE_SECONDS and 4 * self._in_mpi > self._looks
-
-    @staticmethod
-    def _unmark(*marks: Path) -> None:
-        for mark in marks:
-            with contextlib.suppress(OSError):
-                mark.unlink()
-
-
-def _is_running(process: int) -> bool:
-    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"
+        used = now.in_all - last.in_all
+        if used > _LEAST_SECONDS_USED:
+            return now.in_kernel - last.in_kernel > _SHARE_IN_KERNEL * used
+        if now.is_runnable:  # It yields to other programs, and gets little time.
+            self._last = last
+            return None
+        # Starting MPI is a sleep, which never ends if one rank has left without doing so.
+        return any(self._folder.glob("serial-*")) and _has_python_mpi(process)
 
 
 def _has_python_mpi(process: int | str) -> bool:
@@ -106,25 +103,3 @@ def never_started_mpi() -> bool:
         return not _has_python_mpi("self")
     except OSError:
         return False
-
-
-def _spins_in_mpi(process: int) -> bool | None:
-    """Say whether a child's main thread is running MPI's code; None if it may be anyone's."""
-    files = Path(f"/proc/{process}")
-    os.kill(process, signal.SIGSTOP)
-    try:
-        os.waitid(os.P_PID, process, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        counter = int((files / "syscall").read_text().split()[-1], 16)
-    except ValueError:
-        return None
-    finally:
-        os.kill(process, signal.SIGCONT)
-    # Ranks that share a core yield as they spin. A fork has its parent's addresses.
-    yielding = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-    if 0 <= counter - yielding < _YIELD_BYTES:
-        return True
-    for mapping in (files / "maps").read_text(errors="replace").splitlines():
-        start, stop = (int(end, 16) for end in mapping.partition(" ")[0].split("-"))
-        if start <= counter < stop:
-            return None if _ANYONES_CODE.search(mapping) else bool(_MPI_CODE.search(mapping))
-    return None

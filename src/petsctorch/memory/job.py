@@ -74,7 +74,8 @@ class Job:
             self._deadlock.mark_ended()  # `os._exit` skips `on_end`.
             return self._publish_success(publish) if self._rank == 0 else 0
 
-        recorder = Recorder(journal, script)
+        self._deadlock.make_waits_visible()
+        recorder = Recorder(journal, script, self._deadlock.pulse)
         profile = LineProfile(recorder, functions)
 
         def on_end(code: int) -> None:

@@ -1,4 +1,8 @@
-"""Prepare PETSc for a memory report at the moment when the script itself initialises it."""
+"""Prepare PETSc for a memory report at the moment when the script itself initialises it.
+
+This wraps petsc4py's private `_initialize` and PETSc's `DMCreate_DA`. On a release that is not
+tested, the report estimates PETSc's memory, and does not count the DMDAs made.
+"""
 
 import ctypes
 import functools
@@ -7,7 +11,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from petsctorch.memory.imports import ImportAccount
+from petsctorch.memory.pulse import Pulse
 from petsctorch.runtime.launcher import require_matching_launcher
+from petsctorch.runtime.tested_petsc import petsc_is_tested
 
 _TRACE = b"-malloc_dump"
 _OUR_VALUE = b"oN"  # True to PETSc, and unlike any value of the user's.
@@ -38,10 +44,10 @@ def _check_launcher() -> None:
 class PetscWatch:
     """Turns on PETSc's list of its allocations, and counts the DMDAs that the program makes."""
 
-    def __init__(self, account: ImportAccount) -> None:
-        self.dmdas_made = 0
+    def __init__(self, account: ImportAccount, pulse: Pulse) -> None:
+        self.dmdas_made: int | None = 0
         self.first_allocation = 0
-        self._account = account
+        self._account, self._pulse = account, pulse
         account.after_import["petsc4py.lib"] = self._wrap_loader
         account.after_import["mpi4py.MPI"] = lambda _: _check_launcher()
 
@@ -52,7 +58,10 @@ class PetscWatch:
         def load_and_wrap(*arguments: Any, **named: Any) -> ModuleType:
             with self._account.importing():
                 petsc = load(*arguments, **named)
-            if not isinstance(petsc._initialize, functools.partial):
+            self._pulse.follow_flops(library())
+            if not petsc_is_tested():
+                self.dmdas_made = None
+            elif not isinstance(petsc._initialize, functools.partial):
                 petsc._initialize = functools.partial(self._initialise, petsc._initialize)
             return petsc
 
@@ -87,5 +96,5 @@ class PetscWatch:
         return frame is not None
 
     def _count_dmda(self, dm: int) -> int:
-        self.dmdas_made += 1
+        self.dmdas_made = (self.dmdas_made or 0) + 1
         return library().DMCreate_DA(ctypes.c_void_p(dm))

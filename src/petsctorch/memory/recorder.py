@@ -17,6 +17,7 @@ from petsctorch.memory.census import take_census
 from petsctorch.memory.imports import ImportAccount
 from petsctorch.memory.journal import Journal
 from petsctorch.memory.petsc_hooks import PetscWatch
+from petsctorch.memory.pulse import Pulse
 from petsctorch.runtime.script import run_script
 
 # Never really sent, so no system call is interrupted: it only has Python run a handler.
@@ -52,19 +53,24 @@ def users_line(frame: FrameType | None) -> tuple[str, int] | None:
 class Recorder:
     """Installs its hooks when made, and writes to the journal until `finish`."""
 
-    def __init__(self, journal: Journal, script: str) -> None:
+    def __init__(self, journal: Journal, script: str, pulse: Pulse) -> None:
         global active
         self.journal = journal
         self.account = ImportAccount(os.path.dirname(os.path.realpath(script)))
-        self.petsc = PetscWatch(self.account)
+        self.petsc = PetscWatch(self.account, pulse)
+        self._pulse = pulse
         self.process = os.getpid()
         self._fullest = 0
         self._census_seconds = self._thread_seconds = 0.0
         self._in_census = self._stopped = False
         self.account.watch()
-        signal.signal(_CENSUS_SIGNAL, lambda _, frame: self.census_if_fuller(frame))
+        signal.signal(_CENSUS_SIGNAL, self._between_steps)
         threading.Thread(target=self._follow_peak, daemon=True).start()
         active = self
+
+    def _between_steps(self, _: int, frame: FrameType | None) -> None:
+        self._pulse.beat()
+        self.census_if_fuller(frame)
 
     def census(self, frame: FrameType | None, *, trim: bool = False) -> dict[str, Any]:
         """Take a census in the main thread, and record it."""
@@ -115,7 +121,7 @@ class Recorder:
                 place = users_line(sys._current_frames().get(main))
                 self.journal.write("at", place=place, grew=grew)
                 peak, written_at = peak + grew, now
-            if self._is_due(peak) and self._wants_census():
+            if self._pulse.is_wanted or (self._is_due(peak) and self._wants_census()):
                 # Only between the main thread's own steps is PETSc's memory safe to read.
                 _thread.interrupt_main(_CENSUS_SIGNAL)
             self._thread_seconds = time.thread_time()

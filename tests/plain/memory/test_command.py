@@ -176,7 +176,8 @@ def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, sa
 
 IMPATIENT = """
 import os, sys
-os.environ.pop("MPIR_CVAR_ENABLE_HEAVY_YIELD", None)  # Only a rank that spins is seen to wait.
+for name in ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "OMPI_MCA_mpi_yield_when_idle"):  # As for a user.
+    os.environ.pop(name, None)
 from petsctorch.cli.main import main
 from petsctorch.memory import deadlock
 deadlock.PATIENCE_SECONDS = 0.5
@@ -203,6 +204,44 @@ def test_a_rank_may_leave_early_until_the_others_wait_for_it(tmp_path):
     assert "ended on rank 1 while others wait for it" in run.stderr
 
 
+WORKING_ON = """import itertools, os, sys, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # Sharing a core, they yield the most.
+from mpi4py import MPI
+from petsc4py import PETSc
+pair = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank == 2)
+if pair.size == 1: sys.exit()
+ksp = PETSc.KSP().create(pair)
+ksp.setOperators(PETSc.Mat().createConstantDiagonal(2, 1.0, comm=pair))
+ksp.setType("richardson")
+ksp.getPC().setType("none")
+ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
+PETSc.Options()["ksp_convergence_test"] = "skip"
+ksp.setFromOptions()
+x, b = ksp.getOperators()[0].createVecs()
+
+def for_long(work):
+    "Double one call until it outlasts the patience."
+    for size in (1000 << n for n in range(40)):
+        start = time.monotonic()
+        work(size)
+        if pair.allreduce(time.monotonic() - start, MPI.MIN) > 0.9: return
+
+for_long(lambda size: (ksp.setTolerances(max_it=size), ksp.solve(b, x)))  # All but messages.
+for_long(lambda size: any(pair.Barrier() for _ in range(size)))
+for_long(lambda size: sum(itertools.repeat(0, size)))  # Python takes no step.
+print("worked on", flush=True)
+PETSc.COMM_WORLD.barrier()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
+def test_ranks_that_work_on_together_are_ended_only_when_they_wait_in_petsc(tmp_path):
+    (tmp_path / "sim.py").write_text(WORKING_ON)
+    run = python(IMPATIENT, "memory", "sim.py", ranks=3, cwd=tmp_path, check=False, timeout=120)
+    assert run.returncode and run.stdout.count("worked on") == 2
+    assert "ended on rank 2 while others wait for it" in run.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
 def test_a_rank_that_leaves_before_mpi_starts_ends_the_job(tmp_path):
     (tmp_path / "sim.py").write_text(
@@ -211,6 +250,21 @@ def test_a_rank_that_leaves_before_mpi_starts_ends_the_job(tmp_path):
     )
     run = python(IMPATIENT, "memory", "sim.py", ranks=2, cwd=tmp_path, check=False, timeout=60)
     assert run.returncode and "ended on rank 0 while others wait" in run.stderr
+
+
+def test_on_an_untested_petsc_the_report_estimates(tmp_path):
+    source = """
+from petsctorch.runtime import tested_petsc
+tested_petsc.NEWEST = (3, 0)
+import petsc4py
+petsc4py.init(["sim", "-malloc_debug"])
+from petsc4py import PETSc
+dmda, vec = PETSc.DMDA().create((9, 9)), PETSc.Vec().createSeq(2**20)
+vec.set(1)
+"""
+    (rank,) = report_of(tmp_path, source)[1]["ranks"]
+    assert rank["last"]["owners"]["vecs"] == {"bytes": SCALAR_BYTES * MIB, "basis": "estimated"}
+    assert rank["dmdas_made"] is None and rank["last"]["dmdas"]["alive"] == 1
 
 
 def test_a_script_within_a_script_is_reported_where_it_failed(tmp_path):
