@@ -118,9 +118,12 @@ class ExchangePlan:
         self._folded = [layout.wraps_onto_itself(axis) for axis in axes]
         # Ghosts that the copies will overwrite may travel too, which makes messages contiguous.
         self._whole = [whole_layers or (corners and folded) for folded in self._folded]
-        wanted = [[(s.owner, s.target, s) for s in along] for along in self._spans]
-        self.receives = list(self._messages(wanted))
-        self.sends = list(self._messages([self._given(axis, widths[axis]) for axis in axes]))
+        self.receives: list[Message] = []
+        self.sends: list[Message] = []
+        if any(len(split) > 1 for split in layout.splits):
+            wanted = [[(s.owner, s.target, s) for s in along] for along in self._spans]
+            self.receives += self._messages(wanted)
+            self.sends += self._messages([self._given(axis, widths[axis]) for axis in axes])
         self.copies = list(self._copies(corners)) if layout.points else []
 
     def keep_only_wraps(self) -> "ExchangePlan":

@@ -1,6 +1,7 @@
 """A structured grid that is only a partition."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
@@ -163,6 +164,7 @@ class Grid:
         return f"Grid({self.sizes}, periodic={self.periodic}, proc_sizes={self.proc_sizes})"
 
 
+@functools.lru_cache(maxsize=4)  # Planning takes as long as making the Grid.
 def _plan_for_fields(layout: Layout, ghost: int, stencil: str) -> ExchangePlan:
     if stencil not in ("box", "star"):
         raise ValueError(f'stencil must be "box" or "star", not {stencil!r}')
