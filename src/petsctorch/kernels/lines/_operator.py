@@ -22,7 +22,7 @@ from petsctorch.kernels.lines._solver import LineSolver
 from petsctorch.kernels.narrow import storage_dtypes
 from petsctorch.kernels.operator import Operator
 from petsctorch.kernels.pages import allocate
-from petsctorch.kernels.stencil._protocol import STENCIL
+from petsctorch.kernels.stencil import StencilProduct
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -63,7 +63,7 @@ class BlockTridiagonal(Operator):
         )
         self._keep_blocks = keep_blocks
         self._blocks: list[Tensor] = []
-        self._plans: dict[bool, Any] = {}
+        self._plans: dict[bool, StencilProduct] = {}
         self.update(lower, diagonal, upper)
 
     @property
@@ -138,13 +138,11 @@ class BlockTridiagonal(Operator):
         shape = (1, lines.outer, lines.length * lines.inner, self._solver.size)
         if transpose not in self._plans:
             terms = [term.transposed() if transpose else term for term in self._terms(*shape[1:3])]
-            kernels = STENCIL.pick(x, self._solver.size)
-            self._plans[transpose] = kernels, kernels.prepare(terms, [shape])
-        kernels, plan = self._plans[transpose]
+            self._plans[transpose] = StencilProduct(terms, [shape], x)
         for column, result in [(x, out)] if x.ndim == 1 else zip(x.T, out.T, strict=True):
             direct = result.is_contiguous() and result.data_ptr() != column.data_ptr()
             target = result.view(shape) if direct else column.new_empty(shape)
-            kernels.multiply(plan, [column.contiguous().view(shape)], target)
+            self._plans[transpose].multiply([column.contiguous().view(shape)], target)
             if not direct:
                 result.copy_(target.view(-1))
 

@@ -1,208 +1,267 @@
-"""Stencil products, one short run of points along x at a time.
+"""Stencil products on the CPU, in one pass over memory, a chunk of points along x at a time.
 
-One fused sweep takes the terms that are constant along the run and one term of full blocks, so that
-their arithmetic overlaps the wait for memory. Each other term is a simple loop over the run, whose
-result stays in the first-level cache meanwhile. So one kernel serves every stencil.
+Terms that act entry by entry are summed in registers, with masks where a term ends inside the
+chunk. Terms of blocks are then added point by point. The terms are a table, so one kernel serves
+every stencil of a block size.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import array
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from llvmlite import ir
-from numba.extending import intrinsic
+from torch import Tensor
 
-from petsctorch.codegen.cpu import lanes
-from petsctorch.codegen.cpu.compiler import Kernel, specialised, subroutine
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.machine import traced
+from petsctorch.codegen.cpu.memory import Pointer, Tile
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.kernels.coefficients import FULL_KIND, Term, compile_time_size
+from petsctorch.codegen.cpu.values import INDEX, Index, Kind, Value, maximum, minimum, where
+from petsctorch.kernels.arguments import TYPE_NAMES
+from petsctorch.kernels.coefficients import FULL_KIND, Term
+from petsctorch.kernels.small.cpu_columns import (
+    LARGEST_UNROLLED,
+    Column,
+    Columns,
+    pieces,
+    times,
+    transpose_times,
+)
 
-_RUN_ENTRIES = 2048
-_WIDTH = 4
-_MOST_FUSED = 27
+# Threads share long rows in runs.
+_RUN_ENTRIES = 1 << 14
+# Fewer sums would wait for each other.
+_LEAST_VECTORS = 4
 
-# The columns of a plan's table. Addresses and offsets are those of the result's point (0, 0, 0).
-_Z0, _Y0, _X0, _Z1, _Y1, _X1 = range(6)
-_ADDRESS, _STEP_Z, _STEP_Y, _STEP_X, _STEP_ROW, _STEP_COLUMN, _IS_FULL = range(6, 13)
-_SOURCE, _OFFSET, _SOURCE_Z, _SOURCE_Y = range(13, 17)
+# How a coefficient lies in memory. The first four act entry by entry, and "one" is along x.
+_FORMS = range(7)
+_ONE_NUMBER, _ONE_DIAGONAL, _NUMBERS, _DIAGONALS, _BY_ROWS, _BY_COLUMNS, _STRIDED = _FORMS
+
+# The columns of a plan's table. Addresses and offsets are those of the result's point (0, 0, 0),
+# and they and the steps along z and y are in bytes.
+_WIDTH = 18
+_Z0, _Y0, _X0, _Z1, _Y1, _X1, _ADDRESS, _STEP_Z, _STEP_Y = range(9)
+_STEP_X, _STEP_ROW, _STEP_COLUMN, _IS_FULL, _SOURCE, _OFFSET, _SOURCE_Z, _SOURCE_Y = range(9, 17)
+# In a row's own copy of the table, `_ADDRESS` and this one are those of the row's point 0.
+_INPUT = 17
 
 
 class Plan(NamedTuple):
-    table: np.ndarray
+    table: Tensor  # for each form, the number of terms up to its last; then the terms, by form
     terms: Sequence[Term]  # keeps the addresses in the table good
 
 
+def _form(n: int, is_full: bool, point: int, row: int, column: int) -> int:
+    """Classify a coefficient by its steps."""
+    if is_full:
+        return {(n, 1): _BY_ROWS, (1, n): _BY_COLUMNS}.get((row, column), _STRIDED)
+    forms = {(0, 0): _ONE_NUMBER, (0, 1): _ONE_DIAGONAL, (1, 0): _NUMBERS, (n, 1): _DIAGONALS}
+    return forms.get((point, row), _STRIDED)
+
+
 def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan:
-    table = np.zeros((len(terms), _SOURCE_Y + 1), np.int64)
-    for row, (coefficient, target, source, origin) in zip(table, terms, strict=True):
-        steps = (*coefficient.stride(), 0, 0)[:5]
-        _, ny, nx, size = sources[source]
-        source_steps = ny * nx * size, nx * size, size
-        row[:] = (
-            *target,
-            *np.add(target, coefficient.shape[:3]),
-            coefficient.data_ptr() - np.dot(target, steps[:3]) * coefficient.element_size(),
-            *steps,
-            coefficient.ndim == 3 + FULL_KIND and size > 1,
-            source,
-            np.dot(np.subtract(origin, target), source_steps),
-            *source_steps[:2],
+    by_form: list[list[int]] = [[] for _ in _FORMS]
+    for term in terms:
+        coefficient, (_, ny, nx, n) = term.coefficient, sources[term.source]
+        strides = zip(coefficient.stride(), coefficient.shape, strict=True)
+        z, y, x, row, column = ([step * (extent > 1) for step, extent in strides] + [0, 0])[:5]
+        is_full, size = coefficient.ndim == 3 + FULL_KIND and n > 1, coefficient.element_size()
+        (z0, y0, x0), (from_z, from_y, from_x) = term.target, term.origin
+        address = coefficient.data_ptr() - (z0 * z + y0 * y + x0 * x) * size
+        offset = (((from_z - z0) * ny + from_y - y0) * nx + from_x - x0) * n * size
+        by_form[_form(n, is_full, x, row, column)] += [
+            *(*term.target, *(span.stop for span in term.box(term.target))),
+            *(address, z * size, y * size, x, row, column, is_full),
+            *(term.source, offset, ny * nx * n * size, nx * n * size, 0),
+        ]
+    ends = [sum(map(len, by_form[: form + 1])) // _WIDTH for form in _FORMS]
+    table = ends + [entry for rows in by_form for entry in rows]
+    return Plan(torch.tensor(table, dtype=torch.int64, device="cpu"), terms)
+
+
+def multiply(plan: Plan, sources: Sequence[Tensor], out: Tensor) -> None:
+    nz, ny, nx, n = out.shape
+    dtype = TYPE_NAMES[out.dtype]
+    chunk, run = _chunk_and_run(dtype, n, nx)
+    addresses = array.array("q", map(Tensor.data_ptr, sources))
+    run_split(
+        _multiply(dtype, n, chunk),
+        nz * ny * -(-nx // run),
+        out.nbytes * (len(plan.terms) + n) // 2,
+        *(plan.table.data_ptr(), addresses.buffer_info()[0], out.data_ptr(), ny, nx, run),
+    )
+
+
+@functools.lru_cache
+def _chunk_and_run(dtype: str, n: int, nx: int) -> tuple[int, int]:
+    """Return the points of a chunk, which fill whole vectors if the row is long, and of a run."""
+    width, chunk = Kind.native(dtype).width, 1
+    if n <= LARGEST_UNROLLED and nx > 2:
+        chunk = width // math.gcd(width, n)
+        while chunk * n < _LEAST_VECTORS * width and chunk < nx:
+            chunk *= 2
+    return chunk, max(1, _RUN_ENTRIES // (n * chunk)) * chunk
+
+
+class _Row(NamedTuple):
+    """The terms that reach a run, cut to it: those of form f are `ends[f]` to `ends[f + 1]`."""
+
+    terms: Tile
+    ends: list[Index]
+    out: Pointer  # the row's point 0
+    n: int
+
+    def terms_of(self, form: int) -> Iterator[tuple[Tile, Pointer, Pointer]]:
+        """Loop over terms, with their coefficients and their inputs."""
+        for number in self.out.code.loop(self.ends[form], self.ends[form + 1]):
+            term = self.terms.row(number)
+            a, x = (Pointer.at(term[at], self.out.dtype) for at in (_ADDRESS, _INPUT))
+            yield term, a, x
+
+
+@traced
+def _multiply(code: Code, dtype: str, n: int, chunk: int) -> None:
+    """Take runs `first` to `last`, counted with y fastest, then x, then z."""
+    first, last = code.integers(2)
+    table, sources, out = code.pointer("int64"), code.pointer("int64"), code.pointer(dtype)
+    ny, nx, run = code.integers(3)
+    code.unrolled = n <= LARGEST_UNROLLED
+    runs, terms = (nx + run - 1) // run, code.tile(INDEX, table[_STRIDED], _WIDTH)
+    index = code.variable(first)
+    with code.repeat() as bands:
+        bands.break_if(index.value >= last)
+        z, start, y0 = index.value // ny // runs, index.value // ny % runs * run, index.value % ny
+        stop = minimum(start + run, nx)
+        ends, y1 = _select_terms(code, table, sources, terms, z, y0, start, stop)
+        y1 = minimum(minimum(y1, ny), y0 + last - index.value)
+        for y in code.loop(y0, y1):
+            row = _Row(terms, ends, out + (z * ny + y) * nx * n, n)
+            for at in code.loop(start, stop, chunk):
+                _set_chunk(code, row, at, stop, chunk)
+                _add_blocks(code, row, at, at + chunk)
+            for number in code.loop(0, ends[-1]):
+                terms[number, _ADDRESS] += terms[number, _STEP_Y]
+                terms[number, _INPUT] += terms[number, _SOURCE_Y]
+        index.value += y1 - y0
+
+
+def _select_terms(
+    code: Code,
+    table: Pointer,
+    sources: Pointer,
+    selected: Tile,
+    z: Value,
+    y: Value,
+    start: Value,
+    stop: Value,
+) -> tuple[list[Index], Value]:
+    """Copy the terms that reach a run. Return `_Row.ends`, and the y at which they may change."""
+    count, until = code.variable(0), code.variable(1 << 62)
+    ends, number = code.tile(INDEX, len(_FORMS)), code.variable(0)
+    for form in code.loop(0, len(_FORMS)):
+        for each in code.loop(number.value, table[form]):
+            term = table + len(_FORMS) + each * _WIDTH
+            low, high = maximum(term[_X0], start), minimum(term[_X1], stop)
+            missed = (z < term[_Z0]) | (z >= term[_Z1]) | (y >= term[_Y1]) | (low >= high)
+            code.loops[-1].continue_if(missed)
+            until.value = minimum(until.value, where(y < term[_Y0], term[_Y0], term[_Y1]))
+            code.loops[-1].continue_if(y < term[_Y0])
+            copy = selected.row(count.value)
+            for column in (_STEP_Y, _STEP_X, _STEP_ROW, _STEP_COLUMN, _IS_FULL, _SOURCE_Y):
+                copy[column] = term[column]
+            copy[_X0], copy[_X1] = low, high
+            copy[_ADDRESS] = term[_ADDRESS] + z * term[_STEP_Z] + y * term[_STEP_Y]
+            offset = term[_OFFSET] + z * term[_SOURCE_Z] + y * term[_SOURCE_Y]
+            copy[_INPUT] = sources[term[_SOURCE]] + offset
+            count.value += 1
+        number.value, ends[form] = table[form], count.value
+    return [0, *(ends[form] for form in _FORMS)], until.value
+
+
+def _set_chunk(code: Code, row: _Row, at: Value, stop: Value, chunk: int) -> None:
+    """Set the points from `at` on to the sum of the terms that act entry by entry."""
+    n, dtype = row.n, row.out.dtype
+    parts, total = pieces(chunk * n, dtype), Columns.scratch(code, chunk * n, dtype)
+    total[0] = 0
+
+    def cases(low: Value, high: Value) -> Iterator["_Window"]:
+        whole = (low <= at) & (at + chunk <= high)
+        for is_whole in code.either(whole):
+            if is_whole or chunk > 1:
+                with code.when(is_whole or (low < at + chunk) & (at < high)):
+                    yield _Window(code, None if is_whole else (low - at, high - at))
+
+    for form in (_ONE_NUMBER, _ONE_DIAGONAL, _NUMBERS, _DIAGONALS)[:: 1 if n > 1 else 2]:
+        for term, a, x in row.terms_of(form):
+            for window in cases(term[_X0], term[_X1]):
+                weights = _weights(form, a, at, n, chunk, window)
+                for (top, kind), weight in zip(parts, weights.parts, strict=True):
+                    live, before = window.mask(top, kind, n), total.pointer.load(top, kind)
+                    after = before + weight * (x + at * n).load(top, kind, live)
+                    total.pointer.store(top, after if live is None else where(live, after, before))
+    for window in cases(at, stop):
+        for (top, kind), part in zip(parts, total[0].parts, strict=True):
+            (row.out + at * n).store(top, part, window.mask(top, kind, n))
+
+
+class _Window(NamedTuple):
+    """The points of a chunk that a term reaches, or None for all."""
+
+    code: Code
+    points: tuple[Value, Value] | None
+
+    def mask(self, top: int, kind: Kind, per_point: int) -> Value | None:
+        """Say which entries from `top` on belong to those points."""
+        if self.points is None:
+            return None
+        entries = (self.code.lane_numbers(kind.width) + top).to("int32")
+        low, high = ((point * per_point).to("int32") for point in self.points)
+        return (entries >= low) & (entries < high)
+
+
+def _weights(form: int, a: Pointer, at: Value, n: int, chunk: int, window: _Window) -> Column:
+    """Return the number that multiplies each entry of a chunk."""
+    parts = pieces(chunk * n, a.dtype)
+    if form == _ONE_NUMBER or (form == _NUMBERS and chunk == 1):
+        return Column([a[0 if form == _ONE_NUMBER else at]] * len(parts))
+    if form == _ONE_DIAGONAL and chunk == 1:
+        return Columns(a, n)[0]
+    if form == _DIAGONALS or n == 1:
+        return Column(
+            (a + at * n).load(top, kind, window.mask(top, kind, n)) for top, kind in parts
         )
-    return Plan(table, terms)
+    entries = [range(top, top + kind.width) for top, kind in parts]
+    if form == _ONE_DIAGONAL:
+        diagonal = a.load(0, Kind(a.dtype, n))
+        return Column(diagonal.shuffled([entry % n for entry in each]) for each in entries)
+    kind = Kind(a.dtype, chunk)
+    numbers = a.load(at, kind, window.mask(0, kind, 1))
+    return Column(numbers.shuffled([entry // n for entry in each]) for each in entries)
 
 
-def multiply(plan: Plan, sources: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    nz, ny, nx, size = out.shape
-    run = max(1, _RUN_ENTRIES // size)
-    kernel = _multiply(compile_time_size(size, nz * ny * nx), f"f{out.element_size()}")
-    addresses = np.array([source.data_ptr() for source in sources], np.int64)
-    work = out.nbytes * (len(plan.table) + size) // 2
-    runs = nz * ny * -(-nx // run)
-    run_split(kernel, runs, work, plan.table, addresses, out.data_ptr(), ny, nx, size, run)
+def _add_blocks(code: Code, row: _Row, start: Value, stop: Value) -> None:
+    """Add to some points the terms of full blocks, and those whose memory has gaps."""
+    n, out = row.n, Columns(row.out, row.n)
 
+    def points_of(term: Tile) -> Iterator[Value]:
+        return code.loop(maximum(term[_X0], start), minimum(term[_X1], stop))
 
-@intrinsic
-def _sum_of_lanes(_: Any, vector: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        whole = values[0]
-        for half in (2, 1):
-            mask = ir.VectorType(ir.IntType(32), _WIDTH)([i ^ half for i in range(_WIDTH)])
-            whole = builder.fadd(whole, builder.shuffle_vector(whole, whole, mask))
-        return builder.extract_element(whole, ir.IntType(32)(0))
-
-    return vector.dtype(vector), emit
-
-
-@subroutine
-def _add_by_rows(size: int, a: Any, x: Any, result: Any, zero: Any) -> None:
-    whole = size - size % _WIDTH
-    for i in range(size):
-        total = result[i]
-        if whole:
-            partial = zero
-            for j in range(0, whole, _WIDTH):
-                partial += lanes.load(a, i * size + j, zero) * lanes.load(x, j, zero)
-            total += _sum_of_lanes(partial)  # type: ignore[call-arg]
-        for j in range(whole, size):
-            total += a[i * size + j] * x[j]
-        result[i] = total
-
-
-@subroutine
-def _add_by_columns(size: int, a: Any, x: Any, result: Any) -> None:
-    for j in range(size):
-        weight = x[j]
-        for i in range(size):
-            result[i] += a[j * size + i] * weight
-
-
-@subroutine
-def _add_term(
-    size: int, term: Any, low: int, high: int, a: Any, x: Any, result: Any, zero: Any
-) -> None:
-    step, row_step = term[_STEP_X], term[_STEP_ROW]
-    if term[_IS_FULL]:
-        for point in range(low, high):
-            block, at = lanes.shifted(a, point * step), point * size
-            if term[_STEP_COLUMN] == 1:
-                _add_by_rows(size, block, lanes.shifted(x, at), lanes.shifted(result, at), zero)
-            else:
-                _add_by_columns(size, block, lanes.shifted(x, at), lanes.shifted(result, at))
-    elif step == size and (row_step == 1 or size == 1):
-        for entry in range(low * size, high * size):
-            result[entry] += a[entry] * x[entry]
-    else:
-        for point in range(low, high):
-            for i in range(size):
-                entry = point * size + i
-                result[entry] += a[point * step + i * row_step] * x[entry]
-
-
-@specialised
-def _multiply(fixed_size: int, type_code: str) -> Kernel:
-    real, itemsize = np.dtype(type_code).type, np.dtype(type_code).itemsize
-
-    def kernel(
-        first: int,
-        last: int,
-        table: Any,
-        sources: Any,
-        out: int,
-        ny: int,
-        nx: int,
-        n: int,
-        run: int,
-    ) -> None:
-        size = fixed_size if fixed_size else n
-        zero = lanes.zeros(real, _WIDTH)
-        # Constant weights repeat after _WIDTH points, which fill `size` whole vectors.
-        period = _WIDTH * size
-        weights = lanes.on_stack(_MOST_FUSED * period, real)
-        inputs, holds = lanes.on_stack(_MOST_FUSED, np.int64), lanes.on_stack(_MOST_FUSED, np.int64)
-        for slot in range(_MOST_FUSED):
-            holds[slot] = 0
-        # For each term that reaches the run: its number, addresses, and whether it is fused.
-        active = lanes.on_stack(4 * len(table), np.int64)
-        runs_in_row = (nx + run - 1) // run
-        for index in range(first, last):
-            row = index // runs_in_row
-            z, y = row // ny, row % ny
-            start = (index - row * runs_in_row) * run
-            stop = min(nx, start + run)
-            result = lanes.shifted(lanes.pointer(out, real), row * nx * size)
-            # The fused sweep covers whole vectors, and leaves the ends to the neighbours along x.
-            inner = min(start + 1, stop)
-            outer = inner + max(stop - 1 - inner, 0) // _WIDTH * _WIDTH
-            count = constants = blocks_at = block_inputs_at = block_step = 0
-            for number in range(len(table)):
-                term = lanes.pointer(table.ctypes.data + number * table.strides[0], np.int64)
-                if z < term[_Z0] or z >= term[_Z1] or y < term[_Y0] or y >= term[_Y1]:
-                    continue
-                a_at = term[_ADDRESS] + (z * term[_STEP_Z] + y * term[_STEP_Y]) * itemsize
-                offset = term[_OFFSET] + z * term[_SOURCE_Z] + y * term[_SOURCE_Y]
-                x_at = sources[term[_SOURCE]] + offset * itemsize
-                fused = term[_X0] <= inner < outer <= term[_X1]
-                if fused and term[_IS_FULL] and term[_STEP_COLUMN] == 1 and not blocks_at:
-                    blocks_at, block_inputs_at, block_step = a_at, x_at, term[_STEP_X]
-                elif fused and not (term[_IS_FULL] or term[_STEP_X]) and constants < _MOST_FUSED:
-                    if holds[constants] != a_at:
-                        for entry in range(period):
-                            weight = lanes.pointer(a_at, real)[entry % size * term[_STEP_ROW]]
-                            weights[constants * period + entry] = weight
-                    holds[constants], inputs[constants] = a_at, x_at
-                    constants += 1
-                else:
-                    fused = False
-                active[4 * count], active[4 * count + 1] = number, a_at
-                active[4 * count + 2], active[4 * count + 3] = x_at, fused
-                count += 1
-
-            for at in range(inner, outer, _WIDTH):
-                for entry in range(0, period, _WIDTH):
-                    total = zero
-                    for slot in range(constants):
-                        values = lanes.load(
-                            lanes.pointer(inputs[slot], real), at * size + entry, zero
-                        )
-                        total += lanes.load(weights, slot * period + entry, zero) * values
-                    lanes.store(result, at * size + entry, total)
-                for point in range(at, at + _WIDTH if blocks_at else at):
-                    block = lanes.shifted(lanes.pointer(blocks_at, real), point * block_step)
-                    x = lanes.shifted(lanes.pointer(block_inputs_at, real), point * size)
-                    _add_by_rows(size, block, x, lanes.shifted(result, point * size), zero)
-
-            for entry in range(start * size, inner * size):
-                result[entry] = 0
-            for entry in range(outer * size, stop * size):
-                result[entry] = 0
-            for slot in range(0, 4 * count, 4):
-                term = lanes.pointer(table.ctypes.data + active[slot] * table.strides[0], np.int64)
-                a, x = lanes.pointer(active[slot + 1], real), lanes.pointer(active[slot + 2], real)
-                low, high = max(start, term[_X0]), min(stop, term[_X1])
-                if active[slot + 3]:
-                    _add_term(size, term, low, inner, a, x, result, zero)
-                    low = outer
-                _add_term(size, term, low, high, a, x, result, zero)
-
-    return kernel
+    for form in (_BY_ROWS, _BY_COLUMNS) if n > 1 else ():
+        for term, a, inputs in row.terms_of(form):
+            step = term[_STEP_X]
+            for point in points_of(term):
+                block, x = Columns(a + point * step, n), Columns(inputs + point * n, n)
+                if 2 < n < LARGEST_UNROLLED:
+                    block.prefetch(n)
+                out[point] += transpose_times(block, x[0]) if form == _BY_ROWS else times(block, x)
+    for term, a, inputs in row.terms_of(_STRIDED):
+        is_full = term[_IS_FULL] > 0
+        for point in points_of(term):
+            for i in code.loop(0, n):
+                entries = a + point * term[_STEP_X] + i * term[_STEP_ROW]
+                for j in code.loop(where(is_full, 0, i), where(is_full, n, i + 1)):
+                    row.out[point * n + i] += (
+                        entries[j * term[_STEP_COLUMN]] * inputs[point * n + j]
+                    )

@@ -8,15 +8,10 @@ from petsctorch.kernels.coefficients import DIAGONAL_KIND, FULL_KIND, Term
 
 
 def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Sequence[Term]:
-    """Return the plan for `multiply`, which follows in-place changes of the coefficients.
-
-    `sources` holds the (z, y, x, n) shape of each input array.
-    """
     return terms
 
 
 def multiply(plan: Sequence[Term], sources: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    """Set `out` to the sum of the terms. All arrays are contiguous, and `out` overlaps none."""
     out.zero_()
     for term in plan:
         target, x = out[term.box(term.target)], sources[term.source][term.box(term.origin)]

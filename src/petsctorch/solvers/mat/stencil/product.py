@@ -16,7 +16,7 @@ from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
 from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
-from petsctorch.kernels.stencil._protocol import STENCIL
+from petsctorch.kernels.stencil import StencilProduct
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
 from petsctorch.solvers.mat.stencil.pieces import Offset, Pieces
@@ -44,8 +44,7 @@ class Stencil:
         self._pins = [pinned_array(c) for c in coefficients.values() if c.is_cpu]
         self.pieces = Pieces(layout, coefficients)
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
-        self._kernels = STENCIL.pick(self._centre, dof)
-        self._plan = self._kernels.prepare(self.pieces.terms, self._shapes)
+        self._product = StencilProduct(self.pieces.terms, self._shapes, self._centre)
         self._halo: DetachedHalo | None = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
         self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
@@ -139,15 +138,13 @@ class Stencil:
 
     @on_one_stream
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
-        self._kernels.multiply(
-            self._plan, self._sources(x), self._export(y, "w").view(self._shapes[0])
-        )
+        self._product.multiply(self._sources(x), self._export(y, "w").view(self._shapes[0]))
 
     @on_one_stream
     def multTranspose(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
         rows = [self._export(x, "r").view(self._shapes[0])]
-        for plan, out in zip(self._transposed_plans, self._arrays(y, "w"), strict=True):
-            self._kernels.multiply(plan, rows, out)
+        for product, out in zip(self._transposes, self._arrays(y, "w"), strict=True):
+            product.multiply(rows, out)
         if self._halo:
             self._halo.add_back(self._export(y, "rw"))
 
@@ -208,12 +205,12 @@ class Stencil:
         return self.layout, self.dof, [(offset, c.ndim) for offset, c in self.coefficients.items()]
 
     @functools.cached_property
-    def _transposed_plans(self) -> list[Any]:
-        """A plan for each source, since the transpose writes where the product reads."""
-        terms = self.pieces.terms
+    def _transposes(self) -> list[StencilProduct]:
+        """A product for each source, since the transpose writes where the product reads."""
+        terms, shapes = self.pieces.terms, self._shapes
         return [
-            self._kernels.prepare([t.transposed() for t in terms if t.source == at], self._shapes)
-            for at in range(len(self._shapes))
+            StencilProduct([t.transposed() for t in terms if t.source == at], shapes, self._centre)
+            for at in range(len(shapes))
         ]
 
     def _arrays(self, vec: PETSc.Vec, mode: Any) -> list[torch.Tensor]:
