@@ -2,7 +2,7 @@
 
 from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS, TILES
 from petsctorch.kernels.dense._protocol import CHOLESKY, INVERSE, LU, PRODUCT, TRIANGULAR
-from petsctorch.kernels.ilu._protocol import SWEEPS
+from petsctorch.kernels.ilu._protocol import ILU
 from petsctorch.kernels.lines._protocol import LINES
 from petsctorch.kernels.low_rank._protocol import LOW_RANK
 from petsctorch.kernels.stencil._protocol import STENCIL
@@ -12,7 +12,7 @@ FAMILIES = {
     "sparse_blocks": SPARSE_BLOCKS,
     "low_rank": LOW_RANK,
     "lines": LINES,
-    "sweeps": SWEEPS,
+    "ilu": ILU,
     "stencil": STENCIL,
     "cholesky": CHOLESKY,
     "inverse": INVERSE,

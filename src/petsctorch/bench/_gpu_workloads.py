@@ -10,7 +10,8 @@ from torch import Tensor
 
 from petsctorch import kernels
 from petsctorch.kernels.coefficients import Term
-from petsctorch.kernels.stencil._protocol import STENCIL
+from petsctorch.kernels.ilu import BlockFactors, Method
+from petsctorch.kernels.stencil import StencilProduct
 
 
 class Workload(NamedTuple):
@@ -84,20 +85,17 @@ class _Builder:
     def stencil(self, n: int) -> Workload:
         terms = self._star(n)
         x, out = (vector.view(*self._grid, n) for vector in self._vectors(n))
-        family = STENCIL.pick(x, n)
-        plan = family.prepare(terms, [x.shape])
+        product = StencilProduct(terms, [x.shape], x)
 
         def multiply() -> Tensor:
-            family.multiply(plan, [x], out)
+            product.multiply([x], out)
             return out
 
         return Workload(multiply, terms[0].coefficient.nbytes + 2 * x.nbytes)
 
     def sweeps(self, n: int, colours: bool) -> Workload:
-        from petsctorch.kernels.ilu._sparse_factors import SparseFactors
-
         x, out = self._vectors(n)
-        held = SparseFactors(n, x, incomplete=True, colours=colours, precision="full")
+        held = BlockFactors(n, x, Method(colours=colours))
         held.update_from_terms(self._star(n), self._grid)
 
         def solve() -> Tensor:
@@ -125,7 +123,7 @@ def workloads(side: int, device: torch.device) -> dict[str, Callable[[], Workloa
         "lines along x, n=5": partial(build.lines, 5, 2),
         "stencil multiply, n=5": partial(build.stencil, 5),
     }
-    if all(map(importlib.util.find_spec, ("numba", "scipy"))):  # They order the rows.
+    if all(map(importlib.util.find_spec, ("llvmlite", "scipy"))):  # They order the rows.
         named["ILU sweeps by colour, n=5"] = partial(build.sweeps, 5, True)
         named["ILU sweeps by level, n=5"] = partial(build.sweeps, 5, False)
     return named

@@ -13,7 +13,6 @@ from support.matrices import block_sparse, distributed, gathered, scattered
 
 import petsctorch as pt
 from petsctorch.codegen.backends import forced
-from petsctorch.kernels.ilu import _star_factors
 
 BACKENDS = ["cpu", "torch"]
 
@@ -98,25 +97,6 @@ def test_couplings_keep_no_zeros(shared_path, backend, kind, coupling, stored):
     assert f"couplings stored as {stored}" in view_of(pc, shared_path)
 
 
-@pytest.mark.parametrize("coupling", [np.eye(5), np.eye(5) + 0.1])
-def test_the_kernels_compiled_for_one_size(comm, coupling):
-    # 700 block rows a rank are enough for those kernels.
-    side = 27
-    line = scipy.sparse.diags_array([1.0, 0.5], offsets=[1, -1], shape=(side, side))
-    blocks = np.random.default_rng(comm.rank).random((side * side, 5, 5)) + 9 * np.eye(5)[::-1]
-    rows = scipy.sparse.block_diag(blocks) - scipy.sparse.kron(
-        scipy.sparse.kronsum(line, line), coupling
-    )
-    rows = scipy.sparse.csr_array(rows).sorted_indices()
-    starts, columns = (
-        a.astype(PETSc.IntType) for a in (rows.indptr, rows.indices + comm.rank * rows.shape[0])
-    )
-    aij = PETSc.Mat().createAIJ(((rows.shape[0], None),) * 2, 5, csr=(starts, columns, rows.data))
-    baij = aij.convert("baij", PETSc.Mat())
-    for mat in (aij, baij):
-        assert_same(block_ilu(mat), petsc_ilu(baij))
-
-
 def own_block(dense, mat):
     own = slice(*mat.getOwnershipRange())
     return dense[own, own], np.random.default_rng(1).standard_normal(len(dense))[own]
@@ -182,10 +162,7 @@ def test_a_stencil_matrix_is_read_as_its_aij_twin(backend, sizes, periodic, corn
     settings=st.sampled_from([{}, {"modified": 0.7}, {"method": "gauss_seidel"}]),
     seed=st.integers(0, 99),
 )
-def test_the_star_kernels_agree_with_the_general_ones(
-    monkeypatch, size, sizes, periodic, settings, seed
-):
-    monkeypatch.setattr(_star_factors, "compile_time_size", lambda size, points: size)
+def test_the_star_kernels_agree_with_the_general_ones(size, sizes, periodic, settings, seed):
     grid = pt.Grid(sizes, periodic=periodic[: len(sizes)])
     alike, random = np.random.default_rng(seed), np.random.default_rng([seed, grid.comm.rank])
     coefficients = {
@@ -206,7 +183,7 @@ def test_the_star_kernels_agree_with_the_general_ones(
 
 
 @pytest.mark.skipif(IS_COMPLEX, reason="complex numbers take the plain torch path")
-def test_a_large_star_stencil_takes_no_indices(capfd, comm):
+def test_a_star_stencil_takes_no_indices(capfd, comm):
     grid = pt.Grid((64, 64 * comm.size), periodic=True, proc_sizes=(1, comm.size))
     centre = np.broadcast_to([[5.0, 1], [0, 6]], (64, 64, 2, 2))
     mat = pt.StencilMatrix(grid, {(0, 0): centre, (1, 0): -1, (-1, 0): -1, (0, -1): -1}, dof=2)

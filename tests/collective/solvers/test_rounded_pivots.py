@@ -8,7 +8,6 @@ from support.stencils import owned_stencil
 
 import petsctorch as pt
 from petsctorch.codegen.backends import forced
-from petsctorch.kernels.ilu import _star_factors
 
 
 def fails(mat, context, backend="cpu"):
@@ -53,8 +52,8 @@ def test_modified_ilu_does_not_claim_to_solve_a_periodic_laplacian():
 @pytest.mark.parametrize("dof", [1, 2])
 @pytest.mark.parametrize("path", ["star", "stencil", "overlap", "aij", "torch", "colours"])
 def test_modified_ilu(monkeypatch, path, dof):
-    if path == "star":
-        monkeypatch.setattr(_star_factors, "compile_time_size", lambda size, points: size)
+    if path == "stencil":
+        monkeypatch.setattr("petsctorch.kernels.ilu._factors.is_star", lambda *_: False)
     settings = {"overlap": {"overlap": 50}, "colours": {"ordering": "colours"}}.get(path, {})
     for periodic, decades in ((True, 0), (False, 19)):
         # With an overlap, a rank's box must have no cut to be singular.

@@ -20,7 +20,7 @@ from petsctorch.kernels.block_diagonal._tiles import Tiles
 from petsctorch.kernels.coefficients import Term
 from petsctorch.kernels.dense._inverse import _INVERSE
 from petsctorch.kernels.dense._triton.product import multiply_stacks
-from petsctorch.kernels.ilu._split_rows import Pattern, Segment
+from petsctorch.kernels.ilu._rows import Pattern, Segment
 from petsctorch.kernels.lines._pack import LinePack, Lines
 from petsctorch.kernels.low_rank._tiles import LowRankTiles
 
@@ -77,8 +77,8 @@ def test_grids_at_a_hundred_million_blocks(n, unwarned, monkeypatch):
     plan = family("stencil").prepare([Term(field, (0, 0, 0), 0, (0, 0, 0))], [field.shape])
     family("stencil").multiply(plan, [field], field)
     pattern = Pattern(empty(2, count + 1), index)
-    plan = family("sweeps").prepare(pattern, [Segment(0, count, a, (a, a))], [0, count], a.dtype)
-    family("sweeps").solve(plan, x[:, 0], x[:, 0], False)
+    plan = family("ilu").prepare(pattern, [Segment(0, count, a, (a, a))], [0, count], a.dtype)
+    family("ilu").solve(plan, x[:, 0], x[:, 0], False)
     family("sparse_blocks").read(index, index, a, 0, a)
     assert len(grids) == 12
     assert all(count // 1024 <= size < 2**31 for size in grids.values()), grids

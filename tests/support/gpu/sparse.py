@@ -4,8 +4,9 @@ import torch
 
 from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS
 from petsctorch.kernels.coefficients import FULL_KIND, Term, promoted
-from petsctorch.kernels.ilu._protocol import SWEEPS
-from petsctorch.kernels.ilu._split_rows import Segment, sorted_pattern
+from petsctorch.kernels.ilu import BlockFactors, Method
+from petsctorch.kernels.ilu._protocol import ILU
+from petsctorch.kernels.ilu._rows import Segment, sorted_pattern
 from petsctorch.kernels.stencil._protocol import STENCIL
 
 
@@ -76,7 +77,7 @@ def _sweeps(t, kind, last_stored, transposes):
         own, *triangles = (t.put(part).to(stored) for part in (inverses[first:last], *parts))
         segments.append(Segment(first, last, own, tuple(triangles)))
     out = t.put(torch.zeros(count * n))
-    kernels = SWEEPS.pick(out, n)
+    kernels = ILU.pick(out, n)
     plan = kernels.prepare(type(pattern)(*map(t.put, pattern)), segments, edges, t.dtype)
     for transpose in transposes:
         # On a GPU the second solve captures a graph, and the third replays it.
@@ -99,14 +100,12 @@ def narrow_sweeps(t):
 
 def incomplete_factors(t):
     """ILU(0) of a block-tridiagonal matrix is exact, and by colours it is so for two rows."""
-    from petsctorch.kernels.ilu._sparse_factors import SparseFactors  # It needs Numba and SciPy.
-
     for length, colours in [(4, False), (2, True)]:
         kept = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= 1
         blocks = t.random(length, length, t.n, t.n) * kept[..., None, None] / (8 * t.n)
         blocks[range(length), range(length)] = t.shuffled(length)
         starts, columns, values = _compressed(t, blocks, kept)
-        factors = SparseFactors(t.n, values, incomplete=True, colours=colours, precision="full")
+        factors = BlockFactors(t.n, values, Method(colours=colours))
         factors.update_from_rows(starts, columns, values)
         matrix, x = blocks.transpose(1, 2).reshape(length * t.n, -1), t.random(length * t.n)
         given = t.put(x)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_siz
 from petsctorch.grid.layout import Layout
 from petsctorch.kernels.block_layout import Group
 from petsctorch.kernels.errors import SingularBlockError
-from petsctorch.kernels.ilu._cpu.star_sweeps import NOTHING, OTHER_RANK, WRAP
-from petsctorch.kernels.ilu._sparse_factors import SparseFactors
-from petsctorch.kernels.ilu._star_factors import StarFactors
+from petsctorch.kernels.ilu import Beyond, BlockFactors, Method
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.diagonal_blocks import describe_blocks
@@ -34,15 +31,16 @@ def _share(value: Any) -> float:
     raise ValueError("a number from 0 to 1")
 
 
-def _beyond(layout: Layout) -> list[tuple[int, int]]:
-    """Return what lies past the two ends of this rank's points along z, y and x."""
-    ends = []
+def _beyond(layout: Layout) -> list[tuple[Beyond, Beyond]]:
+    """Return what lies past the two ends of this rank's points along x, y and z."""
+    ends, other = [], Beyond.OTHER_RANK
     for size, periodic, (start, stop) in zip(
         layout.sizes, layout.periodic, layout.ranges, strict=True
     ):
-        edge = NOTHING if not periodic else WRAP if stop - start == size else OTHER_RANK
-        ends.append((OTHER_RANK if start else edge, OTHER_RANK if stop < size else edge))
-    return ends[::-1]
+        wrapped = Beyond.OWN_OTHER_END if stop - start == size else other
+        edge = wrapped if periodic else Beyond.NOTHING
+        ends.append((other if start else edge, other if stop < size else edge))
+    return ends
 
 
 class BlockILU(Preconditioner):
@@ -72,7 +70,7 @@ class BlockILU(Preconditioner):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._factors: Any = None  # SparseFactors or StarFactors
+        self._factors: BlockFactors | None = None
         self._overlap: Overlap | None = None
 
     @property
@@ -81,22 +79,22 @@ class BlockILU(Preconditioner):
         return widened + self._factors.nbytes if self._factors else 0
 
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
-        like, stencil = self._like, stencil_of(mat)
+        stencil = stencil_of(mat)
         size = self._settings["block_size"] or mat.getBlockSize()
         if not same_pattern:
             self._overlap = self._new_overlap(pc, stencil, size)
         if stencil is not None and size == stencil.dof:
             self._require_fit(mat, size, 1)
             stencil = self._overlap.widened(stencil) if self._overlap else stencil
-            update = functools.partial(self._factor_stencil, stencil, like)
+            update = functools.partial(self._factor_stencil, stencil)
         else:
             sparse = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, self._name)
             self._require_fit(mat, size, stored_block_size(sparse))
-            update = functools.partial(self._factor_rows, sparse, size, like)
-        if self._factors is not None and not (same_pattern and self._factors.size == size):
-            self._factors = None
+            update = functools.partial(self._factor_rows, sparse)
+        if self._factors is None or not (same_pattern and self._factors.size == size):
+            self._factors = BlockFactors(size, self._like, self._method)
         try:
-            update()
+            update(self._factors)
         except SingularBlockError as error:
             first = mat.getOwnershipRange()[0] + error.indices[0] * size
             if self._overlap:
@@ -119,42 +117,28 @@ class BlockILU(Preconditioner):
         return Overlap(stencil, pc, width) if pc.comm.size > 1 else None
 
     @property
-    def _method(self) -> dict[str, Any]:
-        incomplete = self._settings["method"] == "ilu"
-        modified = self._settings["modified"] if incomplete else 0
-        return {
-            "incomplete": incomplete,
-            "modified": modified,
-            "precision": self._settings["precision"],
-        }
+    def _method(self) -> Method:
+        eliminates = self._settings["method"] == "ilu"
+        return Method(
+            eliminates,
+            modified=self._settings["modified"] if eliminates else 0,
+            colours=self._settings["ordering"] == "colours",
+            precision=self._settings["precision"],
+        )
 
-    def _sparse_factors(self, size: int, like: torch.Tensor) -> SparseFactors:
-        if not isinstance(self._factors, SparseFactors):
-            colours = self._settings["ordering"] == "colours"
-            self._factors = SparseFactors(size, like, colours=colours, **self._method)
-        return self._factors
-
-    def _factor_rows(self, mat: PETSc.Mat, size: int, like: torch.Tensor) -> None:
-        own, outside = owned_columns(mat, like.device), []
-        if self._method["modified"] and (others := other_columns(mat, like.device)):
+    def _factor_rows(self, mat: PETSc.Mat, factors: BlockFactors) -> None:
+        device = self._like.device
+        own, outside = owned_columns(mat, device), []
+        if self._method.modified and (others := other_columns(mat, device)):
             rows, global_columns = others
             arrays = rows.starts, global_columns[rows.columns], rows.values
-            outside = [array.to(like.device) for array in arrays]
-        starts, columns, values = (a.to(like.device) for a in (own.starts, own.columns, own.values))
-        self._sparse_factors(size, like).update_from_rows(starts, columns, values, outside)
+            outside = [array.to(device) for array in arrays]
+        starts, columns, values = (a.to(device) for a in (own.starts, own.columns, own.values))
+        factors.update_from_rows(starts, columns, values, outside)
 
-    def _factor_stencil(self, stencil: Stencil, like: torch.Tensor) -> None:
-        star = self._factors
-        if not isinstance(star, StarFactors):
-            star = StarFactors(stencil.dof, stencil.shape, _beyond(stencil.layout), **self._method)
-        in_place = self._settings["ordering"] == "natural" and stencil.device == like.device
-        if in_place and star.can_take(stencil.coefficients):
-            self._factors = star
-            star.update(stencil.coefficients)
-        else:
-            pieces = stencil.pieces
-            terms = [t._replace(coefficient=t.coefficient.to(like.device)) for t in pieces.terms]
-            self._sparse_factors(stencil.dof, like).update_from_terms(terms, pieces.shapes[0])
+    def _factor_stencil(self, stencil: Stencil, factors: BlockFactors) -> None:
+        pieces, beyond = stencil.pieces, _beyond(stencil.layout)
+        factors.update_from_stencil(pieces.terms, pieces.shapes[0], stencil.coefficients, beyond)
 
     def _require_fit(self, mat: PETSc.Mat, size: int, stored_size: int) -> None:
         rows = mat.getLocalSize()[0]
@@ -172,6 +156,7 @@ class BlockILU(Preconditioner):
         raise ValueError(f"{self._name}'s block size {size} {fault}")
 
     def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
+        assert self._factors is not None
         if self._overlap is None:
             self._factors.solve(x, out, transpose)
             return
@@ -181,8 +166,9 @@ class BlockILU(Preconditioner):
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         factors = self._factors
-        storage: Counter[torch.dtype] = factors.rows_by_storage()
-        kind, steps = (comm.allreduce(n, MPI.MAX) for n in (factors.kind, factors.steps or 0))
+        assert factors is not None
+        storage = factors.rows_by_storage()
+        kind, steps = (comm.allreduce(n, MPI.MAX) for n in (factors.kind, factors.steps))
         order = "in natural order"
         if self._settings["ordering"] == "colours":
             order = f"in {steps} colours"
@@ -190,7 +176,7 @@ class BlockILU(Preconditioner):
             order += f", by {steps} levels"
         lines = [f"{_METHODS[self._settings['method']]} on each rank, {order}"]
         lines += describe_blocks(comm, [Group(factors.size, storage.total())], storage)
-        if modified := self._method["modified"]:
+        if modified := self._method.modified:
             lines.append(f"modified: {modified:g} of the dropped entries go to the diagonal")
         if self._overlap:
             lines.append(f"overlap: up to {self._settings['overlap']} layers of points")

@@ -1,13 +1,9 @@
 """Renumber block rows so that those a sweep may take together lie together."""
 
-from typing import Any
-
 import numpy as np
-import scipy.sparse
 import torch
 
-from petsctorch.codegen.cpu.compiler import Kernel, specialised
-from petsctorch.kernels.ilu._split_rows import Pattern, SplitRows, sorted_pattern
+from petsctorch.kernels.ilu._rows import BlockRows, Pattern, sorted_pattern
 
 
 class RowOrder:
@@ -17,15 +13,14 @@ class RowOrder:
     """
 
     def __init__(self, pattern: Pattern, *, colours: bool) -> None:
+        # The other kernels for a GPU need neither SciPy nor LLVM.
+        from petsctorch.kernels.ilu._cpu.grouping import groups_of
+
         count = pattern.starts.shape[1] - 1
         rows, columns = pattern.rows(), pattern.columns.long()
         # A chain of dependent steps, so the host does it, once for each pattern.
         later, earlier = (pick(rows, columns).cpu().numpy() for pick in (torch.max, torch.min))
-        graph = scipy.sparse.csr_array(
-            (np.ones(len(later), bool), (later, earlier)), (count, count)
-        )
-        groups = np.empty(count, np.int64)
-        _grouping()(graph.indptr, graph.indices, colours, groups, np.full(count + 1, -1))
+        groups = groups_of(later, earlier, count, colours)
         self.edges: list[int] = [0, *np.bincount(groups).cumsum().tolist()]
         self.order = torch.from_numpy(groups.argsort(kind="stable")).to(rows.device)
         places = self.order.argsort()
@@ -36,21 +31,6 @@ class RowOrder:
     def nbytes(self) -> int:
         return self.order.nbytes + self._sources.nbytes + self.pattern.nbytes
 
-    def renumbered(self, rows: SplitRows) -> SplitRows:
+    def renumbered(self, rows: BlockRows) -> BlockRows:
         """Return a copy of a matrix in this order."""
-        return SplitRows(self.pattern, rows.couplings[self._sources], rows.diagonal[self.order])
-
-
-@specialised
-def _grouping() -> Kernel:
-    def kernel(starts: Any, earlier: Any, colours: bool, groups: Any, barred_for: Any) -> None:
-        for row in range(len(groups)):
-            level = colour = 0
-            for k in range(starts[row], starts[row + 1]):
-                level = max(level, groups[earlier[k]] + 1)
-                barred_for[groups[earlier[k]]] = row
-            while barred_for[colour] == row:
-                colour += 1
-            groups[row] = colour if colours else level
-
-    return kernel
+        return BlockRows(self.pattern, rows.couplings[self._sources], rows.diagonal[self.order])

@@ -1,7 +1,4 @@
-"""Sparse block triangular factors and sweeps in plain torch, a batch of uncoupled rows at a time.
-
-`edges` cuts the rows into those batches; see `_row_order.py`. Blocks are stored by columns.
-"""
+"""`CompressedKernels` in plain torch, a batch of uncoupled rows at a time."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +8,8 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels.coefficients import DIAGONAL_KIND, FULL_KIND, promoted
-from petsctorch.kernels.ilu._split_rows import Pattern, Segment, SplitRows, sorted_pattern
+from petsctorch.kernels.ilu._protocol import Method
+from petsctorch.kernels.ilu._rows import BlockRows, Pattern, Segment, sorted_pattern
 from petsctorch.kernels.lapack import inv_ex
 from petsctorch.kernels.pivots import judged
 
@@ -23,14 +21,12 @@ def _entry_rows(starts: Tensor) -> Tensor:
 
 
 def block_pattern(starts: Tensor, columns: Tensor, group: int) -> Pattern:
-    """Return the pattern of compressed rows, of which `group` × `group` entries make a block."""
     rows, columns = _entry_rows(starts) // group, columns.long() // group
     coupling = rows != columns
     return sorted_pattern(rows[coupling], columns[coupling], (len(starts) - 1) // group)[0]
 
 
-def split(starts: Tensor, columns: Tensor, values: Tensor, out: SplitRows) -> bool:
-    """Copy compressed rows into `out`; return False if its kind cannot hold their couplings."""
+def read(starts: Tensor, columns: Tensor, values: Tensor, out: BlockRows) -> bool:
     count, size, _ = out.diagonal.shape
     inner = values.shape[1]
     group = size // inner
@@ -79,18 +75,15 @@ def _eliminations(pattern: Pattern, modified: float) -> Tensor:
 
 
 def factor(
-    rows: SplitRows, edges: list[int], incomplete: bool, modified: float, careful: bool
+    rows: BlockRows, edges: Sequence[int], method: Method, careful: bool
 ) -> tuple[Tensor, Tensor] | None:
-    """Eliminate if `incomplete`, and invert the diagonal blocks, in place.
-
-    Returns each inverse's norm, and that times the norm of its block row, which is not finite for
-    the first row that failed. Returns None, with the values spoilt, if the kind is too narrow.
-    Only if `careful` does a pivot fail that is singular but for rounding.
-    """
+    modified = method.modified
     pattern, couplings, diagonal = rows
     count, size, _ = diagonal.shape
     updates = (
-        _eliminations(pattern, modified) if incomplete else pattern.columns.new_empty(4, 0).long()
+        _eliminations(pattern, modified)
+        if method.eliminates
+        else pattern.columns.new_empty(4, 0).long()
     )
     dropped = updates[3] < 0
     updates[3, dropped] = len(couplings) + pattern.rows()[updates[1, dropped]]
@@ -152,10 +145,12 @@ class _Batch(NamedTuple):
     upper: _Couplings
 
 
+Plan = list[_Batch]
+
+
 def prepare(
-    pattern: Pattern, segments: Sequence[Segment], edges: list[int], dtype: torch.dtype
-) -> list[_Batch]:
-    """Return the plan for `solve` on vectors of `dtype`. It shares the segments' memory."""
+    pattern: Pattern, segments: Sequence[Segment], edges: Sequence[int], dtype: torch.dtype
+) -> Plan:
     batches = []
     rows, starts = pattern.rows(), pattern.starts.cpu().numpy()
     for first, last, inverses, triangles in segments:
@@ -179,8 +174,7 @@ def _times(blocks: Tensor, x: Tensor, transpose: bool) -> Tensor:
     return ((blocks.mT if transpose else blocks) * x[:, :, None]).sum(1)
 
 
-def solve(plan: list[_Batch], x: Tensor, out: Tensor, transpose: bool) -> None:
-    """Sweep forward and back. `x` and `out` are flat and contiguous, and may be one tensor."""
+def solve(plan: Plan, x: Tensor, out: Tensor, transpose: bool) -> None:
     if not plan:
         return
     y = out.copy_(x).view(-1, plan[0].inverses.shape[1])

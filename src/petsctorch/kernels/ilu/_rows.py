@@ -1,7 +1,7 @@
 """A block sparse matrix as its diagonal blocks and its two strict triangles.
 
 Blocks are stored by columns: `[k, j, i]` is row i, column j of block k. Off-diagonal blocks, the
-couplings, are all of one kind (see `_coefficients.py`), so that no known zero is stored.
+couplings, are all of one kind (see `kernels/coefficients.py`), so that no known zero is stored.
 """
 
 import itertools
@@ -35,7 +35,7 @@ class Pattern(NamedTuple):
         return numbers.repeat(2).repeat_interleave(counts.flatten())
 
 
-class SplitRows(NamedTuple):
+class BlockRows(NamedTuple):
     pattern: Pattern
     couplings: Tensor  # (couplings,), (couplings, n) or (couplings, n, n)
     diagonal: Tensor  # (rows, n, n)
@@ -73,14 +73,14 @@ def sorted_pattern(rows: Tensor, columns: Tensor, count: int) -> tuple[Pattern, 
 
 
 def unfilled(
-    pattern: Pattern, size: int, kind: int, like: Tensor, spare: SplitRows | None
-) -> SplitRows:
+    pattern: Pattern, size: int, kind: int, like: Tensor, spare: BlockRows | None
+) -> BlockRows:
     """Return storage for values: that of `spare`, which has this pattern, if it is of this kind."""
     if spare is not None and spare.kind == kind:
         return spare
     shapes = (len(pattern.columns), *(size,) * kind), (pattern.starts.shape[1] - 1, size, size)
     couplings, diagonal = (allocate(shape, like.dtype, like.device) for shape in shapes)
-    return SplitRows(pattern, couplings, diagonal)
+    return BlockRows(pattern, couplings, diagonal)
 
 
 def add_to_diagonal(diagonal: Tensor, compressed: Sequence[Tensor], weight: float) -> None:
@@ -97,13 +97,13 @@ def add_to_diagonal(diagonal: Tensor, compressed: Sequence[Tensor], weight: floa
     clear_cancelled(entries, 2 * before)
 
 
-def split_stencil(
+def rows_of_stencil(
     terms: Sequence[Term],
     shape: tuple[int, ...],
     size: int,
     least_kind: int,
-    spare: SplitRows | None,
-) -> SplitRows:
+    spare: BlockRows | None,
+) -> BlockRows:
     """Return the matrix of terms that read and write one (z, y, x) array of blocks of `size`."""
     like = terms[0].coefficient
     by_shift = defaultdict(list)
@@ -151,4 +151,4 @@ def split_stencil(
             sizes[term.box(term.target)] += values.abs()
     if sizes is not None:
         clear_cancelled(blocks.diagonal(dim1=-2, dim2=-1), sizes)
-    return SplitRows(pattern, couplings, diagonal)
+    return BlockRows(pattern, couplings, diagonal)

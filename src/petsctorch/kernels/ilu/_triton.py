@@ -1,4 +1,4 @@
-"""Sparse block triangular sweeps: a launch for each batch of uncoupled rows, replayed as a graph.
+"""`CompressedKernels` in Triton: a launch for each batch of uncoupled rows, replayed as a graph.
 
 The factorisation is the plain twin's, which runs on the device a batch at a time.
 """
@@ -7,7 +7,6 @@ import bisect
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -15,18 +14,22 @@ from torch import Tensor
 
 from petsctorch.codegen.triton.launch import Kernel, or_else, padded, programs_for
 from petsctorch.codegen.triton.replay import Replayer
-from petsctorch.kernels.ilu._split_rows import Pattern, Segment
-from petsctorch.kernels.ilu._torch import sweeps as plain
+from petsctorch.kernels.ilu import _torch as plain
+from petsctorch.kernels.ilu._rows import Pattern, Segment
 from petsctorch.kernels.small.triton_vectors import indices, program, times
 
 NEEDS_LEVELS = True
 
-block_pattern, split, factor = plain.block_pattern, plain.split, plain.factor
+block_pattern, read, factor = plain.block_pattern, plain.read, plain.factor
 
 
 class Plan:
     def __init__(
-        self, pattern: Pattern, segments: Sequence[Segment], edges: list[int], dtype: torch.dtype
+        self,
+        pattern: Pattern,
+        segments: Sequence[Segment],
+        edges: Sequence[int],
+        dtype: torch.dtype,
     ) -> None:
         self._pattern, self._segments, self._edges, self._dtype = pattern, segments, edges, dtype
         self._starts = pattern.starts.unbind()
@@ -41,7 +44,7 @@ class Plan:
         self._replayers = {False: Replayer(), True: Replayer()}
 
     @functools.cached_property
-    def twin(self) -> Any:
+    def twin(self) -> plain.Plan:
         return plain.prepare(self._pattern, self._segments, self._edges, self._dtype)
 
     def solve(self, x: Tensor, out: Tensor, transpose: bool) -> None:
