@@ -13,7 +13,7 @@ from support.gpu import functions, operators, sparse, streams
 from support.gpu.trial import Trial
 
 _MODULES = (functions, operators, sparse)
-_OPTIONAL = ("numba", "scipy")
+_OPTIONAL = ("llvmlite", "numba", "scipy")
 
 
 class Job(NamedTuple):

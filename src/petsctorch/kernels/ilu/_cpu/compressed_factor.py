@@ -87,6 +87,10 @@ def _row_norm(code: Code, rows: Rows, row: Value) -> Value:
     sums = Columns.scratch(code, own.n, own.dtype)
     sums[0] = row_sums(own)
     for slot in rows.slots(row):
-        is_full = couplings.kind == FULL_KIND
-        sums[0] += row_sums(couplings[slot]) if is_full else abs(couplings.diagonal(slot))
+        if couplings.kind == FULL_KIND:
+            sums[0] += row_sums(couplings[slot])
+        elif couplings.kind == DIAGONAL_KIND:
+            sums[0] += abs(couplings[slot][0])
+        else:
+            sums[0] += abs(couplings[slot].entry(0))
     return _largest(sums[0])

@@ -26,14 +26,10 @@ class Couplings:
         """Return the n columns of a full block, the one of a diagonal, or a number as `entry`."""
         return Columns(self._pointer + slot * self.entries, self._n, self._dtype)
 
-    def diagonal(self, slot: Index) -> Column | Value:
-        """Return a coupling that is not full, as what it multiplies a Column by."""
-        return self[slot][0] if self.kind == DIAGONAL_KIND else self[slot].entry(0)
-
     def times(self, slot: Index, x: Columns, transposed: bool = False) -> Column:
         """Return a coupling, or its transpose, times x's first column."""
         if self.kind != FULL_KIND:
-            return x[0] * self.diagonal(slot)
+            return x[0] * (self[slot][0] if self.kind == DIAGONAL_KIND else self[slot].entry(0))
         return transpose_times(self[slot], x[0]) if transposed else times(self[slot], x)
 
 
