@@ -38,7 +38,7 @@ class Pulse:
 
     def follow_flops(self, petsc: ctypes.CDLL) -> None:
         """Show PETSc's count of flops, which rises while petsc4py keeps Python from running."""
-        counter = getattr(petsc, "petsc_TotalFlops", None)
+        counter = getattr(petsc, "petsc_TotalFlops", 0)
         # Without one, every reading fails, and the rank is never taken to wait.
         self._shared.flops_at = ctypes.cast(counter, ctypes.c_void_p).value or -1
 
