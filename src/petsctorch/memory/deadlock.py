@@ -17,7 +17,7 @@ from petsctorch.memory.pulse import Pulse, Reading
 
 PATIENCE_SECONDS = 10.0
 _LOOKS = 5
-# Open MPI and MPICH spend 70% to 85% of a wait in sched_yield.
+# An MPI that yields spends 70% to 85% of a wait in the kernel.
 _SHARE_IN_KERNEL = 1 / 3
 # Time is counted in hundredths of a second, so less says nothing about that share.
 _LEAST_SECONDS_USED = 0.045
@@ -40,7 +40,7 @@ class DeadlockWatch:
                 mark.unlink()
 
     def make_waits_visible(self) -> None:
-        """Have Open MPI yield as it waits, which MPICH does anyway. Call it before MPI starts."""
+        """Have Open MPI yield as it waits, which costs it little. Call it before MPI starts."""
         if self._size > 1:
             os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
 
@@ -86,7 +86,9 @@ class DeadlockWatch:
         used = now.in_all - last.in_all
         if used > _LEAST_SECONDS_USED:
             return now.in_kernel - last.in_kernel > _SHARE_IN_KERNEL * used
-        if now.is_runnable:  # It yields to other programs, and gets little time.
+        # It may yield to other programs and get little time, or nap between its polls.
+        naps = now.in_kernel > last.in_kernel and now.taken_at - last.taken_at < 1
+        if now.is_runnable or naps:
             self._last = last
             return None
         # Starting MPI is a sleep, which never ends if one rank has left without doing so.

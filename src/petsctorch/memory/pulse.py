@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Reading(NamedTuple):
     is_runnable: bool  # the main thread
     in_kernel: float  # of the main thread
     in_all: float  # of all threads, in the kernel or not
+    taken_at: float
 
 
 class _Shared(ctypes.Structure):
@@ -52,7 +54,8 @@ class Pulse:
                 flops = os.pread(memory.fileno(), 8, self._shared.flops_at)
         own, of_all = _status(main), _status(whole)
         progress = self._shared.beats, flops, own.faults, (main / "io").read_bytes()
-        return Reading(progress, own.state == b"R", own.system, of_all.user + of_all.system)
+        in_all = of_all.user + of_all.system
+        return Reading(progress, own.state == b"R", own.system, in_all, time.monotonic())
 
 
 class _Status(NamedTuple):

@@ -176,8 +176,8 @@ def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, sa
 
 IMPATIENT = """
 import os, sys
-for name in ("MPIR_CVAR_ENABLE_HEAVY_YIELD", "OMPI_MCA_mpi_yield_when_idle"):  # As for a user.
-    os.environ.pop(name, None)
+os.environ.pop("OMPI_MCA_mpi_yield_when_idle", None)  # The command must set it.
+os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # Only a rank that yields is seen to wait.
 from petsctorch.cli.main import main
 from petsctorch.memory import deadlock
 deadlock.PATIENCE_SECONDS = 0.5
