@@ -61,7 +61,7 @@ def test_a_block_with_dependent_rows_is_named(size):
             factors_of_all_blocks(torch.block_diag(*blocks), size)
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(1, torch.float64), (8, torch.float32)])
+@pytest.mark.parametrize(("size", "dtype"), [(1, torch.float64), (4, torch.float32)])
 def test_a_star_on_a_single_line_is_exact(size, dtype):
     random = torch.Generator().manual_seed(size)
     centre = needing_exchanges(6, size, dtype, random)

@@ -64,3 +64,18 @@ def test_an_infinite_coefficient_stays_in_its_box():
     term = Term(x.new_full((), torch.inf).expand(1, 1, 30), (0, 0, 3), 0, (0, 0, 0))
     StencilProduct([term], [x.shape], x).multiply([x], out)
     assert out.flatten().tolist() == [0] * 3 + [torch.inf] * 30 + [0] * 4
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 250, 5), (1, 1, 12000, 5)])
+def test_threads_change_nothing(shape):
+    x = torch.rand(shape, dtype=torch.float64)
+    terms = list(random_terms(np.random.default_rng(0), shape, shape, x.dtype))
+    product, results = StencilProduct(terms, [shape] * 2, x), torch.full((2, *shape), torch.nan)
+    results, before = results.double(), torch.get_num_threads()
+    try:
+        for threads, out in zip((1, 4), results, strict=True):
+            torch.set_num_threads(threads)
+            product.multiply([x, x], out)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)

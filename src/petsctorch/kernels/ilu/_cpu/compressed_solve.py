@@ -6,6 +6,8 @@ from petsctorch.kernels.coefficients import FULL_KIND
 from petsctorch.kernels.ilu._cpu.compressed_rows import Couplings
 from petsctorch.kernels.small.cpu_columns import LARGEST_UNROLLED, Columns, times, transpose_times
 
+_VECTOR_ENTRIES_AHEAD = 64
+
 
 @traced
 def sweep_rows(
@@ -32,7 +34,8 @@ def sweep_rows(
             inverse, low, high = inverses.block(row), starts[row], starts[row + 1]
             if prefetches:
                 inverse.prefetch(n, way)
-                (out if backward or transposed else x).starting_at(row).prefetch(1, way)
+                vector = out if backward or transposed else x
+                vector.pointer.prefetch(row * n + way * _VECTOR_ENTRIES_AHEAD)
             if transposed:
                 rest[0] = transpose_times(inverse, out[row])
             else:

@@ -23,6 +23,8 @@ def _sweep_star(code: Code, dtype: str, stored: str, n: int) -> None:
     for backward in (False, True):
         for place, inner in grid.points(backward, split=True):
             point = grid.number(place)
+            if n > 2:
+                inverses.block(point).prefetch(n, -1 if backward else 1)
             rest[0] = 0 if backward else given[point]
             for d, other in grid.neighbours(place, later=backward, inner=inner):
                 known = last[0] if d == WEST + backward else out[grid.number(other)]
