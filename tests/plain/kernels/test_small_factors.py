@@ -18,15 +18,23 @@ def no_disk_cache(monkeypatch):
     monkeypatch.setattr("petsctorch.codegen.disk_cache.cache_folder", lambda: None)
 
 
-@pytest.fixture(params=[("float64", 8, True), ("float64", 1, True), ("float32", 4, False)], ids=str)
+@pytest.fixture(
+    params=[
+        ("float64", 8, "unrolled"),
+        ("float64", 1, "unrolled"),
+        ("float64", 2, "known"),
+        ("float32", 4, "unknown"),
+    ],
+    ids=str,
+)
 def lanes(request):
     return Lanes(request.node.name, *request.param)
 
 
 class Lanes:
-    def __init__(self, name, dtype, width, known):
-        self.name = name
-        self.kind, self.known, self.tolerance = Kind(dtype, width), known, 500 * np.finfo(dtype).eps
+    def __init__(self, name, dtype, width, size):
+        self.name, self.known, self.unrolled = name, size != "unknown", size == "unrolled"
+        self.kind, self.tolerance = Kind(dtype, width), 500 * np.finfo(dtype).eps
         self.blocks = np.random.default_rng(0).standard_normal((8, N, N)).astype(dtype)
 
     def run(self, body, a):
@@ -35,7 +43,7 @@ class Lanes:
 
         @traced
         def kernel(code, name):
-            size = code.integer()
+            size, code.unrolled = code.integer(), self.unrolled
             n = N if self.known else size
             a = Tile(code.pointer(kind.dtype), kind, n)
             pivots = Tile(code.pointer("uint8"), kind.of("int32"))

@@ -1,9 +1,10 @@
 """Eliminations on small n by n blocks in the CPU's language, with one block in each lane.
 
-All work in place on Tiles of any real kind, scalars included. `n` is a Value or a Python integer;
-in the latter case they unroll if `code.unrolled`. Each can be written in line or passed to
-`code.call`; a result is of the block's kind. Entries are reached only as `a[i, j]`, so a Tile with
-its own `offset` may pack them. `pivots` is a vector Tile of the block's width and any dtype.
+All work in place on Tiles of any real kind, scalars included. `n` is a Value, which gives loops,
+or a Python integer. Then they unroll wholly if `code.unrolled`, and otherwise into at most about
+n² operations. Each can be written in line or passed to `code.call`; a result is of the block's
+kind. `pivots` is a vector Tile of the block's width and any dtype. `cholesky` and `substitute`
+reach entries only as `a[i, j]`, so a Tile with its own `offset` may pack them.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Literal
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Index, Value, where
-from petsctorch.kernels.small.cpu_pivoting import exchange_rows, permute, pivot_row
+from petsctorch.kernels.small.cpu_pivoting import exchange_rows, permute, pivot_row, spelt_out
 
 # How a triangle holds its diagonal: as it is, not at all because it is 1, or as reciprocals.
 Diagonal = Literal["stored", "unit", "reciprocal"]
@@ -71,12 +72,12 @@ def cholesky(code: Code, a: Tile, n: Index) -> Value:
 
     def remainder(i: Index, j: Index) -> Value:
         rest = code.variable(a[i, j])
-        for k in code.span(0, j):
+        for k in spelt_out(code, 0, j):
             rest.value -= a[i, k] * a[j, k]
         return rest.value
 
     info = code.variable(0, a.kind)
-    for j in code.span(0, n):
+    for j in spelt_out(code, 0, n):
         a[j, j] = root = remainder(j, j).sqrt()
         failed = ~((root > 0) & root.is_finite())
         info.value = where(failed & info.value.equals(0), j + 1, info.value)

@@ -1,8 +1,10 @@
 """Row exchanges for `cpu_factors`, whose conventions hold here.
 
 Lanes pivot differently, so rows change places by selection under a mask, never by address. A step
-at which no lane exchanges rows costs one branch. Row numbers count from 0.
+at which no lane exchanges rows costs about one branch. Row numbers count from 0.
 """
+
+from collections.abc import Iterable
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
@@ -25,13 +27,15 @@ def pivot_row(code: Code, a: Tile, n: Index, k: Index, gain: float = 1) -> Value
 
 def exchange_rows(code: Code, a: Tile, n: Index, k: Index, row: Value, columns: Index) -> None:
     """Exchange row k of an n by `columns` tile with each lane's `row`, which is k or later."""
-    # A branch for each row repays its mispredictions only if the row is a loop.
+    # A branch for each row repays its mispredictions only if the rows are long.
     rows_are_short = isinstance(columns, int) and (code.unrolled or columns == 1)
-    with code.when(row.differs(k)):
+    # With few lanes and a row or two to choose from, even one branch costs more than it saves.
+    few_rows = isinstance(n, int) and isinstance(k, int) and (n <= 3 or k == n - 2)
+    with code.when((few_rows and rows_are_short and 1 < a.kind.width <= 4) or row.differs(k)):
         for i in code.span(k + 1, n):
             chosen = row.equals(i)
             with code.when(True if rows_are_short else chosen):
-                for j in [0] if rows_are_short and columns == 1 else code.span(0, columns):
+                for j in spelt_out(code, 0, columns):
                     own, other = a[k, j], a[i, j]
                     a[k, j], a[i, j] = where(chosen, other, own), where(chosen, own, other)
 
@@ -43,3 +47,10 @@ def permute(code: Code, x: Tile, n: Index, pivots: Tile, undo: bool = False) -> 
     """
     for k in code.span(n - 2, -1, -1) if undo else code.span(0, n - 1):
         exchange_rows(code, x, n, k, pivots[k], 1)
+
+
+def spelt_out(code: Code, start: Index, stop: Index) -> Iterable[Index]:
+    """Count through a range, unrolled if its ends are known, whatever `code.unrolled` says."""
+    if isinstance(start, int) and isinstance(stop, int):
+        return range(start, stop)
+    return code.loop(start, stop)

@@ -110,11 +110,11 @@ def _vector_for(dtype: str, stacks: Sequence[Stack]) -> Kind:
     """Choose the lanes. More of them do arithmetic sooner, but are more streams from memory.
 
     An entry of the first block is used about once for each column of the others. With up to 3
-    uses memory is the limit, and 4 lanes are best. With up to 8, half of a 64-byte register is
+    uses memory is the limit, and 4 lanes are best. With up to 12, half of a 64-byte register is
     still better than all of it. A tile must also fit the first-level cache.
     """
     register, uses = Kind.native(dtype), max(stack.columns for stack in stacks[1:])
-    repaid = 4 if uses <= 3 else 32 // register.itemsize if uses <= 8 else register.width
+    repaid = 4 if uses <= 3 else 32 // register.itemsize if uses <= 12 else register.width
     width = min(register.width, repaid)
     while width * stacks[0].block_bytes > _FIRST_LEVEL_CACHE_BYTES:
         width //= 2

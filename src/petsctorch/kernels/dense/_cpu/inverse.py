@@ -17,13 +17,13 @@ def inverse(code: Code, a: Operand, out: Operand, info: Operand) -> None:
     pivots, origins, x = (code.tile(a.kind, n) for _ in range(3))
     with cubic_work(code, n):
         status = lu(code, factors, n, pivots)
-        for i in code.span(0, n):
-            origins[i], factors[i, i] = i, 1 / factors[i, i]
-        permute(code, origins, n, pivots)
+    for i in range(n):
+        origins[i], factors[i, i] = i, 1 / factors[i, i]
+    permute(code, origins, n, pivots)
     poison = code.variable(0, a.kind)
     for column in code.loop(0, n):
         for i in range(n):
-            x[i] = origins[i].equals(column)
+            x[i] = where(origins[i].equals(column), code.value(1, a.kind), 0)
         substitute(code, factors, n, x, upper=False, diagonal="unit")
         substitute(code, factors, n, x, upper=True, diagonal="reciprocal")
         out.write_column(x, column)

@@ -126,11 +126,13 @@ class Operand:
 
     def _load(self, group: _Group) -> list[Value]:
         length = len(group.places)
-        parts = [start.load(group.offset, Kind(self.kind.dtype, length)) for start in self._starts]
-        return _transposed([joined(parts[first::length]) for first in range(length)])
+        parts = [start.load(group.offset, Kind(start.dtype, length)) for start in self._starts]
+        vectors = _transposed([joined(parts[first::length]) for first in range(length)])
+        return [vector.to(self.kind) for vector in vectors]
 
     def _store(self, group: _Group, values: list[Value]) -> None:
-        length, vectors = len(values), _transposed(values)
+        length, dtype = len(values), self._starts[0].dtype
+        vectors = _transposed([value.to(dtype) for value in values])
         for lane, start in enumerate(self._starts):
             first = lane - lane % length
             start.store(group.offset, vectors[lane % length].shuffled(range(first, first + length)))
