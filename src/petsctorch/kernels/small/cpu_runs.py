@@ -66,6 +66,15 @@ def prefetch(first: Pointer, count: Index) -> None:
         first.prefetch(at)
 
 
+def read_through(first: Pointer, count: Index, backwards: bool = False) -> None:
+    """Load from each cache line in turn. Unlike a prefetch, a load is never dropped."""
+    code, kind = first.code, Kind(first.dtype)
+    for at in code.loop(0, count, _CACHE_LINE // kind.itemsize):
+        # LLVM keeps an atomic load even if its result is not used.
+        place = first + (count - 1 - at if backwards else at)
+        code.builder.load_atomic(place.raw, "monotonic", kind.itemsize)
+
+
 def _cache_lines(first: Pointer, count: Index) -> Iterable[Index]:
     return first.code.span(0, count, _CACHE_LINE // Kind(first.dtype).itemsize)
 

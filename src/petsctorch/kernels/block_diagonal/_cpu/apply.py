@@ -7,7 +7,7 @@ For each block, with P A = L U or A = L Lᵀ,
     "cholesky":  y = L⁻ᵀ L⁻¹ x
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
@@ -33,13 +33,17 @@ def apply_tiles(
     pivot_type: str,
     lanes: int,
     known_size: int,
-    contiguous: bool,
+    plain: bool,
 ) -> None:
-    """`start_type` is None if the blocks follow each other. `contiguous` promises strides of 1."""
+    """`start_type` is None if the blocks follow each other.
+
+    `plain` promises one contiguous vector, and that those blocks fill their tiles.
+    """
     first, last, size, count = code.integers(4)
     values, scales, pivots = code.pointer(stored), code.pointer("float32"), code.pointer(pivot_type)
     starts, xs, outs = code.pointer(start_type or "int64"), *(code.pointer(working) for _ in "xy")
-    columns, x_stride, x_column, out_stride, out_column = code.integers(5)
+    layout: list[Index] = [*code.integers(5)]
+    columns, x_stride, x_column, out_stride, out_column = (1, 1, 0, 1, 0) if plain else layout
     n, kind = known_size or size, Kind(working, lanes)
     entries = n * (n + 1) // 2 if form == "cholesky" else n * n
     x, product = code.tile(kind, n), code.tile(kind, n)
@@ -50,20 +54,24 @@ def apply_tiles(
         a = Tile(values + block * entries, kind, n)
         scale = scales.load(block, kind) if stored == "int16" else None
         order = pivots + block * n if form == "lu" else None
-        rows = _Rows(code, block, count, n, lanes, starts if start_type else None)
-        for column in code.loop(0, columns):
-            for runs in rows.of(xs + column * x_column, 1 if contiguous else x_stride):
-                _read(code, runs, x, n, None if transpose else order)
+        if start_type:
+            top, rows = code.value(0), [starts[block + lane] for lane in range(lanes)]
+        else:  # Padding repeats the last block.
+            members = [k if plain else minimum(count - 1 - block, k) for k in range(lanes)]
+            top, rows = block * n, [member * n for member in members]
+        for column in code.span(0, columns):
+            source = Runs(xs + column * x_column, rows, x_stride) + top
+            target = Runs(outs + column * out_column, rows, out_stride) + top
+            _read(code, source, x, n, None if transpose else order)
             if form == "product":
                 (_multiply_transposed if transpose else _multiply)(code, a, scale, x, y, n)
             else:
-                _solve(form, transpose, a, scale, x, n, Lookahead(a, entries, 2 * n))
-            for runs in rows.of(outs + column * out_column, 1 if contiguous else out_stride):
-                _write(code, y, runs, n, order if transpose else None)
+                _solve(form, transpose, a, scale, x, n, Lookahead(a, entries, n))
+            _write(code, y, target, n, order if transpose else None)
 
 
 def _multiply(code: Code, a: Tile, scale: Value | None, x: Tile, y: Tile, n: Index) -> None:
-    for i in code.span(0, n):
+    for i in _in_order(code, n):
         _fetch_shorts_ahead(a.row(i), n)
         total = dot(code, a.row(i), x, n)
         y[i] = total if scale is None else total * scale
@@ -73,7 +81,7 @@ def _multiply_transposed(
     code: Code, a: Tile, scale: Value | None, x: Tile, y: Tile, n: Index
 ) -> None:
     fill(code, y, 0, n)
-    for i in code.span(0, n):
+    for i in _in_order(code, n):
         _fetch_shorts_ahead(a.row(i), n)
         add_multiple(code, y, x[i], a.row(i), n)
     if scale is not None:
@@ -95,33 +103,16 @@ def _solve(
         triangle.solve(x, transposed, ahead)
 
 
+def _in_order(code: Code, n: Index) -> Iterable[Index]:
+    """Count rows by a loop: unrolled, LLVM mixes their reads, and the prefetcher loses track."""
+    return range(n) if isinstance(n, int) and n <= 2 else code.loop(0, n)
+
+
 def _fetch_shorts_ahead(row: Tile, n: Index) -> None:
     """A product reads in order, and software would only disturb the processor's own prefetcher.
     But 16-bit entries take so long to convert that it falls behind."""
     if row.pointer.dtype == "int16":
         prefetch(row.pointer + _SHORTS_AHEAD, n * row.kind.width)
-
-
-class _Rows:
-    """Where the blocks of one tile lie in a vector. Padding repeats the last block."""
-
-    def __init__(
-        self, code: Code, block: Value, count: Value, n: Index, lanes: int, starts: Pointer | None
-    ) -> None:
-        self._code, self._block, self._count, self._n = code, block, count, n
-        self._lanes, self._starts = range(lanes), starts
-
-    def of(self, vector: Pointer, stride: Index) -> Iterator[Runs]:
-        """Write the body for a whole tile, whose runs are known to adjoin, and for any other."""
-        block, n, lanes = self._block, self._n, self._lanes
-        if self._starts is not None:
-            yield Runs(vector, [self._starts[block + lane] for lane in lanes], stride)
-            return
-        final = self._count - 1 - block
-        tells_apart = isinstance(n, int) and isinstance(stride, int)
-        for whole in self._code.either(final >= lanes[-1]) if tells_apart else [False]:
-            starts = [(lane if whole else minimum(final, lane)) * n for lane in lanes]
-            yield Runs(vector, starts, stride) + block * n
 
 
 def _read(code: Code, runs: Runs, x: Tile, n: Index, order: Pointer | None) -> None:

@@ -69,7 +69,7 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
     if lanes == 1 and columns > 4 and values.dtype == x.dtype:
         plain.apply(tiles, x, out, transpose)  # Matrix-matrix BLAS.
         return
-    kernel = apply_tiles(
+    variant = (
         tiles.form,
         transpose and tiles.form != "cholesky",
         TYPE_NAMES[x.dtype],
@@ -77,8 +77,12 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
         None if starts is None else TYPE_NAMES[starts.dtype],
         "uint8" if pivots is None else TYPE_NAMES[pivots.dtype],
         lanes,
-        unrolled_size(tiles.size, tiles.count, largest=16),
-        x_stride == out_stride == 1,
     )
     addresses = map(address, (values, tiles.scales, pivots, starts, x, out))
-    run_split(kernel, count, values.nbytes * columns, tiles.size, tiles.count, *addresses, *layout)
+    arguments = (tiles.size, tiles.count, *addresses, *layout)
+    known_size = unrolled_size(tiles.size, tiles.count, largest=16)
+    is_plain = known_size > 0 and columns == x_stride == out_stride == 1
+    if is_plain and starts is None and tiles.count % lanes:
+        count -= 1
+        apply_tiles(*variant, 0, False)(count, count + 1, *arguments)
+    run_split(apply_tiles(*variant, known_size, is_plain), count, values.nbytes * columns, *arguments)

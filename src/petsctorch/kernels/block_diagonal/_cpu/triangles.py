@@ -14,22 +14,32 @@ from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Index, Number, Value, minimum
 from petsctorch.kernels.small.cpu_factors import Diagonal, substitute
 from petsctorch.kernels.small.cpu_products import add_multiple, dot, tail
-from petsctorch.kernels.small.cpu_runs import prefetch
+from petsctorch.kernels.small.cpu_runs import prefetch, read_through
 
 _STRIP = 8
+# More entries than this would leave the cache again before the sweeps came to them.
+_MOST_READ_THROUGH = 1 << 15
 
 
 class Lookahead:
-    """Fetches the tile after `a`, in order and in equal shares, while sweeps jump about in `a`."""
+    """Brings tiles into the cache in order, since the two sweeps of a solve jump about in them.
 
-    def __init__(self, a: Tile, entries: Index, shares: Index) -> None:
-        length = entries * a.kind.width
-        self._next, self._fetched = a.pointer + length, a.pointer.code.variable(0)
-        self._share = (length + shares - 1) // shares  # type: ignore[operator]
+    A tile is first read through, which the processor's own prefetcher follows. Sweeps
+    that are loops also fetch the next tile, a share with each row. Unrolled, LLVM would bunch
+    those prefetches, and they would gain nothing.
+    """
+
+    def __init__(self, a: Tile, entries: Index, n: Index) -> None:
+        code, length = a.pointer.code, entries * a.kind.width
+        with code.when(length <= _MOST_READ_THROUGH):
+            read_through(a.pointer, length)
+        self._next, self._fetched = a.pointer + length, code.variable(0)
+        self._share = None if isinstance(n, int) else (length + 2 * n - 1) // (2 * n)
 
     def fetch_share(self) -> None:
-        prefetch(self._next + self._fetched.value, self._share)
-        self._fetched.value += self._share
+        if self._share is not None:
+            prefetch(self._next + self._fetched.value, self._share)
+            self._fetched.value += self._share
 
 
 class Triangle:
@@ -86,9 +96,13 @@ class Triangle:
             yield top, minimum(bottom, n) if isinstance(bottom, Value) else min(bottom, n)
 
     def _substitute(self, x: Tile, top: Index, bottom: Index, transposed: bool) -> None:
-        corner, rows = _Corner(self, top), bottom - top
+        code, rows = x.pointer.code, bottom - top
+        corner, unknowns = _Corner(self, top), tail(x, top)
         diagonal: Diagonal = "unit" if self._unit else "stored"
-        substitute(x.pointer.code, corner, rows, tail(x, top), self._upper, diagonal, transposed)
+        # A whole strip can be unrolled at any size.
+        for whole in [False] if isinstance(rows, int) else code.either(rows.equals(_STRIP)):
+            size = _STRIP if whole else rows
+            substitute(code, corner, size, unknowns, self._upper, diagonal, transposed)
 
 
 class _Corner(Tile):

@@ -6,13 +6,14 @@ backward sweep makes at point 0 of the identity at point k:
     F[0] = W[0],   F[k] = −W[k] L[k] F[k − 1];      B[0] = I,   B[k] = −B[k − 1] W[k − 1] U[k − 1].
 
 With m the last point, G[0, 0] = Σ B[k] F[k], G[0, m] = B[m] W[m], G[m, 0] = F[m], G[m, m] = W[m].
+The signs cancel in the sum, so they are put in only at the end.
 """
 
 from petsctorch.codegen.cpu.code import Code
-from petsctorch.codegen.cpu.values import Value
+from petsctorch.codegen.cpu.values import Value, where
 from petsctorch.kernels.lines._cpu.blocks import Block
 from petsctorch.kernels.lines._cpu.pack import PackView
-from petsctorch.kernels.small.cpu_products import add_multiple, copy, entrywise, fill, flat
+from petsctorch.kernels.small.cpu_products import add_multiple, copy, fill, flat
 from petsctorch.kernels.small.cpu_runs import Runs
 
 
@@ -21,6 +22,7 @@ class Corners:
 
     def __init__(self, code: Code, pack: PackView) -> None:
         self._code, self._corners = code, code.pointer(pack.kind.dtype)
+        self._length = pack.length
         self._forward, self._backward, self._total, self._spare = (
             Block(code, pack) for _ in range(4)
         )
@@ -32,10 +34,9 @@ class Corners:
         for inside in code.either(k > 0):
             if inside:
                 spare.set_product(lower, forward)
-                self._set_negative(spare, spare)
                 forward.set_product(inverse, spare)
                 spare.set_product(backward, carried)
-                self._set_negative(backward, spare)
+                copy(code, flat(spare.tile), flat(backward.tile), entries)
                 spare.set_product(backward, forward)
                 add_multiple(code, flat(total.tile), code.value(1.0), flat(spare.tile), entries)
             else:
@@ -48,11 +49,8 @@ class Corners:
         entries = last_inverse.entries
         self._spare.set_product(self._backward, last_inverse)
         corners = Runs(self._corners, [line * 4 * entries for line in lines])
-        for number, block in enumerate((self._total, self._spare, self._forward, last_inverse)):
+        sign = where((self._length % 2).equals(1), 1.0, -1.0)
+        blocks = (self._total, 1), (self._spare, sign), (self._forward, sign), (last_inverse, 1)
+        for number, (block, factor) in enumerate(blocks):
             for entry in self._code.loop(0, entries):
-                corners[number * entries + entry] = flat(block.tile)[entry]
-
-    def _set_negative(self, target: Block, source: Block) -> None:
-        vectors = flat(target.tile), flat(source.tile)
-        for i, (new, old) in entrywise(self._code, target.entries, *vectors):
-            new[i] = -old[i]
+                corners[number * entries + entry] = flat(block.tile)[entry] * factor

@@ -19,6 +19,7 @@ from petsctorch.kernels.small.cpu_factors import invert_keeping_symmetry
 from petsctorch.kernels.small.cpu_products import copy, flat
 from petsctorch.kernels.small.cpu_runs import Runs
 
+# Points of a line can lie pages apart, where the processor's own prefetcher does not follow.
 _POINTS_AHEAD = 2
 
 
@@ -26,7 +27,7 @@ _POINTS_AHEAD = 2
 def factor_lines(code: Code, form: Format, finds_corners: bool) -> None:
     first, last = code.integers(2)
     pack = PackView(code, form)
-    lowers, diagonals, uppers = (_Coefficient(code, form.working) for _ in range(3))
+    lowers, diagonals, uppers = (_Coefficient(code, pack) for _ in range(3))
     report, corners = Report(code, pack), Corners(code, pack)
     lower, upper = (Block(code, pack, pack.full) for _ in range(2))
     diagonal, carried, taken, inverse = (Block(code, pack) for _ in range(4))
@@ -37,8 +38,6 @@ def factor_lines(code: Code, form: Format, finds_corners: bool) -> None:
         report.begin(pack.lines(tile))
         for k in code.loop(0, pack.length):
             here = k * pack.step
-            for coefficient in (lowers, diagonals, uppers):
-                coefficient.prefetch(starts, here + _POINTS_AHEAD * pack.step)
             lowers.read(starts, here, lower)
             diagonals.read(starts, here, diagonal)
             for inside in code.either(k > 0):
@@ -64,17 +63,15 @@ def factor_lines(code: Code, form: Format, finds_corners: bool) -> None:
 class _Coefficient:
     """A kernel's next three arguments: a coefficient's address, its stride and its kind."""
 
-    def __init__(self, code: Code, dtype: str) -> None:
-        self._code, self._values = code, code.pointer(dtype)
+    def __init__(self, code: Code, pack: PackView) -> None:
+        self._code, self._values = code, code.pointer(pack.kind.dtype)
         self._stride, self._kind = code.integers(2)
-
-    def prefetch(self, starts: list[Value], offset: Value) -> None:
-        """Points of a line can lie pages apart, where the processor's prefetcher can't follow."""
-        self._runs(starts, offset).prefetch(self._stride)
+        self._ahead = _POINTS_AHEAD * pack.step
 
     def read(self, starts: list[Value], offset: Value, block: Block) -> None:
         """Copy the points `offset` after `starts` into a block, which may be of a fuller kind."""
         code, n, runs = self._code, block.n, self._runs(starts, offset)
+        self._runs(starts, offset + self._ahead).prefetch(self._stride)
         for full in code.either(self._kind.equals(FULL_KIND)) if block.full else [False]:
             if full:
                 runs.read(flat(block.tile), n * n)

@@ -15,7 +15,7 @@ from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Index, Value, where
 from petsctorch.kernels.lines._cpu.pack import Format, PackView
 from petsctorch.kernels.small.cpu_products import dot
-from petsctorch.kernels.small.cpu_runs import Runs, prefetch
+from petsctorch.kernels.small.cpu_runs import Runs, prefetch, read_through
 
 # Points of a line can lie pages apart, where the processor's own prefetcher does not follow.
 _POINTS_AHEAD = 3
@@ -40,34 +40,39 @@ def solve_lines(code: Code, form: Format, transpose: bool, contiguous: bool) -> 
 
     for tile in code.loop(first, last):
         top, rows = tile * length, [point * n for point in pack.first_points(tile)]
-        ahead = _Lookahead(code, pack, tile, last)
+        fetcher = _Fetcher(code, pack, tile, last)
         for column in code.loop(0, columns):
             b = Runs(bs + column * b_column, rows, 1 if contiguous else b_stride)
             out = Runs(outs + column * out_column, rows, 1 if contiguous else out_stride)
             ends = Runs(all_ends + column, [line * 2 * n for line in pack.lines(tile)], columns)
 
             for k in code.loop(0, length):
-                ahead.fetch_factors(k)
-                ahead.fetch_vector(b, k, 1)
+                fetcher.fetch_factors(k)
+                fetcher.fetch_vector(b, k, 1)
                 (b + k * step).read(right, n)
                 for end in _at_ends(code, has_ends & has_out, ends, k, length, n):
                     for i in code.span(0, n):
                         right[i] -= end[i]
                 with code.when(k > 0):
-                    for i, entry in factors.behind_times(top + k, x):
+                    lower = factors.behind(top + k)
+                    fetcher.stream(lower)
+                    for i, entry in factors.coupling_times(lower, x):
                         right[i] -= entry
+                fetcher.stream(pack.inverse(top + k))
                 for i, entry in factors.inverse_times(top + k, right):
                     x[i] = y[k, i] = entry
 
             for k in code.loop(length - 1, -1, -1):
-                ahead.fetch_factors(2 * length - 1 - k)
+                fetcher.fetch_factors(2 * length - 1 - k)
                 with code.when(k < length - 1):
-                    for i, entry in factors.ahead_times(top + k, x):
+                    upper = factors.ahead(top + k)
+                    fetcher.stream(upper, backwards=True)
+                    for i, entry in factors.coupling_times(upper, x):
                         right[i] = entry
                     for i, entry in factors.inverse_times(top + k, right):
                         x[i] = y[k, i] - entry
                 with code.when(has_out):
-                    ahead.fetch_vector(out, k, -1)
+                    fetcher.fetch_vector(out, k, -1)
                     (out + k * step).write(x, n)
                 for end in _at_ends(code, ~has_out, ends, k, length, n):
                     end.write(x, n)
@@ -95,15 +100,14 @@ class _Factors:
         for i, entry in self._block_times(pack.inverse(place), x):
             yield i, entry if scale is None else entry * scale
 
-    def behind_times(self, place: Value, x: Tile) -> _Entries:
-        pack = self._pack
-        coupling = pack.upper(place - 1) if self._transpose else pack.lower(place)
-        return (self._block_times if pack.full else self._diagonal_times)(coupling, x)
+    def behind(self, place: Value) -> Tile:
+        return self._pack.upper(place - 1) if self._transpose else self._pack.lower(place)
 
-    def ahead_times(self, place: Value, x: Tile) -> _Entries:
-        pack = self._pack
-        coupling = pack.lower(place + 1) if self._transpose else pack.upper(place)
-        return (self._block_times if pack.full else self._diagonal_times)(coupling, x)
+    def ahead(self, place: Value) -> Tile:
+        return self._pack.lower(place + 1) if self._transpose else self._pack.upper(place)
+
+    def coupling_times(self, coupling: Tile, x: Tile) -> _Entries:
+        return (self._block_times if self._pack.full else self._diagonal_times)(coupling, x)
 
     def _diagonal_times(self, diagonal: Tile, x: Tile) -> _Entries:
         for i in self._code.span(0, self._pack.n):
@@ -115,16 +119,24 @@ class _Factors:
             yield i, dot(code, (block.transposed() if self._transpose else block).row(i), x, n)
 
 
-class _Lookahead:
-    """Prefetching for the sweeps along one tile."""
+class _Fetcher:
+    """Brings what the sweeps along one tile need into the cache.
+
+    Software prefetches take the next tile meanwhile. Full couplings are too many for them, so
+    those are read strictly upwards, then strictly downwards, which the processor itself follows.
+    """
 
     def __init__(self, code: Code, pack: PackView, tile: Value, last: Value) -> None:
         self._code, self._pack = code, pack
         self._block = pack.n * pack.n * pack.kind.width
         fits = pack.length * self._block <= _LARGEST_PREFETCHED_TILE
-        self._whole_tile = fits & (tile + 1 < last)
+        self._whole_tile = fits & (tile + 1 < last) & (not pack.full)
         self._tile = where(self._whole_tile, tile + 1, tile)
         self._rows = [point * pack.n for point in pack.first_points(self._tile)]
+
+    def stream(self, block: Tile, backwards: bool = False) -> None:
+        if self._pack.full:
+            read_through(block.pointer, self._block, backwards)
 
     def fetch_factors(self, visit: Value) -> None:
         """Fetch half a point of the next tile at each of the two sweeps' 2 × length visits."""
@@ -134,6 +146,8 @@ class _Lookahead:
         with self._code.when(self._whole_tile):
             for values, entries in [(pack.inverses, self._block), *couplings]:
                 prefetch(values + halves * entries // 2, (entries + 1) // 2)
+            if pack.is_fixed_point:
+                pack.scale(halves // 2).pointer.prefetch(0)
 
     def fetch_vector(self, vector: Runs, k: Value, direction: int) -> None:
         """Fetch point k of the next tile, or else a later point of this one."""
