@@ -311,3 +311,15 @@ def test_bad_input_names_the_cause():
     }.items():
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             call()
+
+
+@pytest.mark.parametrize(("factor", "n"), [("inverse", 7), ("lu", 11), ("cholesky", 3)])
+def test_a_blocks_solution_does_not_depend_on_its_place_or_the_strides(factor, n):
+    """Whole tiles, the last partial one and strided vectors each take a kernel of their own."""
+    blocks = good_blocks(1, n, factor).expand(1027, n, n)
+    operator = BlockDiagonal(blocks, factor=factor, precision="half", keep_blocks=False)
+    b = torch.randn(n, dtype=torch.float64).repeat(1027, 1)
+    x = operator.solve(b)
+    torch.testing.assert_close(x, torch.linalg.solve(blocks, b), rtol=0, atol=2e-3)
+    assert torch.equal(x, x[:1].expand_as(x))
+    assert torch.equal(operator.solve(torch.stack([b, b], -1))[..., 1], x)

@@ -13,11 +13,11 @@ from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.codegen.cpu.values import Kind
+from petsctorch.codegen.cpu.values import Kind, Value
 from petsctorch.kernels.arguments import TYPE_NAMES, address, vector_layout
 from petsctorch.kernels.low_rank import _torch as plain
 from petsctorch.kernels.low_rank._tiles import LowRankTiles
-from petsctorch.kernels.small.cpu_products import add_multiple, dot, entrywise, fill
+from petsctorch.kernels.small.cpu_products import add_multiple, dot, entrywise
 from petsctorch.kernels.small.cpu_runs import Runs, prefetch
 
 # Longer blocks are few, and BLAS can share one of them among threads.
@@ -32,18 +32,13 @@ def apply(tiles: LowRankTiles, x: Tensor, out: Tensor, solve: bool, transpose: b
     left, right = (tiles.v, tiles.u) if transpose else (tiles.u, tiles.v)
     core = tiles.solve_core if solve else tiles.core
     layout = columns, x_stride, _, out_stride, _ = vector_layout(x, out)
-    kernel = _apply_low_rank(
-        *(TYPE_NAMES[x.dtype], TYPE_NAMES[left.dtype], TYPE_NAMES[tiles.starts.dtype]),
-        *(lanes, solve, x_stride == out_stride == 1),
-    )
-    run_split(
-        kernel,
-        count,
-        2 * left.nbytes * columns,
-        *(size, rank, *((1, rank) if transpose else (rank, 1))),
-        *map(address, (left, right, core, tiles.diagonal, x, out, tiles.starts)),
-        *layout,
-    )
+    dtypes = TYPE_NAMES[x.dtype], TYPE_NAMES[left.dtype], TYPE_NAMES[tiles.starts.dtype]
+    kernel = _apply_low_rank(*dtypes, lanes, solve, x_stride == out_stride == 1)
+    core_steps = (1, rank) if transpose else (rank, 1)
+    held = left.data_ptr(), right.data_ptr(), address(core), address(tiles.diagonal)
+    vectors = x.data_ptr(), out.data_ptr(), tiles.starts.data_ptr()
+    work = 2 * left.nbytes * columns
+    run_split(kernel, count, work, size, rank, *core_steps, *held, *vectors, *layout)
 
 
 @traced
@@ -76,23 +71,28 @@ def _apply_low_rank(
         for column in code.loop(0, columns):
             source = Runs(xs + column * x_column, rows, 1 if contiguous else x_stride)
             target = Runs(outs + column * out_column, rows, 1 if contiguous else out_stride)
-            if contiguous:  # Where the blocks are neighbours, these rows are needed next.
-                prefetch(source.pointer + rows[0] + n * lanes, n * lanes)
-                prefetch(target.pointer + rows[0], n * lanes)
             source.read(y if solve else x, n)
             if solve:
                 for i, (quotient, own, divisor) in entrywise(code, n, x, y, d):
                     quotient[i] = own[i] / divisor[i]
             else:
-                fill(code, y, 0, n)
-                with code.when(diagonals.address.differs(0)):
+                for has_diagonal in code.either(diagonals.address.differs(0)):
                     for i, (product, own, factor) in entrywise(code, n, y, x, d):
-                        product[i] = own[i] * factor[i]
+                        product[i] = own[i] * factor[i] if has_diagonal else 0
             for k in code.loop(0, rank):
-                projected[k] = dot(code, v.row(k), x, n)
+                _fetch_share(source + n * lanes, n, k, rank)
+                projected[k] = dot(code, v.row(k), x, n, sums=2)
             for k in code.loop(0, rank):
+                _fetch_share(target, n, k, rank)
                 add_multiple(code, y, dot(code, core.row(k), projected, rank), u.row(k), n)
             if solve:
                 for i, (own, divisor) in entrywise(code, n, y, d):
                     own[i] /= divisor[i]
             target.write(y, n)
+
+
+def _fetch_share(vector: Runs, n: Value, share: Value, shares: Value) -> None:
+    """Prefetch a share of a tile's rows, on the guess that its blocks are neighbours."""
+    if isinstance(vector.stride, int) and len(vector.starts) > 1:
+        length = n * len(vector.starts) // shares + 1
+        prefetch(vector.pointer + vector.starts[0] + share * length, length)

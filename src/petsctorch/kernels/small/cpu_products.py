@@ -8,12 +8,18 @@ from collections.abc import Iterator, Sequence
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
-from petsctorch.codegen.cpu.values import Index, Kind, Value
+from petsctorch.codegen.cpu.values import Index, Kind, Value, joined
+
+_AT_ONCE = 2
 
 
-def dot(code: Code, a: Tile, b: Tile, n: Index) -> Value:
-    """Return Σ a[j] b[j] over j < n."""
-    widths = _widths(n, a, b)
+def dot(code: Code, a: Tile, b: Tile, n: Index, sums: int = 1) -> Value:
+    """Return Σ a[j] b[j] over j < n.
+
+    Several lanes add in order, and so round alike whether or not n is known, unless they may keep
+    more partial `sums`.
+    """
+    widths = _widths(n, sums, a, b)
     total = code.value(0, Kind(a.kind.dtype, a.kind.width * widths[0]))
     for start, stop, width in stretches(n, widths):
         left, right = _widened(a, width), _widened(b, width)
@@ -27,7 +33,9 @@ def dot(code: Code, a: Tile, b: Tile, n: Index) -> Value:
 def add_multiple(code: Code, y: Tile, factor: Value, x: Tile, n: Index) -> None:
     """Add `factor` times the vector x to the vector y."""
     for j, (target, source) in entrywise(code, n, y, x):
-        target[j] += factor * source[j]
+        lanes, wide = factor.kind.width, target.kind.width
+        spread = factor if lanes in (1, wide) else joined([factor] * (wide // lanes))
+        target[j] += spread * source[j]
 
 
 def copy(code: Code, source: Tile, target: Tile, n: Index) -> None:
@@ -44,7 +52,7 @@ def fill(code: Code, target: Tile, number: float, n: Index) -> None:
 
 def entrywise(code: Code, n: Index, *vectors: Tile) -> Iterator[tuple[Index, list[Tile]]]:
     """Loop over n entries. Yield an index, and views of `vectors` that may take several at once."""
-    for start, stop, width in stretches(n, _widths(n, *vectors)):
+    for start, stop, width in stretches(n, _widths(n, _AT_ONCE, *vectors)):
         for j in code.span(start, stop, width):
             yield j, [_widened(vector, width) for vector in vectors]
 
@@ -68,12 +76,15 @@ def tail(tile: Tile, first: Index | tuple[Index, Index]) -> Tile:
     return Tile(tile.pointer + tile.offset(first), tile.kind, steps=tile.steps)
 
 
-def _widths(n: Index, *vectors: Tile) -> tuple[int, ...]:
-    steps = [vector.steps[0] for vector in vectors]
-    if isinstance(n, int) or not all(isinstance(step, int) and step == 1 for step in steps):
+def _widths(n: Index, at_once: int, *vectors: Tile) -> tuple[int, ...]:
+    """Return how many entries a loop takes at a time, and then each loop over the remainder."""
+    kind, steps = vectors[0].kind, [vector.steps[0] for vector in vectors]
+    if isinstance(n, int) or not all(isinstance(s, int) and s == kind.width for s in steps):
         return (1,)
+    if kind.width > 1:
+        return (at_once, 1) if at_once > 1 else (1,)
     # Two registers at a time hide the latency of a sum.
-    return 2 * Kind.native(vectors[0].kind.dtype).width, 4, 1
+    return 2 * Kind.native(kind.dtype).width, 4, 1
 
 
 def _widened(vector: Tile, width: int) -> Tile:

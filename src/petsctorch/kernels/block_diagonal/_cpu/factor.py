@@ -10,7 +10,7 @@ from petsctorch.kernels.small import cpu_factors
 from petsctorch.kernels.small.cpu_pivoting import permute
 from petsctorch.kernels.small.cpu_pivots import is_regular, limits_of
 from petsctorch.kernels.small.cpu_products import copy, fill, flat, tail
-from petsctorch.kernels.small.cpu_runs import Runs, prefetch
+from petsctorch.kernels.small.cpu_runs import Runs, read_through
 
 # A block's verdict. Only its inverse can tell whether a doubtful block is singular.
 PASSED, FAILED, DOUBTFUL = range(3)
@@ -23,7 +23,7 @@ def pack_tiles(code: Code, working: str, known_size: int) -> None:
     blocks, values = code.pointer(working), code.pointer(working)
     n, kind = known_size or size, Kind(working, LANES)
     for tile in code.loop(first, last):
-        _read_tile(code, blocks, tile, count, Tile(values + tile * LANES * n * n, kind, n), n)
+        _read_tile(blocks, tile, count, Tile(values + tile * LANES * n * n, kind, n), n)
 
 
 @traced
@@ -39,7 +39,7 @@ def factor_tiles(code: Code, form: Form, working: str, known_size: int) -> None:
 
     for tile in code.loop(first, last):
         stored = Tile(values + tile * LANES * entries, kind)
-        _read_tile(code, blocks, tile, count, a, n)
+        _read_tile(blocks, tile, count, a, n)
         if form == "product":
             verdict = _invert(code, a, n, pivots, spare)
         elif form == "lu":
@@ -55,11 +55,11 @@ def factor_tiles(code: Code, form: Form, working: str, known_size: int) -> None:
         verdicts.store(tile * LANES, verdict)
 
 
-def _read_tile(code: Code, blocks: Pointer, tile: Value, count: Value, a: Tile, n: Index) -> None:
-    """Padding repeats the last block. The next tile is fetched meanwhile."""
-    entries, final = n * n, count - 1 - tile * LANES
+def _read_tile(blocks: Pointer, tile: Value, count: Value, a: Tile, n: Index) -> None:
+    """Padding repeats the last block."""
+    entries, final = n * n, minimum(count - 1 - tile * LANES, LANES - 1)
     own = blocks + tile * LANES * entries
-    prefetch(own + LANES * entries, LANES * entries)
+    read_through(own, (final + 1) * entries)
     Runs(own, [minimum(final, lane) * entries for lane in range(LANES)]).read(flat(a), entries)
 
 

@@ -78,11 +78,13 @@ def apply(tiles: Tiles, x: Tensor, out: Tensor, transpose: bool) -> None:
         "uint8" if pivots is None else TYPE_NAMES[pivots.dtype],
         lanes,
     )
-    addresses = map(address, (values, tiles.scales, pivots, starts, x, out))
-    arguments = (tiles.size, tiles.count, *addresses, *layout)
+    held = values.data_ptr(), address(tiles.scales), address(pivots), address(starts)
+    arguments = (tiles.size, tiles.count, *held, x.data_ptr(), out.data_ptr(), *layout)
     known_size = unrolled_size(tiles.size, tiles.count, largest=16)
     is_plain = known_size > 0 and columns == x_stride == out_stride == 1
     if is_plain and starts is None and tiles.count % lanes:
         count -= 1
         apply_tiles(*variant, 0, False)(count, count + 1, *arguments)
-    run_split(apply_tiles(*variant, known_size, is_plain), count, values.nbytes * columns, *arguments)
+    run_split(
+        apply_tiles(*variant, known_size, is_plain), count, values.nbytes * columns, *arguments
+    )
