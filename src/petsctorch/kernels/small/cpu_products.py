@@ -33,9 +33,13 @@ def dot(code: Code, a: Tile, b: Tile, n: Index, sums: int = 1) -> Value:
 def add_multiple(code: Code, y: Tile, factor: Value, x: Tile, n: Index) -> None:
     """Add `factor` times the vector x to the vector y."""
     for j, (target, source) in entrywise(code, n, y, x):
-        lanes, wide = factor.kind.width, target.kind.width
-        spread = factor if lanes in (1, wide) else joined([factor] * (wide // lanes))
-        target[j] += spread * source[j]
+        target[j] += _repeated(factor, target) * source[j]
+
+
+def scale_by(code: Code, y: Tile, factor: Value, n: Index) -> None:
+    """Multiply the vector y by `factor`."""
+    for j, (target,) in entrywise(code, n, y):
+        target[j] *= _repeated(factor, target)
 
 
 def copy(code: Code, source: Tile, target: Tile, n: Index) -> None:
@@ -90,6 +94,11 @@ def _widths(n: Index, at_once: int, *vectors: Tile) -> tuple[int, ...]:
 def _widened(vector: Tile, width: int) -> Tile:
     kind = Kind(vector.kind.dtype, vector.kind.width * width)
     return Tile(vector.pointer, kind, steps=vector.steps)
+
+
+def _repeated(factor: Value, widened: Tile) -> Value:
+    lanes = factor.kind.width
+    return factor if lanes == 1 else joined([factor] * (widened.kind.width // lanes))
 
 
 def _folded(value: Value, width: int) -> Value:

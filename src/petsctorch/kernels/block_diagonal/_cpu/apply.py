@@ -16,7 +16,7 @@ from petsctorch.codegen.cpu.values import Index, Kind, Value, minimum
 from petsctorch.kernels.block_diagonal._cpu.triangles import Lookahead, Triangle
 from petsctorch.kernels.block_diagonal._tiles import Form
 from petsctorch.kernels.narrow import FIXED_POINT_ONE
-from petsctorch.kernels.small.cpu_products import add_multiple, dot, entrywise, fill
+from petsctorch.kernels.small.cpu_products import add_multiple, dot, fill, scale_by
 from petsctorch.kernels.small.cpu_runs import Runs, prefetch
 
 _SHORTS_AHEAD = 1024
@@ -85,8 +85,7 @@ def _multiply_transposed(
         _fetch_shorts_ahead(a.row(i), n)
         add_multiple(code, y, x[i], a.row(i), n)
     if scale is not None:
-        for i, (scaled,) in entrywise(code, n, y):
-            scaled[i] *= scale
+        scale_by(code, y, scale, n)
 
 
 def _solve(

@@ -23,7 +23,9 @@ def pack_tiles(code: Code, working: str, known_size: int) -> None:
     blocks, values = code.pointer(working), code.pointer(working)
     n, kind = known_size or size, Kind(working, LANES)
     for tile in code.loop(first, last):
-        _read_tile(blocks, tile, count, Tile(values + tile * LANES * n * n, kind, n), n)
+        stored = Tile(values + tile * LANES * n * n, kind, n)
+        read_through(stored.pointer, LANES * n * n)
+        _read_tile(blocks, tile, count, stored, n)
 
 
 @traced
@@ -39,6 +41,7 @@ def factor_tiles(code: Code, form: Form, working: str, known_size: int) -> None:
 
     for tile in code.loop(first, last):
         stored = Tile(values + tile * LANES * entries, kind)
+        read_through(stored.pointer, LANES * entries)
         _read_tile(blocks, tile, count, a, n)
         if form == "product":
             verdict = _invert(code, a, n, pivots, spare)
