@@ -33,12 +33,12 @@ def random_terms(random, shape, halo, dtype):
 @pytest.mark.parametrize(
     ("n", "lengths", "dtype"),
     [
-        (1, [1, 3, 37, 16500], torch.float64),
+        (1, [1, 3, 37, 4200], torch.float64),
         (2, [2, 35], torch.float32),
         (5, [1, 7, 50], torch.float64),
         (7, [19], torch.float32),
         (11, [4], torch.float64),
-        (19, [1, 900], torch.float64),
+        (19, [1, 230], torch.float64),
     ],
 )
 def test_it_is_the_sum_of_its_terms(n, lengths, dtype):

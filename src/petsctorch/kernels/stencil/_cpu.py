@@ -1,4 +1,4 @@
-"""Stencil products on the CPU, in one pass over memory, a chunk of points along x at a time.
+"""Stencil products on the CPU, a chunk of points along x at a time.
 
 Terms that act entry by entry are summed in registers, with masks where a term ends inside the
 chunk. Terms of blocks are then added point by point. The terms are a table, so one kernel serves
@@ -30,8 +30,8 @@ from petsctorch.kernels.small.cpu_columns import (
     transpose_times,
 )
 
-# Threads share long rows in runs.
-_RUN_ENTRIES = 1 << 14
+# Long rows are cut into runs, which threads share, and whose results stay in the cache.
+_RUN_ENTRIES = 1 << 12
 # Fewer sums would wait for each other.
 _LEAST_VECTORS = 4
 
@@ -136,11 +136,14 @@ def _multiply(code: Code, dtype: str, n: int, chunk: int) -> None:
         stop = minimum(start + run, nx)
         ends, y1 = _select_terms(code, table, sources, terms, z, y0, start, stop)
         y1 = minimum(minimum(y1, ny), y0 + last - index.value)
+        # The wait for one term's blocks hides the other work. Several are read faster run by run.
+        interleaved = code.value(ends[-1] - ends[_BY_ROWS]) <= 1
         for y in code.loop(y0, y1):
             row = _Row(terms, ends, out + (z * ny + y) * nx * n, n)
             for at in code.loop(start, stop, chunk):
                 _set_chunk(code, row, at, stop, chunk)
-                _add_blocks(code, row, at, at + chunk)
+                with code.when(interleaved | (at + chunk >= stop)):
+                    _add_blocks(code, row, where(interleaved, at, start), at + chunk)
             for number in code.loop(0, ends[-1]):
                 terms[number, _ADDRESS] += terms[number, _STEP_Y]
                 terms[number, _INPUT] += terms[number, _SOURCE_Y]
