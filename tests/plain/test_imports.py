@@ -12,7 +12,7 @@ HEAVY = {"torch", "numba", "petsc4py", "mpi4py", "h5py", "matplotlib", "scipy", 
         ("", set()),
         ("pt.Grid(8).field(ghost=1).exchange(); pt.dmda(sizes=(8,))", {"petsc4py", "mpi4py"}),
         ("pt.as_tensor", {"petsc4py", "mpi4py", "torch"}),
-        ("pt.integrate_cells(lambda y: -y, [1.0], 1)", {"torch", "numba", "scipy"}),
+        ("pt.integrate_cells(lambda y: -y, [1.0], 1)", {"torch"}),
     ],
 )
 def test_only_what_is_used_is_loaded(code, allowed):

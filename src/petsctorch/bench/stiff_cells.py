@@ -11,6 +11,7 @@ from scipy.integrate import odeint, solve_ivp
 
 import petsctorch as pt
 from petsctorch.bench import _hires
+from petsctorch.bench._mechanism import compile_times
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
 
@@ -126,4 +127,4 @@ def run(quick: bool) -> list[Table]:
         f"relative error against Radau at 1e-11; each rtol is the loosest that meets {target:g}. "
         "SciPy's rows are all LSODA, and the speed-up is over the fastest of them."
     )
-    return [Table("Stiff cells: HIRES", method, rows)]
+    return [Table("Stiff cells: HIRES", method, rows), compile_times(quick)]

@@ -35,7 +35,7 @@ class ImplicitSource:
     Args:
         reaction: A pure torch function from (..., num_eqn) to the same shape. It gets each
             parameter as a keyword, and those of `t`, (...), `x`, (..., num_dim), and `aux`,
-            (..., num_aux), that it names as arguments.
+            (..., num_aux), that it names as arguments and that are no parameters.
         diffusion, boundaries: As for `ReactionDiffusion`. Periodic axes are the solver's.
         parameters: By name, a number or values in this rank's cells, (nx, ny, nz, ...).
         rtol, atol: The tolerances of the reaction, as for `integrate_cells`. The default `atol`
@@ -109,9 +109,9 @@ class ImplicitSource:
         span, least = time + duration - self._run_start, _NEGLIGIBLE * largest
         with failing_together(partition.comm):
             inputs = dict(self.parameters)
-            if self._cells.function.takes("x"):
+            if self._cells.function.takes("x") and "x" not in inputs:
                 inputs["x"] = np.stack(state.grid.p_centers, axis=-1)
-            if self._cells.function.takes("aux") and state.num_aux:
+            if self._cells.function.takes("aux") and state.num_aux and "aux" not in inputs:
                 inputs["aux"] = np.moveaxis(state.aux, 0, -1)
             try:
                 self._cells.advance(q, time, duration, inputs, span=span, least_sizes=least)

@@ -45,6 +45,18 @@ class Equations:
         self._assembled: PETSc.Mat | None = None
         self._shift, self._matrix_state = math.nan, -1
 
+    def forget_fault(self) -> None:
+        if not isinstance(self.fault, ENDINGS):
+            self.fault = None
+        if self.reaction and self.reaction.flags is not None:
+            self.reaction.flags.zero_()
+
+    def fetch_fault(self) -> None:
+        flags = self.reaction.flags if self.reaction else None
+        if self.fault is None and flags is not None and flags.any():
+            cell = self._mesh.cell_name(int(flags.argmax()))
+            self.fault = FloatingPointError(f"the reaction is not finite in cell {cell}")
+
     def new_vec(self) -> PETSc.Vec:
         return self._operator.createVecRight()
 

@@ -1,21 +1,25 @@
 """A user's pointwise torch function, with its per-cell inputs and its derivatives."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
+from petsctorch.codegen.tracing.calls import Unbroken, Widening
 from petsctorch.models.arguments import as_torch, real_tensor
 
 Inputs = dict[str, torch.Tensor]
 
 MIXES_CELLS = (
-    "the reaction mixes cells; species are the last axis, so take them with y[..., i] and give "
-    "reductions dim=-1; t and the parameters have a value for each cell too"
+    "the reaction mixes cells; species are the last axis, so take them with y[..., i], and give "
+    "stack and reductions dim=-1; t and the parameters have a value for each cell too"
 )
 _DIFFERENCE = 2.0**-26
+_MIXED_PRECISION = re.compile("dtype|double|float", re.IGNORECASE)
 
 
 def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> Inputs:
@@ -39,13 +43,22 @@ def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> In
     return expanded
 
 
-def as_columns(inputs: Inputs, count: int) -> torch.Tensor:
-    """Copy inputs of shape (count, ...) side by side into one float64 (count, columns) tensor."""
+def uniform_among(inputs: Inputs, cells: tuple[int, ...]) -> list[str]:
+    """Name the results of `per_cell` that were given once for all cells."""
+    return [
+        name
+        for name, tensor in inputs.items()
+        if all(size == 1 or not step for size, step in zip(cells, tensor.stride(), strict=False))
+    ]
+
+
+def as_columns(inputs: Inputs, y: torch.Tensor) -> torch.Tensor:
+    """Copy inputs of shape (cells, ...) side by side into one (cells, columns) tensor like `y`."""
     columns = [
-        tensor.reshape(count, math.prod(tensor.shape[1:])).to(torch.float64)
+        tensor.reshape(len(y), math.prod(tensor.shape[1:])).to(y.dtype)
         for tensor in inputs.values()
     ]
-    return torch.cat([torch.empty((count, 0), dtype=torch.float64), *columns], dim=1)
+    return torch.cat([y.new_empty((len(y), 0)), *columns], dim=1).contiguous()
 
 
 class Pointwise:
@@ -57,7 +70,7 @@ class Pointwise:
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
         if not callable(function):
             raise TypeError(f"the reaction must be a function, not {function!r}")
-        self._function = function
+        self._function, self._needs_widening = function, False
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             self._arguments = list(signature.parameters)
@@ -73,9 +86,10 @@ class Pointwise:
         """Return the function's value, (cells, n)."""
         keywords = inputs | ({"t": t} if self.takes("t") else {})
         try:
-            # The copy lets a function clamp its argument in place without harm to the state.
-            rates = self._function(y.clone(), **keywords)
+            rates = self._called(y, keywords)
         except (RuntimeError, ValueError, IndexError) as error:
+            if self._is_for_one_cell(y, keywords):
+                raise ValueError(MIXES_CELLS) from error
             shapes = "".join(f", {name} {tuple(value.shape)}" for name, value in keywords.items())
             error.add_note(
                 f"(the reaction got a row for each cell: the state {tuple(y.shape)}{shapes}; "
@@ -91,8 +105,39 @@ class Pointwise:
             raise ValueError(
                 f"the reaction returned shape {tuple(rates.shape)} for a state of shape "
                 f"{tuple(y.shape)}; it must map (..., {y.shape[-1]}) to the same shape"
+                + f"; {MIXES_CELLS}"
+                * self._is_for_one_cell(y, keywords)
             )
         return rates.to(y.dtype)
+
+    def _called(self, y: torch.Tensor, keywords: Inputs) -> Any:
+        def call() -> Any:
+            # The copies let a function change its arguments in place without harm.
+            return self._function(y.clone(), **{k: value.clone() for k, value in keywords.items()})
+
+        if not self._needs_widening:  # It would slow every operation of the others.
+            try:
+                return call()
+            except RuntimeError as error:
+                if not _MIXED_PRECISION.search(str(error)):
+                    raise
+        with Widening():
+            rates = call()
+        self._needs_widening = True
+        return rates
+
+    def _is_for_one_cell(self, y: torch.Tensor, keywords: Inputs) -> bool:
+        """Recognise SciPy's habit, of taking the species as y[0], y[1] and so on."""
+        with contextlib.suppress(Exception):
+            own = {name: value[0] for name, value in keywords.items()}
+            if self._called(y[0], own).shape != y.shape[1:]:
+                return False
+            # With only the parameters as for one cell, a missing k[..., None] would do no harm.
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                cells = y[[0] * (y.shape[1] + 1)]
+                return self._called(cells, own).shape != cells.shape
+            return True
+        return False
 
     def sampled(
         self, y: torch.Tensor, last_y: torch.Tensor, times: torch.Tensor, inputs: Inputs
@@ -112,34 +157,70 @@ class Pointwise:
 
         The derivatives are finite, even for √y at 0 or in a branch that `where` leaves out.
         """
-        rates, pull_back = torch.func.vjp(lambda y, t: self.rates(y, t, inputs), y, t)[:2]
-        # Cells are independent, so one pass per species gives that row for all of them.
-        seeds = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)
-        by_y, by_t = zip(*(pull_back(seed.expand_as(y)) for seed in seeds), strict=True)
-        jacobian = torch.stack(by_y, dim=1)
-        for species in (~jacobian.sum(dim=(0, 1)).isfinite()).nonzero()[:, 0].tolist():
-            moved, column = y.clone(), jacobian[..., species]
-            step = _DIFFERENCE * torch.where(y[:, species] == 0, _DIFFERENCE, y[:, species].abs())
-            moved[:, species] += step
-            slope = (self.rates(moved, t, inputs) - rates) / step[:, None]
-            column.copy_(torch.where(column.isfinite(), column, slope.nan_to_num(0, 0, 0)))
-        return rates, jacobian, torch.stack(by_t, dim=1).nan_to_num(0, 0, 0)
+        rates, jacobian, by_time = self._differentiated(y, t, inputs)
+        columns = [*jacobian.unbind(2), by_time]
+        sums = torch.cat([jacobian.sum(dim=(0, 1)), by_time.sum()[None]])
+        for variable in (~sums.isfinite()).nonzero()[:, 0].tolist():
+            column = columns[variable]
+            for side in (1, -1):  # The function may have no value on one side.
+                moved = torch.cat([y, t[:, None]], dim=1)
+                size = moved[:, variable].abs()
+                step = side * _DIFFERENCE * torch.where(size == 0, _DIFFERENCE, size)
+                moved[:, variable] += step
+                slope = (self.rates(moved[:, :-1], moved[:, -1], inputs) - rates) / step[:, None]
+                column.copy_(column.where(column.isfinite(), slope))
+                if column.isfinite().all():
+                    break
+            column.nan_to_num_(0, 0, 0)
+        return rates, jacobian, by_time
+
+    def _differentiated(
+        self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        with torch.inference_mode(False), torch.enable_grad():
+            variables = y.clone().requires_grad_(), t.clone().requires_grad_()
+            with Unbroken():
+                rates = self.rates(*variables, inputs)
+            # The empty sum keeps a rate that depends on nothing differentiable.
+            totals = rates.sum(dim=0) + variables[1][:0].sum()
+            # Cells are independent, so one pass per species gives that row for all of them.
+            options: dict[str, Any] = {"retain_graph": True, "materialize_grads": True}
+            rows = [torch.autograd.grad(total, variables, **options) for total in totals]
+        by_y, by_t = (torch.stack(parts, dim=1).detach() for parts in zip(*rows, strict=True))
+        return rates.detach(), by_y, by_t
 
     def require_independent_cells(
-        self, y: torch.Tensor, inputs: Inputs, time: float, other_time: float
+        self,
+        y: torch.Tensor,
+        inputs: Inputs,
+        uniform: Collection[str],
+        time: float,
+        other_time: float,
     ) -> None:
-        """Raise if the first cell's rates change with its neighbours' states or times."""
+        """Raise if the rates of cells near the one given change with each other's arguments."""
         # With as many cells as species, a product along the wrong axis would pass.
-        count = 3 + (y.shape[1] == 3)
-        inputs = {name: value[[0] * count].to(y.device) for name, value in inputs.items()}
-        alike = y[[0] * count].double(), y.new_full((count,), time, dtype=torch.float64)
-        unlike = alike[0] * 0.999, torch.full_like(alike[1], other_time)
-        unlike[0][1], unlike[1][1] = y[0], time
-        with torch.no_grad():
-            first, again, among_others = (
-                self.rates(*cells, inputs).nan_to_num(0, 0, 0) for cells in (alike, alike, unlike)
-            )
+        count, species = 3 + (y.shape[1] == 3), y.shape[1]
+        factors = torch.linspace(1, 0.997, count, dtype=y.dtype, device=y.device)
+        # Zeros would hide a product with another cell, but the given cell stays as it is.
+        smallest = 1e-3 * float(y.abs().where(y != 0, 1.0).nan_to_num(1.0).min())
+        spread = torch.linspace(1, 2, species, dtype=y.dtype, device=y.device)
+        states = y.where(y != 0, smallest * spread) * factors[:, None]
+        states[0] = y[0]
+        times = torch.full_like(factors, other_time)
+        times[1] = time
+        own = {name: value[[0] * count].to(y.device) for name, value in inputs.items()}
+        for name in own.keys() - uniform:
+            if own[name].is_floating_point():
+                own[name] = (own[name].movedim(0, -1) * factors).movedim(-1, 0)
+
+        def rates_of(cells: list[int]) -> torch.Tensor:
+            with torch.no_grad():
+                picked = {name: value[cells] for name, value in own.items()}
+                return self.rates(states[cells], times[cells], picked).nan_to_num(0, 0, 0)
+
+        together, again = rates_of(list(range(count))), rates_of(list(range(count)))
         # An iteration within the function may go on until all cells meet its tolerance.
-        allowed = 1e-6 * among_others.abs().max()
-        if first.equal(again) and (first[1] - among_others[1]).abs().max() > allowed:
-            raise ValueError(MIXES_CELLS)
+        allowed = 1e-6 * together.abs().max()
+        for cell in range(count) if together.equal(again) else ():
+            if (rates_of([cell] * count) - together[cell]).abs().max() > allowed:
+                raise ValueError(MIXES_CELLS)

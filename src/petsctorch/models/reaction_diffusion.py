@@ -19,14 +19,14 @@ from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import finite_number, positive_number, species_tolerances
 from petsctorch.models.diffusion import Diffusion, evaluated
 from petsctorch.models.equations import Equations
+from petsctorch.models.mechanism import Tracer
 from petsctorch.models.mesh import Mesh
-from petsctorch.models.pointwise import Pointwise, per_cell
+from petsctorch.models.pointwise import Pointwise, per_cell, uniform_among
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
 from petsctorch.models.stepping.time_stepper import time_stepper
-from petsctorch.models.tracing.program import Tracer
 from petsctorch.runtime.together import (
     failing_together,
     require_same,
@@ -66,7 +66,7 @@ class ReactionDiffusion:
         grid: Its periodic axes have points at i h, and the others at cell centres (i + ½) h.
         reaction: A pure torch function from (..., species) to the same shape, or None. It gets
             each parameter as a keyword, and the time `t`, (...), and position `x`, (..., dim), if
-            it has arguments of those names.
+            it has arguments of those names. A parameter called `x` takes the position's place.
         species: Their names, or their number.
         diffusion: A number, one for each species, a function of `x`, or values in this rank's
             cells; or one of those for each axis, under the keys "x", "y" and "z".
@@ -78,7 +78,7 @@ class ReactionDiffusion:
         scheme: "implicit", or "imex" for an explicit reaction.
         options: PETSc options for this model. The options database overrides them.
         prefix: The prefix of its options in the database.
-        compile: Trace the reaction and its Jacobian into CPU kernels, where that is possible.
+        compile: Compile the reaction and its Jacobian, where that is possible.
         device: "cuda" keeps the state and the whole solve on each rank's GPU, as -vec_type cuda
             and -dm_vec_type cuda do. The reaction and boundary values then get CUDA tensors.
 
@@ -283,16 +283,17 @@ class ReactionDiffusion:
         if self._tracer is None:
             return None
         function, inputs = self._tracer.function, per_cell(self.parameters, self.grid.shape)
-        if function.takes("x"):
+        uniform = uniform_among(inputs, self.grid.shape)
+        if function.takes("x") and "x" not in inputs:
             inputs["x"] = self.coordinates()
         flat = {name: tensor.flatten(0, self.grid.dim - 1) for name, tensor in inputs.items()}
         first = {name: tensor[:1].to(y.device) for name, tensor in flat.items()}
         try:
-            program = self._tracer.program(y[:1], first, self.time, self.time)
+            mechanism = self._tracer.mechanism(y[:1], first, uniform, self.time, self.time)
         except ValueError as error:
             where = f"in cell {self._mesh.cell_name(0)} at t = {self.time:g}"
             raise ValueError(f"{where}, {error}") from error
-        return Reaction(function, program, y, flat)
+        return Reaction(function, mechanism, y, flat)
 
 
 def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:

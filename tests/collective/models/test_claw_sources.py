@@ -162,3 +162,11 @@ def test_a_source_reads_its_diffusion_in_every_run():
 def test_another_solver_for_the_diffusion_draws_no_warning():
     options = {"ksp_type": "preonly", "pc_type": "redundant"}
     np.testing.assert_allclose(at_rest(pyclaw.ImplicitSource(diffusion=0.1, options=options)), 1)
+
+
+def test_a_parameter_called_x_is_used():
+    source = pyclaw.ImplicitSource(lambda q, x: -x[..., None] * q, parameters={"x": 2.0})
+    solution = advection(solver := classic(), [20], source)
+    solution.state.q[...] = 1
+    solver.evolve_to_time(solution, 0.25)
+    np.testing.assert_allclose(solution.state.q, np.exp(-0.5), rtol=1e-6)

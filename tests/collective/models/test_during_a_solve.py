@@ -195,3 +195,25 @@ def test_a_fixed_step_grows_back_after_a_failure():
     assert model.solve(2.0, dt=0.125).steps < 20
     assert model.step_size == 0.125
     np.testing.assert_allclose(model.state.array, math.exp(-2), rtol=3e-3)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_reaction_may_change_its_arguments_in_place(compile):
+    def reaction(u, x, T):
+        x -= 0.5
+        T += 273.15
+        return torch.stack([x[..., 0], T], -1)
+
+    grid = pt.Grid(7)
+    celsius = torch.full(grid.shape, 20.0, dtype=torch.float64)
+    model = decaying(reaction, parameters={"T": celsius}, compile=compile)
+    model.solve(1.0)
+    x = model.coordinates().numpy()
+    np.testing.assert_allclose(model.state.array, x * [1, 0] + [0.5, 294.15], rtol=1e-6)
+    assert (celsius == 20).all()
+
+
+def test_a_parameter_called_x_is_used():
+    model = decaying(lambda u, x: -x[..., None] * u, parameters={"x": 2.0})
+    model.solve(1.0)
+    np.testing.assert_allclose(model.state.array, math.exp(-2), rtol=1e-4)

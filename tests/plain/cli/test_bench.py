@@ -9,11 +9,11 @@ from support.launch import ROOT, petsctorch, python
 NAMES = [
     path.stem.replace("_", "-") for path in sorted(ROOT.glob("src/petsctorch/bench/[a-z]*.py"))
 ]
-# The columns that say how right a result is, and their bounds at the quick sizes.
+# The tables and columns that say how right a result is, and their bounds at the quick sizes.
 ACCURACY = {
-    "kernel-memory": ("error", 1e-12),
-    "simulation": ("largest_difference", 1e-8),
-    "stiff-cells": ("error", 2e-2),
+    "kernel-memory": (-1, "error", 1e-12),
+    "simulation": (-1, "largest_difference", 1e-8),
+    "stiff-cells": (0, "error", 2e-2),
 }
 
 
@@ -33,8 +33,8 @@ def test_a_benchmark_runs_and_gives_figures(name, tmp_path):
     assert figures or name == "gpu-kernels"
     assert all(map(math.isfinite, figures))
     if name in ACCURACY:
-        column, bound = ACCURACY[name]
-        assert all(row[column] < bound for row in tables[-1]["rows"])
+        place, column, bound = ACCURACY[name]
+        assert all(row[column] < bound for row in tables[place]["rows"])
 
 
 def test_an_operation_that_torch_lacks_is_an_error_and_no_refusal(tmp_path):

@@ -36,7 +36,11 @@ def _inspected(compiled, arguments, constants):
     name = f"{compiled.name} {constants}"
     found["shared_bytes"] = compiled.metadata.shared
     assert found["shared_bytes"] <= _SHARED_BYTES, f"{name} needs too much shared memory: {found}"
-    if constants.get("N", constants.get("R")) <= _LARGEST_WITHOUT_SPILLS:
+    # CUDA's sine keeps a table on the stack, for huge arguments.
+    if (
+        "math.sin" not in code
+        and constants.get("N", constants.get("R", 0)) <= _LARGEST_WITHOUT_SPILLS
+    ):
         assert not found["spilled_bytes"], f"{name} spills registers: {found}"
     assert not re.search(r"arith\.muli .*i32>? loc", code), f"{name} multiplies 32-bit indices"
     if not any(getattr(a, "itemsize", 8) < 8 and a.is_floating_point() for a in arguments):

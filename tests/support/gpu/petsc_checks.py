@@ -195,7 +195,7 @@ def a_model_matches_the_hosts(device):
 
     states = []
     for where in (device, "cpu"):
-        model = thin_layer.build(6, device=where, compile=False)
+        model = thin_layer.build(6, device=where)
         model.solve(1e-3, dt=1e-3, rtol=1e-4, atol=1e-4)
         states.append(model.state.to_host().array)
     np.testing.assert_allclose(*states, rtol=1e-5, atol=1e-8)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from petsctorch.codegen.backends import forced
-from support.gpu import functions, operators, sparse, streams
+from support.gpu import functions, operators, programs, sparse, streams
 from support.gpu.trial import Trial
 
 _MODULES = (functions, operators, sparse)
@@ -42,6 +42,7 @@ def jobs(mode, sizes=None):
         for module in _MODULES
         for check in module.CHECKS
     ]
+    listed += [Job(mode, check.__name__, "float64", 3) for check in programs.CHECKS_IN_FLOAT64]
     if mode in ("cuda", "interpret"):
         others = [check for module in _MODULES for check in module.CHECKS_AT_ONE_SIZE]
         listed += [Job(mode, check.__name__, "float64", 3) for check in others]
@@ -74,7 +75,8 @@ def _launches_into(launched):
 
 
 def _attempt(job, launched, binaries):
-    check = next(getattr(m, job.check) for m in (*_MODULES, streams) if hasattr(m, job.check))
+    modules = (*_MODULES, programs, streams)
+    check = next(getattr(m, job.check) for m in modules if hasattr(m, job.check))
     dtype = getattr(torch, job.dtype)
     if job.mode == "cuda":
         with _launches_into(launched):
@@ -82,10 +84,11 @@ def _attempt(job, launched, binaries):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # The other processes share the GPU.
     elif job.mode == "interpret":
+        from support.gpu.libdevice import interpreting_libdevice
         from support.gpu.placement import following_devices
         from support.gpu.races import watching
 
-        with watching(), following_devices(), _launches_into(launched):
+        with watching(), interpreting_libdevice(), following_devices(), _launches_into(launched):
             check(Trial("cuda", dtype, job.n, 37 if job.n < 8 else 7))
     else:
         from support.gpu.ahead import compiling_for

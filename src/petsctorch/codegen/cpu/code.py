@@ -43,6 +43,8 @@ class Code:
         self.signature = ""
         # Whether `span` unrolls.
         self.unrolled = True
+        # Whether LLVM reorders the instructions, which takes the square of a stretch's length.
+        self.is_scheduled = True
         self.loops: list[Loop] = []
         self._subroutines: dict[Any, ir.Function] = {}
         self._begin(ir.Function(self.module, ir.FunctionType(INDEX.llvm, [_BYTES]), name))

@@ -82,7 +82,17 @@ def optimised(code: Code) -> binding.ModuleRef:
 
 
 def _object_code(code: Code) -> bytes:
-    return _target_machine().emit_object(optimised(code))
+    module = optimised(code)
+    if code.is_scheduled:
+        return _target_machine().emit_object(module)
+    # LLVM has no such switch for one module.
+    binding.set_option("", "--enable-misched=false")
+    binding.set_option("", "--disable-post-ra=true")
+    try:
+        return _target_machine().emit_object(module)
+    finally:
+        binding.set_option("", "--enable-misched=true")
+        binding.set_option("", "--disable-post-ra=false")
 
 
 @functools.cache

@@ -16,13 +16,13 @@ from petsctorch.models.arguments import (
     real_tensor,
     species_tolerances,
 )
-from petsctorch.models.cells import rodas_compiled, rodas_eager
-from petsctorch.models.cells.rodas import Outcome, Task
-from petsctorch.models.pointwise import Inputs, Pointwise, per_cell
+from petsctorch.models.cells import compiled, eager
+from petsctorch.models.cells.task import Outcome, Task
+from petsctorch.models.mechanism import Mechanism, Tracer
+from petsctorch.models.pointwise import Inputs, Pointwise, per_cell, uniform_among
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping import forcing, sizes
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times, segments
-from petsctorch.models.tracing.program import Program, Tracer
 from petsctorch.runtime.threads import limit_torch_threads
 
 # The default tolerance is a multiple of rtol.
@@ -89,7 +89,7 @@ class CellIntegrator:
         self._switch_times = checked_switch_times(switch_times)
         self._max_steps = math.ceil(positive_number("max_steps", max_steps))
         self._memory_budget = int(positive_number("memory_budget", memory_budget))
-        self._tracer = Tracer(self.function, compile=compile)
+        self._tracer = Tracer(self.function, compile=compile, on_gpu=False)
 
     @property
     def follows_state(self) -> bool:
@@ -119,13 +119,14 @@ class CellIntegrator:
         if y.numel() == 0 or duration == 0:
             return
         first_cell = (0,) * len(cells)
-        own = {name: tensor[first_cell][None] for name, tensor in inputs.items()}
+        own = {name: tensor[first_cell][None].to(y.device) for name, tensor in inputs.items()}
         later = start_time + 0.618 * duration  # No simple share of a period.
-        program = self._tracer.program(y[first_cell][None], own, start_time, later)
+        uniform = uniform_among(inputs, cells)
+        mechanism = self._tracer.mechanism(y[first_cell][None], own, uniform, start_time, later)
         tasks = self._tasks(start_time, duration, span or duration, atol)
 
         failures, first = [], 0
-        for piece in _pieces(cells, self._cells_per_piece(y, inputs, program)):
+        for piece in _pieces(cells, self._cells_per_piece(y, inputs, mechanism)):
             part = y[piece]
             count = part.numel() // species
             state = part.reshape(count, species).to(torch.float64).contiguous()
@@ -133,7 +134,7 @@ class CellIntegrator:
                 name: tensor[piece].reshape(count, *tensor.shape[len(cells) :]).to(y.device)
                 for name, tensor in inputs.items()
             }
-            outcomes, times = self._run_all(program, state, own, tasks)
+            outcomes, times = self._run_all(mechanism, state, own, tasks)
             part.copy_(state.view(part.shape))
             if len(failed := outcomes.nonzero()[:, 0]):
                 failures.append((failed + first, outcomes[failed], times[failed]))
@@ -164,28 +165,28 @@ class CellIntegrator:
         ]
 
     def _run_all(
-        self, program: Program | None, state: torch.Tensor, inputs: Inputs, tasks: list[Task]
+        self, mechanism: Mechanism | None, state: torch.Tensor, inputs: Inputs, tasks: list[Task]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the (cells, n) `state` in place; return each cell's outcome and last time."""
-        outcomes, times = self._run(program, state, inputs, tasks[0])
+        outcomes, times = self._run(mechanism, state, inputs, tasks[0])
         for task in tasks[1:]:
             if not (going := outcomes == Outcome.FINISHED).any():
                 break
             rows, own = state[going], {name: tensor[going] for name, tensor in inputs.items()}
-            outcomes[going], times[going] = self._run(program, rows, own, task)
+            outcomes[going], times[going] = self._run(mechanism, rows, own, task)
             state[going] = rows
         return outcomes, times
 
     def _run(
-        self, program: Program | None, state: torch.Tensor, inputs: Inputs, task: Task
+        self, mechanism: Mechanism | None, state: torch.Tensor, inputs: Inputs, task: Task
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if program is None:
+        if mechanism is None:
             with torch.no_grad():
-                outcomes, elapsed = rodas_eager.advance(self.function, state, inputs, task)
+                outcomes, elapsed = eager.advance(self.function, state, inputs, task)
             return outcomes, elapsed.add_(task.start_time)
-        reaction = Reaction(self.function, program, state, inputs)
+        reaction = Reaction(self.function, mechanism, state, inputs)
         longest = state.new_full((len(state),), task.max_step)
-        forced = state.new_empty((2, 0, state.shape[1]))
+        forced = None
         if task.safe_step < task.duration:
             times, units = task.sample_times(), state.new_ones(state.shape[1])
             rough = reaction.has_events(state, units, times)
@@ -193,15 +194,15 @@ class CellIntegrator:
             if task.follows_state and rough.any():
                 terms = forcing.forced_terms(partial(reaction.linearised, state, units), times)
                 forced = terms * rough[:, None]
-        outcomes, elapsed = rodas_compiled.advance(
-            program, state, reaction.columns, task, longest, forced
+        outcomes, elapsed = compiled.advance(
+            mechanism, state, reaction.columns, task, longest, forced
         )
         return outcomes, elapsed.add_(task.start_time)
 
-    def _cells_per_piece(self, y: torch.Tensor, inputs: Inputs, program: Program | None) -> int:
+    def _cells_per_piece(self, y: torch.Tensor, inputs: Inputs, mechanism: Mechanism | None) -> int:
         species = y.shape[-1]
         columns = sum(math.prod(tensor.shape[y.ndim - 1 :]) for tensor in inputs.values())
-        working = 16 * (species + 1) if program else rodas_eager.bytes_per_cell(species)
+        working = 16 * (species + 1) if mechanism else eager.bytes_per_cell(species)
         each = working + 24 * columns
         if each > self._memory_budget:
             raise ValueError(f"memory_budget is {self._memory_budget}, but one cell takes {each}")

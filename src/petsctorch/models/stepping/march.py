@@ -100,6 +100,8 @@ class March:
                 raise
         finally:
             self._stepper.destroy()
+        if failure is not None:
+            system.fetch_fault()
         # A fault in the user's function is the cause; the stepper's failure is only its effect.
         fault, system.fault = system.fault, None
         ending = next((cause for cause in (fault, failure) if isinstance(cause, ENDINGS)), None)

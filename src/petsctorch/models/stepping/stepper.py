@@ -163,8 +163,7 @@ class Stepper:
             self._progress.check(elapsed, gained, min(self.proposal, self._cut), failures)
             if accepted:
                 self._longest = max(self._longest, gained)
-                if not isinstance(self._system.fault, ENDINGS):
-                    self._system.fault = None
+                self._system.forget_fault()
                 return
 
     def _try(self, limit: Fraction | None) -> bool:

@@ -32,6 +32,12 @@ class System(Protocol):
     stage_time: float
     solves_for_slope: bool
 
+    def forget_fault(self) -> None:
+        """Drop what went wrong in the tries before an accepted step, unless it ends the solve."""
+
+    def fetch_fault(self) -> None:
+        """After a failure, wait for a device and put what it has found into `fault`."""
+
     def new_vec(self) -> PETSc.Vec: ...
 
     def attach_explicitly(self, ts: PETSc.TS) -> None:

@@ -1,4 +1,4 @@
-"""Rodas4 in batched torch calls, for any device and any reaction."""
+"""The cells' integrator in batched torch calls, for any device and any reaction."""
 
 import math
 from functools import partial
@@ -6,8 +6,16 @@ from functools import partial
 import torch
 
 from petsctorch import kernels
-from petsctorch.models.cells import rodas
-from petsctorch.models.cells.rodas import Outcome, Task
+from petsctorch.models.cells.rodas import RODAS4
+from petsctorch.models.cells.task import (
+    FIRST_CHANGE,
+    MOST_GROWTH,
+    MOST_SHRINK,
+    RUNNING_OUT,
+    SAFETY,
+    Outcome,
+    Task,
+)
 from petsctorch.models.pointwise import Inputs, Pointwise
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping import forcing, sizes
@@ -39,7 +47,7 @@ class _Cells:
         self.clock = state.new_zeros((len(state), 2))
         self.h = state.new_full((len(state),), math.nan)
         self.longest = torch.full_like(self.h, task.max_step)
-        self.most_growth = torch.full_like(self.h, rodas.MOST_GROWTH)
+        self.most_growth = torch.full_like(self.h, MOST_GROWTH)
         self.fine_steps = torch.zeros_like(self.places)
         self.forced = state.new_zeros((len(state), 2, state.shape[1]))
         # A trial step that gave species their sizes: where it began, its length and what is left.
@@ -76,7 +84,7 @@ class _Cells:
         new, estimate = self._attempt(f, jacobian, by_time)
         error = _norm(estimate, atol + task.rtol * torch.maximum(y.abs(), new.abs()))
         is_finite, is_last = new.isfinite().all(dim=1), h == left
-        change = (rodas.SAFETY / error.sqrt().sqrt()).nan_to_num(0)
+        change = (SAFETY / error.sqrt().sqrt()).nan_to_num(0)
         accepted = (error <= 1) & is_finite
         if task.follows_state:
             self._assume_sizes(new, atol, is_finite & ~accepted)
@@ -84,7 +92,7 @@ class _Cells:
         change, accepted = change.where(share == 1, share), accepted & (share == 1)
         accepted &= ~self._passes_an_event(new, accepted)
         if not is_finite.all():  # A rate such as -√a has no value beyond zero.
-            runs_out = (y > 0) & (y <= atol) & (y + rodas.RUNNING_OUT * h[:, None] * f < 0)
+            runs_out = (y > 0) & (y <= atol) & (y + RUNNING_OUT * h[:, None] * f < 0)
             y.masked_fill_(runs_out & ~is_finite[:, None], 0.0)
 
         self.fine_steps = (self.fine_steps + 1) * (done + h == done)
@@ -94,8 +102,8 @@ class _Cells:
         self._move(new, accepted)
         finished = accepted & (is_last | (self.clock[:, 0] >= task.duration))
         most = torch.where(accepted, self.most_growth, 1.0)
-        self.h = h * change.clamp(min=rodas.MOST_SHRINK).minimum(most)
-        self.most_growth = torch.where(accepted, rodas.MOST_GROWTH, torch.ones_like(h))
+        self.h = h * change.clamp(min=MOST_SHRINK).minimum(most)
+        self.most_growth = torch.where(accepted, MOST_GROWTH, torch.ones_like(h))
         if (on_trial := accepted & (self.trial_h > 0)).any():
             self.trial_left -= h * on_trial
             finished &= ~self._repeat_trials(on_trial & (finished | (self.trial_left <= 0)))
@@ -117,11 +125,11 @@ class _Cells:
         y = self.y
         if not self._task.follows_state:
             scale = atol + self._task.rtol * y.abs()
-            return rodas.FIRST_CHANGE * _norm(y, scale).clamp(min=1) / _norm(f, scale)
+            return FIRST_CHANGE * _norm(y, scale).clamp(min=1) / _norm(f, scale)
         # A species that is zero has no time of its own, but its rate has.
         bend = (jacobian * f[:, None]).sum(dim=2) + by_time
         own = torch.maximum((y / f).abs(), (f / bend).abs()).masked_fill_(f == 0, math.inf)
-        return rodas.FIRST_CHANGE * own.amin(dim=1)
+        return FIRST_CHANGE * own.amin(dim=1)
 
     def _default_atol(self, jacobian: torch.Tensor) -> torch.Tensor:
         self.peak = self.peak.maximum(self.y.abs())
@@ -137,18 +145,20 @@ class _Cells:
         """Return the state after a step, and its error estimate."""
         step = self.h[:, None]
         matrix = jacobian.neg_()
-        matrix.diagonal(dim1=1, dim2=2).add_(1 / (rodas.GAMMA * step))
+        matrix.diagonal(dim1=1, dim2=2).add_(1 / (RODAS4.gamma * step))
         # A singular block gives infinities, which only reject its own cell's step.
         factors, pivots, _ = kernels.lu_factor_ex(matrix)
         stages: list[torch.Tensor] = []
-        for stage in range(rodas.STAGES):
+        for stage in range(RODAS4.stages):
             argument, history = self.y.clone(), torch.zeros_like(self.y)
             for earlier, increment in enumerate(stages):
-                argument += rodas.A[stage, earlier] * increment
-                history += rodas.C[stage, earlier] * increment
+                argument += RODAS4.a[stage][earlier] * increment
+                history += RODAS4.c[stage][earlier] * increment
             if stage:
-                rates = self._function.rates(argument, self._time(rodas.NODES[stage]), self._inputs)
-            right = rates + history / step + rodas.DRIFT[stage] * step * by_time
+                rates = self._function.rates(
+                    argument, self._time(RODAS4.nodes[stage]), self._inputs
+                )
+            right = rates + history / step + RODAS4.drift[stage] * step * by_time
             stages.append(kernels.lu_solve(factors, pivots, right[..., None])[..., 0])
         return argument + stages[-1], stages[-1]
 
@@ -216,7 +226,7 @@ class _Cells:
         self.assumed[ended & ~again], self.trial_h[ended & ~again] = 0.0, 0.0
         self.y[again], self.clock[again] = self.trial_y[again], self.trial_clock[again]
         self.trial_left[again] = self.trial_h[again]
-        self.h[again] = rodas.MOST_SHRINK * self.trial_h[again]
+        self.h[again] = MOST_SHRINK * self.trial_h[again]
         return again
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from petsctorch.models.pointwise import Inputs, Pointwise
+from petsctorch.codegen.tracing.trace import Function, Tensors
 
 
 class _Transcript(TorchFunctionMode):
@@ -34,27 +34,27 @@ class _Transcript(TorchFunctionMode):
         elif isinstance(value, torch.Tensor) and id(value) in self._results:
             self.entries.append(self._results[id(value)][0])
         elif isinstance(value, torch.Tensor):
-            self.note(value.detach().to_dense().double().numpy(force=True))
+            self.note(value.detach().to_dense().double().cpu().numpy())
         else:
             self.entries.append(value.tobytes() if isinstance(value, np.ndarray) else repr(value))
 
 
 class Closure:
-    """What a function does to one fixed cell."""
+    """What a function, as `trace` takes it, does to the first cell of `examples`."""
 
-    def __init__(self, function: Pointwise, y: torch.Tensor, time: float, inputs: Inputs) -> None:
-        """`y` and `inputs` have a row for each cell, and the first is copied."""
+    def __init__(self, function: Function, examples: Tensors) -> None:
         self._function = function
-        self._y = y[:1].to(torch.float64, copy=True)
-        self._t = self._y.new_full((1,), time)
-        self._inputs = {name: value[:1].clone() for name, value in inputs.items()}
+        self._cell = {name: tensor[:1].clone() for name, tensor in examples.items()}
         self._entries = self._transcript()
 
     def has_changed(self) -> bool:
         return self._transcript() != self._entries
 
     def _transcript(self) -> list[Any]:
-        inputs = {name: value.clone() for name, value in self._inputs.items()}
+        inputs = {name: tensor.clone() for name, tensor in self._cell.items()}
         with torch.no_grad(), _Transcript() as transcript:
-            rates = self._function.rates(self._y, self._t.clone(), inputs)
-        return [*transcript.entries, rates.numpy().tobytes()]
+            results = self._function(inputs)
+        return [
+            *transcript.entries,
+            *(result.detach().cpu().numpy().tobytes() for result in results),
+        ]

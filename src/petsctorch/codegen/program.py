@@ -1,0 +1,120 @@
+"""The part of a graph that some outputs need, as the straight-line code that emitters take."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from petsctorch.codegen.graph import ONE, ZERO, Graph
+
+# The name of the array from which a program reads its `constants`.
+CONSTANTS = "constants"
+# The name of an output of one entry that says whether something is amiss in a cell.
+FLAG = "flag"
+
+# How an input comes when many cells are run: a row for each, one row for all, or one float.
+Layout = Literal["rows", "shared", "number"]
+
+
+class Step(NamedTuple):
+    """An operation on the results of earlier steps, or a move of entry `place` of an array.
+
+    The moves are "read" and "write". "zero" and "one" are those numbers.
+    """
+
+    operation: str
+    operands: tuple[int, ...] = ()
+    array: str = ""
+    place: int = 0
+
+
+class Program:
+    """Computes flat, named arrays of one cell from others.
+
+    Constants are read from an array too, so programs that differ only in their values are equal,
+    and share a kernel. Each result is written as soon as it is known, which keeps few alive.
+
+    Attributes:
+        inputs, outputs: The length of each array. Only the inputs that are read are listed.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Sequence[int]],
+        outputs: Mapping[str, Sequence[int]],
+    ) -> None:
+        self.steps: list[Step] = []
+        constants: list[float] = []
+        leaves = {ZERO: Step("zero"), ONE: Step("one")}
+        for name, nodes in inputs.items():
+            leaves |= {node: Step("read", (), name, place) for place, node in enumerate(nodes)}
+        done: dict[int, int] = {}
+
+        def compute(result: int) -> int:
+            waiting = [result]
+            while waiting:
+                number = waiting[-1]
+                operation, operands = graph.nodes[number]
+                if missing := [] if number in leaves else [n for n in operands if n not in done]:
+                    waiting += reversed(missing)
+                    continue
+                if waiting.pop() in done:
+                    continue
+                done[number] = len(self.steps)
+                if number in leaves:
+                    self.steps.append(leaves[number])
+                elif operation == "constant":
+                    self.steps.append(Step("read", (), CONSTANTS, len(constants)))
+                    constants.append(graph.constants[number])
+                else:
+                    assert operands, "an output needs an input that is not listed"
+                    self.steps.append(Step(operation, tuple(done[each] for each in operands)))
+            return done[result]
+
+        for name, nodes in outputs.items():
+            for place, node in enumerate(nodes):
+                self.steps.append(Step("write", (compute(node),), name, place))
+        self.constants = torch.tensor(constants, dtype=torch.float64, device="cpu")
+        read = {step.array for step in self.steps if step.operation == "read"}
+        self.inputs = {name: len(nodes) for name, nodes in inputs.items() if name in read}
+        self.outputs = {name: len(nodes) for name, nodes in outputs.items()}
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        parts = list(map(tuple, self.steps)), self.inputs, self.outputs
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"Program({self._digest})"
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._digest == other._digest
+
+    def interpreted(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Run step by step in torch, from (cells, length) float64 inputs on the host."""
+        cells = len(next(iter(inputs.values())))
+        arrays = {**inputs, CONSTANTS: self.constants[None]}
+        outputs = {
+            name: self.constants.new_empty((cells, length)) for name, length in self.outputs.items()
+        }
+        values: list[torch.Tensor] = []
+        for operation, operands, array, place in self.steps:
+            given = [values[operand] for operand in operands]
+            if operation == "read":
+                value = arrays[array][:, place]
+            elif operation == "write":
+                outputs[array][:, place] = value = given[0]
+            elif operation in ("zero", "one"):
+                value = self.constants.new_full((1,), operation == "one")
+            elif operation == "where":
+                value = given[1].where(given[0] != 0, given[2])
+            else:
+                value = getattr(torch, operation)(*given).double()
+            values.append(value)
+        return outputs

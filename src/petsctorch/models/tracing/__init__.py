@@ -1,1 +1,0 @@
-"""Turn a pointwise torch function into scalar code that Numba can compile."""
