@@ -11,7 +11,16 @@ from petsctorch.cli.petsc_options import parse_on_all_ranks
 from petsctorch.runtime import installation, launcher, threads
 from petsctorch.runtime.diagnosis import faults
 
-_OTHER_PACKAGES = ("petsctorch", "numpy", "scipy", "numba", "triton", "clawpack", "h5py")
+_OTHER_PACKAGES = (
+    "petsctorch",
+    "numpy",
+    "scipy",
+    "llvmlite",
+    "numba",
+    "triton",
+    "clawpack",
+    "h5py",
+)
 
 
 def _version(package: str) -> str | None:

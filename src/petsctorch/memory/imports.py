@@ -26,14 +26,15 @@ def levels() -> dict[str, int]:
 
 
 class ImportAccount:
-    """Growth during library imports and Numba's compilation, from this process's start on."""
+    """Growth during library imports and compilation, from this process's start on."""
 
     def __init__(self, script_folder: str) -> None:
         self.script_folder = script_folder
         self.taken = Counter(levels())
         self.rss_of = Counter(imports=self.taken["rss"], compiler=0)
         self.after_import: dict[str, Callable[[ModuleType], None]] = {
-            "numba.core.event": self._watch_compiler
+            "petsctorch.codegen.cpu.machine": self._watch_compiler,
+            "numba.core.event": self._watch_numba,
         }
         self._depth = 0
         self._before: dict[str, int] = {}
@@ -58,13 +59,13 @@ class ImportAccount:
             self._depth -= 1
 
     @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """Charge the block's growth to imports."""
+    def charging(self, owner: str) -> Iterator[None]:
+        """Charge the block's growth to "imports" or to the "compiler"."""
         self._begin()
         try:
             yield
         finally:
-            self._end("imports")
+            self._end(owner)
 
     def watch(self) -> None:
         """Charge every later import of a module that is not the user's own."""
@@ -75,7 +76,7 @@ class ImportAccount:
 
         def charged(name: str, *arguments: Any) -> ModuleType:
             own = not self.busy and self._is_users(name)
-            with contextlib.nullcontext() if own else self.importing():
+            with contextlib.nullcontext() if own else self.charging("imports"):
                 module = find_and_load(name, *arguments)
             if name in self.after_import:
                 self.after_import.pop(name)(module)
@@ -89,7 +90,10 @@ class ImportAccount:
         path = os.path.join(self.script_folder, name.partition(".")[0])
         return os.path.isdir(path) or os.path.exists(f"{path}.py")
 
-    def _watch_compiler(self, events: Any) -> None:
+    def _watch_compiler(self, machine: Any) -> None:
+        machine.around_compiler = lambda: self.charging("compiler")
+
+    def _watch_numba(self, events: Any) -> None:
         # Numba holds this lock to compile, and also to load a kernel from its cache.
         methods = {
             "on_start": lambda *_: self._begin(),

@@ -56,7 +56,7 @@ class PetscWatch:
         load = loader.ImportPETSc
 
         def load_and_wrap(*arguments: Any, **named: Any) -> ModuleType:
-            with self._account.importing():
+            with self._account.charging("imports"):
                 petsc = load(*arguments, **named)
             self._pulse.follow_flops(library())
             if not petsc_is_tested():
@@ -72,7 +72,7 @@ class PetscWatch:
             initialise(*arguments, **named)
             return
         petsc = library()
-        with self._account.importing():
+        with self._account.charging("imports"):
             # This option starts the list without -malloc_debug's slow checks. Calling
             # PetscMallocSetDebug here would clash with a user's own -malloc options.
             petsc.PetscOptionsSetValue(None, _TRACE, _OUR_VALUE)

@@ -15,7 +15,7 @@ for comm in (None, MPI.COMM_SELF, own):
     with field.lease_dmda():
         pass
 own.Free()
-assert not {"torch", "numba"} & set(sys.modules)
+assert not {"torch", "llvmlite"} & set(sys.modules)
 """
 
 

@@ -65,7 +65,7 @@ def test_on_a_gpu():
 
 @pytest.mark.triton
 def test_the_script_needs_only_torch_triton_and_numpy(tmp_path):
-    hidden = "lazy_loader numba scipy petsc4py mpi4py pytest rich psutil h5py"
+    hidden = "lazy_loader llvmlite scipy petsc4py mpi4py pytest rich psutil h5py"
     hide = f"import sys\nsys.modules.update(dict.fromkeys({hidden.split()}))\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
     output = tmp_path / "my report.json"

@@ -13,7 +13,7 @@ from support.gpu import functions, operators, programs, sparse, streams
 from support.gpu.trial import Trial
 
 _MODULES = (functions, operators, sparse)
-_OPTIONAL = ("llvmlite", "numba", "scipy")
+_OPTIONAL = ("llvmlite", "scipy")
 
 
 class Job(NamedTuple):

@@ -5,6 +5,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, ParamSpec
 
 import llvmlite
@@ -21,6 +22,8 @@ Kernel = Callable[..., int]
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 _compiler_lock = threading.RLock()
+# Memory reports replace this, to tell the compiler's memory from the program's.
+around_compiler: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def traced(
@@ -42,7 +45,7 @@ def traced(
             (binding.get_process_triple(), processor.NAME, processor.FEATURES),
         )
         name = disk_cache.name_for(write.__name__, identity)
-        with _compiler_lock:
+        with _compiler_lock, around_compiler():
             stored = disk_cache.read(name)
             if stored is None:
                 with compiling(f"the kernel {write.__name__}, once on this machine"):

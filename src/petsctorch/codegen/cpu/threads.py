@@ -1,6 +1,6 @@
 """Share a kernel's batch among torch's threads.
 
-A second pool, such as Numba's, would fight for the cores with torch's workers, which spin for a
+A second pool would fight for the cores with torch's workers, which spin for a
 while after each operation. So the shares run on torch's own OpenMP team.
 """
 

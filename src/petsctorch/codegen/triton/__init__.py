@@ -1,4 +1,4 @@
-"""Triton kernels, for CUDA tensors. The twins in `_torch/` document the functions.
+"""Triton, for CUDA tensors: the emitter, and how every kernel is launched.
 
 The interpreter cannot show what breaks these rules, so the tests enforce them in other ways:
 

@@ -35,7 +35,7 @@ _FORMS = {
 def over_cells(program: Program, layouts: tuple[Layout, ...]) -> Kernel:
     """Return the kernel of the constants, the inputs, the outputs and the count of cells.
 
-    A "number" is passed as its bits. The flags are the last output, are bytes, and are only ever set.
+    A "number" is passed as its bits. The last output is the flags: bytes that are only ever set.
     """
     source, name = _source(program, layouts), f"<{program!r} {layouts}>"
     # Triton compiles a function from its text, which it looks for here.

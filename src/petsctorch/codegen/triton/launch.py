@@ -3,13 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 
 from petsctorch.codegen.backends import warn_without_triton
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 MOST_PROGRAMS = 2**31 - 1
 # Left without a limit, the assembler spills a few registers to reach a round number of them.
@@ -56,17 +59,19 @@ class Kernel:
         self.jitted[(programs,)](*arguments, **constants, **OPTIONS)
 
 
-def or_else(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def or_else(
+    plain: Callable[..., Result],
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorate a function that changes nothing before its last launch, given its plain twin."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
-        def either(*arguments: Any) -> Any:
+        def either(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             try:
-                return function(*arguments)
+                return function(*arguments, **keywords)
             except NotLaunched as error:
                 warn_without_triton(str(error))
-            return plain(*arguments)
+            return plain(*arguments, **keywords)
 
         return either
 
