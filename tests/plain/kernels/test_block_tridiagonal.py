@@ -235,3 +235,16 @@ def test_empty_grids(backend, shape):
 def test_bad_arguments_are_named(arguments, options, error, message):
     with pytest.raises(error, match=message):
         BlockTridiagonal(*arguments, **options)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("full", 1e-12), ("half", 1e-3)])
+def test_full_couplings_in_the_kernels_of_one_size(precision, error):
+    values = random_lines((101, 43), 0, 4, kinds=(2,))
+    operator = BlockTridiagonal(*values, axis=0, periodic=True, precision=precision)
+    assert set(operator._solver.lines_by_storage()) == {
+        torch.float64 if precision == "full" else torch.int16
+    }
+    x = torch.rand(101 * 43 * 4, 1, dtype=torch.float64)
+    for transpose in (False, True):
+        b = operator._plain_multiply(values, x, transpose)
+        torch.testing.assert_close(operator.solve(b, transpose=transpose), x, rtol=0, atol=error)

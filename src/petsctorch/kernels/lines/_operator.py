@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from petsctorch.kernels.coefficients import (
@@ -42,9 +43,9 @@ class BlockTridiagonal(Operator):
 
     def __init__(
         self,
-        lower: Any,
+        lower: ArrayLike,
         diagonal: Tensor,
-        upper: Any,
+        upper: ArrayLike,
         *,
         axis: int = -1,
         periodic: bool = False,
@@ -70,7 +71,7 @@ class BlockTridiagonal(Operator):
     def nbytes(self) -> int:
         return self._solver.nbytes + sum(values.nbytes for values in self._blocks)
 
-    def update(self, lower: Any, diagonal: Tensor, upper: Any) -> None:
+    def update(self, lower: ArrayLike, diagonal: Tensor, upper: ArrayLike) -> None:
         """Take new values and factor them, in the same storage if their shapes are the same."""
         _check_diagonal(diagonal)
         expected = (*self._vector_shape, self._solver.size)
@@ -102,7 +103,7 @@ class BlockTridiagonal(Operator):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_plans": {}}  # They hold addresses.
 
-    def _coupling(self, value: Any, name: str) -> Tensor:
+    def _coupling(self, value: ArrayLike, name: str) -> Tensor:
         values = as_coefficient(value, name, self._grid, self._solver.size, self.dtype)
         return values.to(self.device, self.dtype)
 

@@ -3,6 +3,7 @@
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Pointer, Tile
+from petsctorch.codegen.cpu.processor import VECTOR_REGISTERS
 from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, where
 from petsctorch.kernels.block_diagonal._tiles import Form
 from petsctorch.kernels.interleaving import LANES
@@ -68,7 +69,10 @@ def _read_tile(blocks: Pointer, tile: Value, count: Value, a: Tile, n: Index) ->
 
 def _invert(code: Code, a: Tile, n: Index, pivots: Tile, given: Tile) -> Value:
     copy(code, flat(a), flat(given), n * n)
-    trouble = cpu_factors.invert_keeping_symmetry(code, a, n, pivots)
+    if isinstance(n, int) and n * n <= VECTOR_REGISTERS:
+        trouble = cpu_factors.invert_keeping_symmetry(code, a, n, pivots)
+    else:  # A subroutine leaves the block in memory, and spares moving it at each branch.
+        trouble = code.call(cpu_factors.invert_keeping_symmetry, a, n, pivots, returns=a.kind)
     return where(trouble.equals(0) & is_regular(code, a, given, n), PASSED, FAILED)
 
 
