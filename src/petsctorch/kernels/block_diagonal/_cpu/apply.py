@@ -54,6 +54,7 @@ def apply_tiles(
         a = Tile(values + block * entries, kind, n)
         scale = scales.load(block, kind) if stored == "int16" else None
         order = pivots + block * n if form == "lu" else None
+        rows: list[Index]
         if start_type:
             top, rows = code.value(0), [starts[block + lane] for lane in range(lanes)]
         else:  # Padding repeats the last block.

@@ -50,7 +50,7 @@ class Corners:
         self._spare.set_product(self._backward, last_inverse)
         corners = Runs(self._corners, [line * 4 * entries for line in lines])
         sign = where((self._length % 2).equals(1), 1.0, -1.0)
-        blocks = (self._total, 1), (self._spare, sign), (self._forward, sign), (last_inverse, 1)
-        for number, (block, factor) in enumerate(blocks):
+        for number, block in enumerate((self._total, self._spare, self._forward, last_inverse)):
+            factor = sign if block in (self._spare, self._forward) else 1
             for entry in self._code.loop(0, entries):
                 corners[number * entries + entry] = flat(block.tile)[entry] * factor
