@@ -13,12 +13,12 @@ from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.codegen.cpu.values import Kind, Value
+from petsctorch.codegen.cpu.values import Kind
 from petsctorch.kernels.arguments import TYPE_NAMES, address, vector_layout
 from petsctorch.kernels.low_rank import _torch as plain
 from petsctorch.kernels.low_rank._tiles import LowRankTiles
 from petsctorch.kernels.small.cpu_products import add_multiple, dot, entrywise
-from petsctorch.kernels.small.cpu_runs import Runs, prefetch
+from petsctorch.kernels.small.cpu_runs import Runs
 
 # Longer blocks are few, and BLAS can share one of them among threads.
 _LARGEST_SIZE = 1 << 14
@@ -71,6 +71,7 @@ def _apply_low_rank(
         for column in code.loop(0, columns):
             source = Runs(xs + column * x_column, rows, 1 if contiguous else x_stride)
             target = Runs(outs + column * out_column, rows, 1 if contiguous else out_stride)
+            source.read_through(n)
             source.read(y if solve else x, n)
             if solve:
                 for i, (quotient, own, divisor) in entrywise(code, n, x, y, d):
@@ -80,19 +81,11 @@ def _apply_low_rank(
                     for i, (product, own, factor) in entrywise(code, n, y, x, d):
                         product[i] = own[i] * factor[i] if has_diagonal else 0
             for k in code.loop(0, rank):
-                _fetch_share(source + n * lanes, n, k, rank)
                 projected[k] = dot(code, v.row(k), x, n, sums=2)
             for k in code.loop(0, rank):
-                _fetch_share(target, n, k, rank)
                 add_multiple(code, y, dot(code, core.row(k), projected, rank), u.row(k), n)
             if solve:
                 for i, (own, divisor) in entrywise(code, n, y, d):
                     own[i] /= divisor[i]
+            target.read_through(n)
             target.write(y, n)
-
-
-def _fetch_share(vector: Runs, n: Value, share: Value, shares: Value) -> None:
-    """Prefetch a share of a tile's rows, on the guess that its blocks are neighbours."""
-    if isinstance(vector.stride, int) and len(vector.starts) > 1:
-        length = n * len(vector.starts) // shares + 1
-        prefetch(vector.pointer + vector.starts[0] + share * length, length)

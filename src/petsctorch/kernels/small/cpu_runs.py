@@ -49,11 +49,21 @@ class Runs:
             for first in self._places(at):
                 first.prefetch(0)
 
+    def read_through(self, count: Index) -> None:
+        """Bring contiguous runs into the cache one after another, before they are interleaved."""
+        if self._is_interleaved:
+            for first in self._places(0):
+                read_through(first, count)
+
+    @property
+    def _is_interleaved(self) -> bool:
+        return isinstance(self.stride, int) and self.stride == 1 and len(self.starts) > 1
+
     def _places(self, entry: Index) -> list[Pointer]:
         return [(self + entry).pointer + start * self.stride for start in self.starts]
 
     def _pieces(self, count: Index) -> Iterator[tuple[Index, int]]:
-        dense = isinstance(self.stride, int) and self.stride == 1 and len(self.starts) > 1
+        dense = self._is_interleaved
         widths = (1,) if not dense else (4, 2, 1) if isinstance(count, int) else (4, 1)
         for start, stop, width in stretches(count, widths):
             for at in self.pointer.code.span(start, stop, width):
