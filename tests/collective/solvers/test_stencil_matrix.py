@@ -84,6 +84,18 @@ def test_a_point_may_have_more_unknowns_than_a_thread_s_stack_holds():
     np.testing.assert_array_equal((mat @ x).array, 2)
 
 
+def test_block_ilu_keeps_a_coupling_that_comes_round_to_its_own_rank():
+    grid = pt.Grid((2 * RANKS, 3), periodic=True, proc_sizes=(RANKS, 1))
+    mat = pt.StencilMatrix(grid, {(0, 0): 4, (2 * RANKS - 1, 0): -1, (2 * RANKS - 1, 1): -2})
+    x, ours, expected = (mat.createVecRight() for _ in range(3))
+    x.setRandom()
+    for operator, y in ((mat, ours), (mat.to_aij(), expected)):
+        pc = PETSc.PC().createPython(pt.BlockILU())
+        pc.setOperators(operator)
+        pc.apply(x, y)
+    assert (ours - expected).norm() < 1e-14 * expected.norm()
+
+
 def test_rows_are_those_of_the_dmda():
     grid = pt.Grid((7, 6), periodic=True)
     da = grid.field(dof=1, ghost=1).dmda()

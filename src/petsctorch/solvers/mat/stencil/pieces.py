@@ -76,7 +76,8 @@ class Pieces:
         for span in self._spans[axis]:
             covered = range(span.target, span.target + span.length)
             source, skipped = covered, 0
-            if self._layout.wraps_onto_itself(axis):
+            # Own points are read in place, even a period away, so that preconditioners keep them.
+            if span.owner == self._layout.place[axis]:
                 source, skipped = owned, span.source
             low, high = max(shift, covered.start), min(shift + len(owned), covered.stop)
             if low < high:
