@@ -195,3 +195,14 @@ def test_threads_do_not_change_the_result(case):
         torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
     assert_same(results[0], case.expected(*tensors))
+
+
+@pytest.mark.parametrize("n", [5, 16, 40])
+def test_a_block_gets_the_same_in_a_large_stack_and_in_any_call(n):
+    generator, count = torch.Generator().manual_seed(n), (1 << 19) // n**2 + 3
+    a = torch.rand(count, n, n, dtype=torch.float64, generator=generator) + n * torch.eye(n)
+    b = torch.rand(count, n, 1, dtype=torch.float64, generator=generator)
+    found = kernels.solve_triangular(a, b, upper=False)
+    torch.testing.assert_close(a.tril() @ found, b, rtol=1e-13, atol=1e-14)
+    last = kernels.solve_triangular(a[-7:], b[-7:], upper=False, out=torch.empty_like(b[-7:]))
+    torch.testing.assert_close(found[-7:], last, rtol=0, atol=0 if n <= 32 else 1e-16)

@@ -1,7 +1,9 @@
 """Walk through the blocks of strided, broadcast tensors, a tile of one block per lane at a time.
 
 Each lane has a stretch of the batch to itself, and so reads a stream of its own from each tensor.
-The processor prefetches a few long streams better than any hints do.
+The processor prefetches a few long streams better than any hints do, but one better still. So if
+adjacent blocks are nearly all that is read, the lanes take neighbours, which are first read in
+order.
 """
 
 import itertools
@@ -12,8 +14,14 @@ import torch
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Pointer
-from petsctorch.codegen.cpu.values import Kind, where
+from petsctorch.codegen.cpu.values import Kind, minimum, where
 from petsctorch.kernels.dense._cpu.operand import Form, Operand
+from petsctorch.kernels.small.cpu_runs import read_through
+
+# The blocks must be this many times as large as any other operand's.
+_LEAST_DOMINANCE = 4
+# Less is likely to be in a near cache already.
+_LEAST_BYTES_READ_IN_ORDER = 1 << 22
 
 
 class Stack(NamedTuple):
@@ -40,6 +48,10 @@ class Stack(NamedTuple):
     @property
     def block_bytes(self) -> int:
         return self.rows * self.columns * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        return (self.row_stride, self.column_stride) in ((1, self.rows), (self.columns, 1))
 
     def form(self, any_columns: bool) -> Form:
         """Compile dense layouts in. All others share one kernel, which reads the strides."""
@@ -69,8 +81,12 @@ def plan_walk(batch: Sequence[int], stacks: Sequence[Stack], lanes: int) -> Walk
     along = max(range(len(dims)), key=lambda d: (min(dims[d][0], 8 * lanes), d))
     length, lane_steps = dims[along]
     count = -(-length // lanes)
-    if any(0 < step < stack.block_bytes for step, stack in zip(lane_steps, stacks, strict=True)):
-        # Blocks that are interleaved already make a stream for each entry.
+    first = stacks[0]
+    others = max(stack.block_bytes for stack in stacks[1:])
+    in_order = first.is_dense and lane_steps[0] == first.block_bytes >= _LEAST_DOMINANCE * others
+    in_order &= length * first.block_bytes >= _LEAST_BYTES_READ_IN_ORDER
+    # Blocks that are interleaved already make a stream for each entry.
+    if in_order or any(0 < n < s.block_bytes for n, s in zip(lane_steps, stacks, strict=True)):
         gap, advance = 1, lanes
     else:
         # An odd gap keeps the streams out of each other's cache sets.
@@ -78,7 +94,7 @@ def plan_walk(batch: Sequence[int], stacks: Sequence[Stack], lanes: int) -> Walk
         gap, advance = count, 1
     dims[along] = (count, [step * advance for step in lane_steps])
 
-    tiles, numbers = 1, [length, gap]
+    tiles, numbers = 1, [length, gap, in_order * first.rows * first.columns]
     for step, stack in zip(lane_steps, stacks, strict=True):
         numbers += [step, stack.columns, stack.row_stride, stack.column_stride]
     for d, (count, steps) in reversed(list(enumerate(dims))):
@@ -92,7 +108,7 @@ def each_tile(code: Code, kind: Kind, forms: Sequence[Form], dims: int) -> Itera
     start, stop, walk = code.integer(), code.integer(), code.pointer("int64")
     addresses = code.integers(len(forms))
     numbers = (walk[i] for i in itertools.count())
-    length, gap = next(numbers), next(numbers)
+    length, gap, entries_in_order = (next(numbers) for _ in range(3))
     layouts = [[next(numbers) for _ in range(4)] for _ in forms]
     dimensions = [[next(numbers) for _ in range(2 + len(forms))] for _ in range(dims)]
     for tile in code.loop(start, stop):
@@ -101,6 +117,8 @@ def each_tile(code: Code, kind: Kind, forms: Sequence[Form], dims: int) -> Itera
             index, tile = (tile % count, tile // count) if d < dims - 1 else (tile, tile)
             position += index * advance
             bases = [base + index * step for base, step in zip(bases, steps, strict=True)]
+        blocks = minimum(length - position, kind.width)
+        read_through(Pointer.at(bases[0], forms[0].dtype), blocks * entries_in_order)
         # Lanes past the end repeat the first, and so store the same result twice.
         lanes = [where(length - position > gap * i, gap * i, 0) for i in range(kind.width)]
         yield [
