@@ -75,11 +75,3 @@ def added(first: torch.Tensor, second: torch.Tensor, grid_axes: int, size: int) 
 def over_grid(values: torch.Tensor, grid: tuple[int, ...]) -> torch.Tensor:
     """Return a view of a coefficient with an entry for every point."""
     return values.expand(grid + values.shape[len(grid) :])
-
-
-def compile_time_size(size: int, points: int) -> int:
-    """Return the block size to compile a CPU kernel for, or 0 for the one that takes any size.
-
-    A kernel of its own is faster, but takes seconds to compile, which small grids never repay.
-    """
-    return size if size <= 8 and points >= 1 << 12 else 0

@@ -7,8 +7,8 @@ from torch import Tensor
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Pointer, Tile
 from petsctorch.codegen.cpu.values import Index, Kind, Value, where
-from petsctorch.kernels.arguments import TYPE_NAMES, address
-from petsctorch.kernels.coefficients import FULL_KIND, compile_time_size
+from petsctorch.kernels.arguments import TYPE_NAMES, address, unrolled_size
+from petsctorch.kernels.coefficients import FULL_KIND
 from petsctorch.kernels.lines._pack import LinePack
 
 
@@ -30,7 +30,7 @@ class Format(NamedTuple):
             TYPE_NAMES[pack.inverses.dtype],
             TYPE_NAMES[pack.lower.dtype],
             lanes,
-            compile_time_size(pack.size, tiles * length * lanes),
+            unrolled_size(pack.size, tiles * length * lanes),
             pack.kind == FULL_KIND and pack.size > 1,
         )
 
