@@ -133,6 +133,7 @@ class Tracer:
                 self._closure = Closure(self._call, cell)
             else:
                 self.function.require_independent_cells(y, inputs, uniform, time, other_time)
+            self.function.require_any_count(y, cell["t"], inputs)
             self._signature = signature
         return self._mechanism
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken, Widening
 from petsctorch.models.arguments import as_torch, real_tensor
@@ -61,6 +62,13 @@ def as_columns(inputs: Inputs, y: torch.Tensor) -> torch.Tensor:
     return torch.cat([y.new_empty((len(y), 0)), *columns], dim=1).contiguous()
 
 
+def _without_zeros(y: torch.Tensor) -> torch.Tensor:
+    """Return a state near `y` in which no product is hidden by a zero."""
+    smallest = 1e-3 * float(y.abs().where(y != 0, 1.0).nan_to_num(1.0).min())
+    spread = torch.linspace(1, 2, y.shape[1], dtype=y.dtype, device=y.device)
+    return y.where(y != 0, smallest * spread)
+
+
 class Pointwise:
     """Calls `function(y, t=..., **inputs)`, passing the time only if it names `t`.
 
@@ -70,7 +78,7 @@ class Pointwise:
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
         if not callable(function):
             raise TypeError(f"the reaction must be a function, not {function!r}")
-        self._function, self._needs_widening = function, False
+        self._function, self._needs_widening, self._needs_copies = function, False, False
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             self._arguments = list(signature.parameters)
@@ -157,7 +165,7 @@ class Pointwise:
 
         The derivatives are finite, even for √y at 0 or in a branch that `where` leaves out.
         """
-        rates, jacobian, by_time = self._differentiated(y, t, inputs)
+        rates, jacobian, by_time = self._differentiated_despite_writes(y, t, inputs)
         columns = [*jacobian.unbind(2), by_time]
         sums = torch.cat([jacobian.sum(dim=(0, 1)), by_time.sum()[None]])
         for variable in (~sums.isfinite()).nonzero()[:, 0].tolist():
@@ -174,6 +182,20 @@ class Pointwise:
             column.nan_to_num_(0, 0, 0)
         return rates, jacobian, by_time
 
+    def _differentiated_despite_writes(
+        self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """After `r = x.exp()`, `r *= k` overwrites what autograd needs, unless it keeps copies."""
+        if not self._needs_copies:
+            try:
+                return self._differentiated(y, t, inputs)
+            except RuntimeError as error:
+                if "inplace operation" not in str(error):
+                    raise
+            self._needs_copies = True
+        with saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy):
+            return self._differentiated(y, t, inputs)
+
     def _differentiated(
         self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -189,6 +211,22 @@ class Pointwise:
         by_y, by_t = (torch.stack(parts, dim=1).detach() for parts in zip(*rows, strict=True))
         return rates.detach(), by_y, by_t
 
+    def require_any_count(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> None:
+        """Raise if the one cell given has rates that change with the count, as by `len(y)`."""
+        near = 0.97 * _without_zeros(y)  # At an equilibrium there would be only rounding errors.
+
+        def rates_among(count: int) -> torch.Tensor:
+            own = {name: value[[0] * count] for name, value in inputs.items()}
+            with torch.no_grad():
+                return self.rates(near[[0] * count], t[[0] * count], own).nan_to_num(0, 0, 0)
+
+        try:
+            few, again, many = map(rates_among, (2, 2, 5))
+        except Exception:  # The solve itself shows whether the function fails where it matters.
+            return
+        if few.equal(again) and (many - few[0]).abs().max() > 1e-4 * few.abs().max():
+            raise ValueError(MIXES_CELLS)
+
     def require_independent_cells(
         self,
         y: torch.Tensor,
@@ -199,13 +237,10 @@ class Pointwise:
     ) -> None:
         """Raise if the rates of cells near the one given change with each other's arguments."""
         # With as many cells as species, a product along the wrong axis would pass.
-        count, species = 3 + (y.shape[1] == 3), y.shape[1]
+        count = 3 + (y.shape[1] == 3)
         factors = torch.linspace(1, 0.997, count, dtype=y.dtype, device=y.device)
-        # Zeros would hide a product with another cell, but the given cell stays as it is.
-        smallest = 1e-3 * float(y.abs().where(y != 0, 1.0).nan_to_num(1.0).min())
-        spread = torch.linspace(1, 2, species, dtype=y.dtype, device=y.device)
-        states = y.where(y != 0, smallest * spread) * factors[:, None]
-        states[0] = y[0]
+        states = _without_zeros(y) * factors[:, None]
+        states[0] = y[0]  # The given cell stays as it is.
         times = torch.full_like(factors, other_time)
         times[1] = time
         own = {name: value[[0] * count].to(y.device) for name, value in inputs.items()}

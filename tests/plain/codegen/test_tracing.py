@@ -120,6 +120,7 @@ FUNCTIONS = {
     "bounds": lambda y: y.clamp(y.flip(-1), y.roll(1, -1) + 0.2) + y.minimum(y.roll(1, -1)),
     "spread": lambda y: y * y.std(-1, keepdim=True) + y.logsumexp(-1, True) + y.norm(1, -1, True),
     "running": lambda y: y.cumsum(-1) * y.cumprod(-1) + functional.pad(y.diff(), (1, 0), value=2),
+    "overflow": lambda y: y * ((3 * y).to(torch.uint8) - 2) + (9 * y).to(torch.int8) * 20,
     "mixtures": lambda y: y.lerp(y * y, 0.3).addcmul(y, y, value=2) + y.logaddexp(y.flip(-1)),
     "vectors": lambda y: y.cross(y.flip(-1), dim=-1) + y.hypot(y + 1) + functional.normalize(y),
     "tests": lambda y: y * (y > 1).any(-1, True) + (y > 0.7).all(-1, True) + y * y.isfinite(),
@@ -168,6 +169,16 @@ def test_slopes_on_a_kink_and_far_out_are_torchs(function):
     assert_agree(*interpreted(function, torch.tensor([[0.0, 0], [-900, 900]]).double()))
 
 
+def test_logarithms_of_zero_may_be_added():
+    def function(y):
+        return y.log().logaddexp(y.log()).exp() + y.log().logsumexp(-1, True).exp()
+
+    found = traced(function)
+    program = Program(found.graph, {"y": flat(found.inputs.values())}, {"f": flat(found.results)})
+    y = torch.tensor([[0.0, 0], [0, 2]]).double()
+    torch.testing.assert_close(program.interpreted({"y": y})["f"], 2 * y + y.sum(-1, True))
+
+
 def test_inputs_and_results_have_any_shapes_and_derivatives_are_by_any_input():
     def function(given):
         stress = given["stiffness"] @ given["strain"] * given["scale"][:, None, None]
@@ -196,6 +207,12 @@ def test_other_coefficients_give_the_same_program():
     assert not torch.equal(first.constants, second.constants)
 
 
+def through_a_buffer(y):
+    buffer = np.empty(y.shape)
+    torch.from_numpy(buffer).copy_(y)
+    return torch.from_numpy(buffer * buffer)
+
+
 def swallows_errors(y):
     try:
         return y.lgamma()
@@ -207,7 +224,9 @@ def swallows_errors(y):
     ("function", "reason"),
     [
         (lambda y: y if y.sum() > 0 else -y, "reads a value into Python"),
+        (lambda y: y * torch.Tensor([y[0, 0], 1]), "reads a value into Python"),
         (swallows_errors, "lgamma"),
+        (through_a_buffer, "different values"),
         (lambda y: y * torch.rand(2), "different values"),
         (lambda y: y + random.random(), "different values"),
         (lambda y: y * MATRIX[0][(y > 0).long()], "indexes by a computed value"),

@@ -40,6 +40,18 @@ def test_arguments_may_be_changed_in_place(compile):
 
 
 @both_paths
+def test_intermediate_results_may_be_changed_in_place(compile):
+    def rates(y):
+        rate = y.log().exp()
+        rate *= y
+        y *= rate
+        return y.neg_()
+
+    y = pt.integrate_cells(rates, [1.0], 4.0, max_steps=100, compile=compile)
+    assert y.item() == pytest.approx(1 / 3, rel=2e-6)
+
+
+@both_paths
 @pytest.mark.parametrize(
     ("rates", "species"),
     [
@@ -50,6 +62,7 @@ def test_arguments_may_be_changed_in_place(compile):
         (lambda y, k: -y * y[0], 2),
         (lambda y, k: -y * y[-1], 2),
         (lambda y, k: k[0] - y, 2),
+        (lambda y, k: y.sum(-1, keepdim=True) / len(y) - y, 3),
     ],
 )
 def test_scipys_habits_are_refused_even_from_zeros(rates, species, compile):
@@ -132,6 +145,26 @@ def test_a_reaction_may_take_a_gradient_itself(compile):
             return -torch.autograd.grad((y**4).sum() / 4, y)[0]
 
     y = pt.integrate_cells(rates, [1.0], 4.0, compile=compile)
+    assert y.item() == pytest.approx(1 / 3, rel=2e-6)
+
+
+@both_paths
+@pytest.mark.parametrize(
+    "rates",
+    [
+        torch.vmap(lambda y: torch.stack([-(y[0] ** 3)])),
+        torch.func.grad(lambda y: -(y**4).sum() / 4),
+        lambda y: torch.tensor([[-(cell[0] ** 3)] for cell in y]),
+    ],
+    ids=["vmap", "grad", "list"],
+)
+def test_a_reaction_may_be_written_cell_by_cell(rates, compile):
+    y = pt.integrate_cells(rates, [1.0], 4.0, max_steps=100, compile=compile)
+    assert y.item() == pytest.approx(1 / 3, rel=2e-6)
+
+
+def test_a_compiled_reaction_may_squeeze():
+    y = pt.integrate_cells(lambda y: -(y.squeeze()[:, None] ** 3), [1.0], 4.0)
     assert y.item() == pytest.approx(1 / 3, rel=2e-6)
 
 

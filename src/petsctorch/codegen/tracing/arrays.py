@@ -54,7 +54,7 @@ def _norm(x: Terms, order: float = 2, dim: Axes = None, keepdim: bool = False) -
 
 def _log_sum_exp(x: Terms, dim: Axes, keepdim: bool = False) -> Terms:
     # Any shift near the largest serves, and one that is piecewise constant has no derivative.
-    shift = _each("floor", _largest(x, dim))
+    shift = _each("nan_to_num", _each("floor", _largest(x, dim)))
     return shift + _each("log", _sum(_each("exp", x - shift), dim))
 
 

@@ -13,6 +13,8 @@ _EXPORTED = (
     "the function passes its arguments to NumPy or into a list, where they have no derivative; "
     "use torch's functions, and torch.as_tensor on constant arrays"
 )
+# These read the tensors in a list as numbers, without passing through an operator either.
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.detach_, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -40,6 +42,25 @@ def with_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+def _builds_from_tensors(func: Any, args: Any) -> bool:
+    """Recognise `torch.tensor([a, b])` for tensors a and b."""
+    is_constructor = getattr(func, "__name__", "") in _CONSTRUCTORS
+    lists = [each for each in args if isinstance(each, list | tuple)] if is_constructor else []
+    return any(True for _ in tensors_in(lists))
+
+
+def _built_by_operators(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """Return what such a constructor does, but computed from its tensors."""
+    like = func(*with_tensors(torch.Tensor.detach, args), **kwargs)
+
+    def joined(data: Any) -> torch.Tensor:
+        if isinstance(data, list | tuple):
+            return torch.cat([joined(each) for each in data])
+        return torch.as_tensor(data, dtype=like.dtype, device=like.device).flatten()
+
+    return joined(args[-1]).view(like.shape)
+
+
 class Widening(TorchFunctionMode):
     """Lets float64 meet narrower reals in any operator, as in a network's default weights."""
 
@@ -59,17 +80,26 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class NoExport(TorchFunctionMode):
-    """Refuses to let values leave torch: they would come back as constants."""
+    """Refuses to let values leave torch: they would come back as constants.
+
+    Attributes:
+        has_read_number: Whether one became a number, which `torch.Tensor([a])` hides from tracing.
+    """
 
     def __init__(self, is_variable: Callable[[torch.Tensor], bool]) -> None:
         super().__init__()
-        self._is_variable = is_variable
+        self._is_variable, self.has_read_number = is_variable, False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__name__", "") in _EXPORTS and self._is_variable(args[0]):
+        name = getattr(func, "__name__", "")
+        if name in _EXPORTS and self._is_variable(args[0]):
             raise TypeError(_EXPORTED)
+        if name in ("__float__", "__int__", "__index__"):
+            self.has_read_number |= self._is_variable(args[0])
+        if _builds_from_tensors(func, args):
+            return _built_by_operators(func, args, kwargs or {})
         return func(*args, **kwargs or {})
 
 
@@ -84,6 +114,9 @@ class Unbroken(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, is_export = kwargs or {}, getattr(func, "__name__", "") in _EXPORTS
+        if _builds_from_tensors(func, args) and not _is_in_custom_function():
+            with torch.inference_mode(False), torch.enable_grad():
+                return _built_by_operators(func, args, kwargs)
         if func is torch.autograd.grad:
             kwargs |= {"create_graph": True, "retain_graph": True}
         if torch.is_grad_enabled() and not (is_export or func in _DETACHING):

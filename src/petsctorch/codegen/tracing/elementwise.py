@@ -83,6 +83,11 @@ def _log1p_exp(x: Term) -> Term:
     return (x >= 0).where(x, 0) + _minus_magnitude(x).exp().call("log1p")
 
 
+def _log_add_exp(a: Term, b: Term) -> Term:
+    gap = a.equals(b).where(0, abs(a - b))  # Both may be the logarithm of zero.
+    return a.call("maximum", b) + (-gap).exp().call("log1p")
+
+
 def _softplus(x: Term, beta: Operand = 1, threshold: Operand = 20) -> Term:
     return (x * beta > threshold).where(x, _log1p_exp(x * beta) / beta)
 
@@ -122,6 +127,16 @@ def _ignoring_nan(operation: str) -> Rule:
     return lambda a, b: _is_nan(a).where(b, _is_nan(b).where(a, a.call(operation, b)))
 
 
+def wrapping(rule: Rule, least: int, count: int) -> Rule:
+    """Return the rule for an integer type of `count` values, which overflows as in torch."""
+
+    def wrapped(*operands: Term, **options: Term) -> Operand:
+        x = rule(*operands, **options)
+        return x - ((x - least) / count).call("floor") * count if isinstance(x, Term) else x
+
+    return wrapped
+
+
 RULES: dict[str, Rule] = {
     **{name: _named(name) for name in (*FUNCTIONS, "mul", "neg", "where", "gt", "ge", "eq")},
     "add": lambda a, b, alpha=1: a + b * alpha,
@@ -139,7 +154,7 @@ RULES: dict[str, Rule] = {
     "exp2": lambda x: x.like(2) ** x,
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
-    "logaddexp": lambda a, b: a.call("maximum", b) + (-abs(a - b)).exp().call("log1p"),
+    "logaddexp": _log_add_exp,
     "xlogy": lambda a, b: (a.equals(0) * (b <= 0)).where(0, a * b.log()),
     "logit": _logit,
     "sgn": Term.sign,

@@ -15,11 +15,12 @@ from petsctorch.codegen.graph import Graph
 from petsctorch.codegen.terms import Term
 from petsctorch.codegen.tracing.arrays import ARRAY_RULES
 from petsctorch.codegen.tracing.calls import Untraceable, tensors_in, with_tensors
-from petsctorch.codegen.tracing.elementwise import RULES, TO_BOOL, TO_INTEGER, Rule
+from petsctorch.codegen.tracing.elementwise import RULES, TO_BOOL, TO_INTEGER, Rule, wrapping
 
 aten = torch.ops.aten
 
 _MOST_ENTRIES = 1_000_000
+_NARROW_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32
 
 # These only move entries or fill in zeros, so they work on node numbers as they are.
 _MOVES = {
@@ -37,7 +38,43 @@ _FACTORIES = {
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
 
-class Recorder(TorchDispatchMode):
+class _Listener(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator imports the whole compiler, for seconds.
+
+
+class Transcript(_Listener):
+    """Lists operators with all that enters them from outside, even in branches not taken."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[Any] = []
+        # Holding each result keeps its id from being reused.
+        self._results: dict[int, Any] = {}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.note((func.__name__, args, list((kwargs or {}).items())))
+        result = func(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple | list) else (result,):
+            self._results.setdefault(id(each), (len(self._results), each))
+        return result
+
+    def note(self, value: Any) -> None:
+        if isinstance(value, tuple | list):
+            for each in value:
+                self.note(each)
+        elif isinstance(value, torch.Tensor) and id(value) in self._results:
+            self.entries.append(self._results[id(value)][0])
+        elif isinstance(value, torch.Tensor):
+            self.note(value.detach().to_dense().double().cpu().numpy())
+        else:
+            self.entries.append(value.tobytes() if isinstance(value, np.ndarray) else repr(value))
+
+
+class Recorder(_Listener):
     """While active, keeps beside each storage a twin that holds the node of every entry.
 
     Views and in-place writes then need no rules: a view of a tensor is that view of the twin.
@@ -55,10 +92,6 @@ class Recorder(TorchDispatchMode):
         self.obstacle: Untraceable | None = None
         # Holding the tensor keeps its storage's address from being reused.
         self._twins: dict[int, tuple[np.ndarray, torch.Tensor]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first operator imports the whole compiler, for seconds.
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and _storage(tensor) in self._twins
@@ -114,6 +147,8 @@ class Recorder(TorchDispatchMode):
             if all(self.is_traced(v) and v.dtype == args[0].dtype for v in tensors_in(result)):
                 return result
             raise Untraceable(f"it uses {func}")
+        if name.startswith("_foreach"):
+            raise Untraceable(f"it uses {func}")
         # A constant that is written in place must be read first.
         is_overwritten = name != full_name and not self.is_traced(args[0])
         before = (args[0].clone(), *args[1:]) if is_overwritten else args
@@ -143,6 +178,8 @@ class Recorder(TorchDispatchMode):
             rule = TO_BOOL.get(name, rule)
         elif name == "copy" and args[1].is_floating_point() and not result.is_floating_point():
             rule = TO_INTEGER[name]
+        if rule and result.dtype in _NARROW_INTEGERS:
+            rule = wrapping(rule, torch.iinfo(result.dtype).min, 256**result.itemsize)
         if rule:
             return self._each(rule, *args, **kwargs)
         if name in ARRAY_RULES:

@@ -49,15 +49,17 @@ def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) 
     graph = Graph()
     recorder = Recorder(graph, 2 * MOST_NODES)
     with torch.inference_mode(False), torch.no_grad():
-        given, inputs = _pairs(examples), {}
+        given, inputs = pairs(examples), {}
         for name, tensor in given.items():
             nodes = [graph.input() for _ in range(tensor.numel())]
             inputs[name] = np.array(nodes, np.int64).reshape(tensor.shape)
             recorder.assign(tensor, inputs[name])
-        with NoExport(recorder.is_traced), recorder:
+        with NoExport(recorder.is_traced) as exports, recorder:
             returned = function(given)
         if recorder.obstacle:
             raise recorder.obstacle
+        if exports.has_read_number:
+            raise Untraceable("it reads a value into Python")
         if any(result.shape[:1] != (2,) for result in returned):
             raise MixesCells
         results = [recorder.nodes(result).copy() for result in returned]
@@ -69,6 +71,7 @@ def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) 
     own = {name: nodes[0] for name, nodes in inputs.items()}
     found = Trace(graph, own, [result[0] for result in results])
     _compare(found, function, examples)
+    _compare(found, function, {name: _moved(tensor[:1]) for name, tensor in examples.items()})
     return found
 
 
@@ -77,8 +80,14 @@ def flat(arrays: Collection[np.ndarray]) -> list[int]:
     return [node for array in arrays for node in np.ravel(array).tolist()]
 
 
-def _pairs(examples: Tensors) -> dict[str, torch.Tensor]:
+def pairs(examples: Tensors) -> dict[str, torch.Tensor]:
+    """Return two copies of the first cell."""
     return {name: torch.cat([tensor[:1]] * 2).detach() for name, tensor in examples.items()}
+
+
+def _moved(tensor: torch.Tensor) -> torch.Tensor:
+    """Return other values, at which one that was taken for a constant shows."""
+    return (0.97 * tensor).where(tensor != 0, 0.37) if tensor.is_floating_point() else tensor
 
 
 def _require_alike(
@@ -101,7 +110,7 @@ def _require_alike(
 def _compare(found: Trace, function: Function, examples: Tensors) -> None:
     """Catch what tracing cannot see, such as Python's random numbers."""
     with torch.no_grad():
-        expected = torch.cat([result[0].flatten() for result in function(_pairs(examples))])
+        expected = torch.cat([result[0].flatten() for result in function(pairs(examples))])
     inputs = flat(found.inputs.values())
     program = Program(found.graph, {"inputs": inputs}, {"results": flat(found.results)})
     cell = torch.cat([tensor[0].flatten().double().cpu() for tensor in examples.values()])
@@ -111,4 +120,4 @@ def _compare(found: Trace, function: Function, examples: Tensors) -> None:
     terms = np.prod([max([1.0, *size]) for size in sizes])
     error = (ours - expected).abs().nan_to_num(0, 0)
     if (error > 1e-5 * expected.abs() + 1e-6 * expected.abs().max() + 1e-12 * terms).any():
-        raise Untraceable("two calls with the same state gave different values")
+        raise Untraceable("it and its trace gave different values for the same state")
