@@ -72,7 +72,9 @@ class ImportAccount:
         # The interpreter looks this up by name, and only for a module not yet imported. Replacing
         # `__import__` instead would slow every import statement in a loop.
         bootstrap: Any = importlib._bootstrap
-        find_and_load = bootstrap._find_and_load
+        find_and_load = getattr(bootstrap, "_find_and_load", None)
+        if find_and_load is None:
+            return
 
         def charged(name: str, *arguments: Any) -> ModuleType:
             own = not self.busy and self._is_users(name)
