@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from petsctorch.kernels.block_diagonal._cpu.pattern import detect_sizes
 from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS
 from petsctorch.kernels.block_layout import Group, groups_of
 
@@ -16,6 +15,9 @@ class SparseBlocks:
 
     def detect(self, largest: int) -> list[Group]:
         """Return the blocks of up to `largest` rows that the pattern suggests."""
+        # Only here does a GPU need LLVM.
+        from petsctorch.kernels.block_diagonal._cpu.pattern import detect_sizes
+
         b = self._values.shape[1]
         most = min(largest // b, len(self._starts))
         return groups_of(detect_sizes(self._starts.cpu(), self._columns.cpu(), most) * b)
