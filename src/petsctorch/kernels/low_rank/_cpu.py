@@ -14,7 +14,7 @@ from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.threads import run_split
 from petsctorch.codegen.cpu.values import Kind
-from petsctorch.kernels.arguments import TYPE_NAMES, address, vector_layout
+from petsctorch.kernels.arguments import TYPE_NAMES, address, unrolled_size, vector_layout
 from petsctorch.kernels.low_rank import _torch as plain
 from petsctorch.kernels.low_rank._tiles import LowRankTiles
 from petsctorch.kernels.small.cpu_products import add_multiple, dot, entrywise
@@ -33,7 +33,8 @@ def apply(tiles: LowRankTiles, x: Tensor, out: Tensor, solve: bool, transpose: b
     core = tiles.solve_core if solve else tiles.core
     layout = columns, x_stride, _, out_stride, _ = vector_layout(x, out)
     dtypes = TYPE_NAMES[x.dtype], TYPE_NAMES[left.dtype], TYPE_NAMES[tiles.starts.dtype]
-    kernel = _apply_low_rank(*dtypes, lanes, solve, x_stride == out_stride == 1)
+    known_size = unrolled_size(size, count * lanes, largest=size)
+    kernel = _apply_low_rank(*dtypes, lanes, known_size, solve, x_stride == out_stride == 1)
     core_steps = (1, rank) if transpose else (rank, 1)
     held = left.data_ptr(), right.data_ptr(), address(core), address(tiles.diagonal)
     vectors = x.data_ptr(), out.data_ptr(), tiles.starts.data_ptr()
@@ -48,10 +49,12 @@ def _apply_low_rank(
     stored: str,
     start_type: str,
     lanes: int,
+    known_size: int,
     solve: bool,
     contiguous: bool,
 ) -> None:
     first, last, n, rank, core_row, core_column = code.integers(6)
+    n = code.value(known_size) if known_size else n
     lefts, rights = code.pointer(stored), code.pointer(stored)
     cores, diagonals, xs, outs = (code.pointer(working) for _ in range(4))
     starts = code.pointer(start_type)

@@ -37,25 +37,25 @@ def factor_tiles(code: Code, form: Form, working: str, known_size: int) -> None:
     orders, verdicts = code.pointer("uint8"), code.pointer("uint8")
     n, kind = known_size or size, Kind(working, LANES)
     entries = n * (n + 1) // 2 if form == "cholesky" else n * n
-    a, pivots = code.tile(kind, n, n), code.tile(kind, n)
-    spare = code.tile(kind, n, n if form == "product" else 1)
+    a, pivots, order = code.tile(kind, n, n), code.tile(kind, n), code.tile(kind, n)
 
     for tile in code.loop(first, last):
         stored = Tile(values + tile * LANES * entries, kind)
+        if form == "product":  # Inverted where it will lie, which saves a copy.
+            inverse = Tile(stored.pointer, kind, n)
+            _read_tile(blocks, tile, count, inverse, n)
+            verdicts.store(tile * LANES, _invert(code, inverse, n, pivots, a))
+            continue
         read_through(stored.pointer, LANES * entries)
         _read_tile(blocks, tile, count, a, n)
-        if form == "product":
-            verdict = _invert(code, a, n, pivots, spare)
-        elif form == "lu":
-            verdict = _lu(code, a, n, pivots, spare)
-            copy(code, spare, Tile(orders + tile * LANES * n, kind), n)
+        if form == "lu":
+            verdict = _lu(code, a, n, pivots, order)
+            copy(code, order, Tile(orders + tile * LANES * n, kind), n)
+            copy(code, flat(a), stored, entries)
         else:
             verdict = _cholesky(code, a, n)
-        if form == "cholesky":
             for i in code.span(0, n):
                 copy(code, a.row(i), tail(stored, i * (i + 1) // 2), i + 1)
-        else:
-            copy(code, flat(a), stored, entries)
         verdicts.store(tile * LANES, verdict)
 
 
