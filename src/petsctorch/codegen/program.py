@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -96,25 +96,50 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._digest == other._digest
 
+    @functools.cached_property
+    def places_read(self) -> dict[str, list[int]]:
+        """The entries of each input that are read, in ascending order."""
+        read = {(step.array, step.place) for step in self.steps if step.operation == "read"}
+        return {
+            name: [place for place in range(length) if (name, place) in read]
+            for name, length in self.inputs.items()
+        }
+
     def interpreted(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Run step by step in torch, from (cells, length) float64 inputs on the host."""
         cells = len(next(iter(inputs.values())))
-        arrays = {**inputs, CONSTANTS: self.constants[None]}
         outputs = {
             name: self.constants.new_empty((cells, length)) for name, length in self.outputs.items()
         }
-        values: list[torch.Tensor] = []
-        for operation, operands, array, place in self.steps:
+        for name, place, value in self.results(lambda n, at: inputs[n][:, at], self.constants):
+            outputs[name][:, place] = value
+        return outputs
+
+    def results(
+        self, read: Callable[[str, int], torch.Tensor], constants: torch.Tensor
+    ) -> list[tuple[str, int, torch.Tensor]]:
+        """Return each output's array, place and value, in torch, given what reads an input's entry.
+
+        The values broadcast, have the dtype and device of `constants`, and share no input's memory.
+        """
+        last_use = {operand: at for at, step in enumerate(self.steps) for operand in step.operands}
+        values: dict[int, torch.Tensor] = {}
+        results = []
+        for at, (operation, operands, array, place) in enumerate(self.steps):
             given = [values[operand] for operand in operands]
+            for operand in {operand for operand in operands if last_use[operand] == at}:
+                del values[operand]
+            if operation == "write":
+                is_input = self.steps[operands[0]].operation == "read"
+                results.append((array, place, given[0].clone() if is_input else given[0]))
+                continue
             if operation == "read":
-                value = arrays[array][:, place]
-            elif operation == "write":
-                outputs[array][:, place] = value = given[0]
+                value = constants[place, None] if array == CONSTANTS else read(array, place)
             elif operation in ("zero", "one"):
-                value = self.constants.new_full((1,), operation == "one")
+                value = constants.new_full((1,), operation == "one")
             elif operation == "where":
                 value = given[1].where(given[0] != 0, given[2])
             else:
-                value = getattr(torch, operation)(*given).double()
-            values.append(value)
-        return outputs
+                value = getattr(torch, operation)(*given)
+            values[at] = value.to(constants.dtype)
+        return results

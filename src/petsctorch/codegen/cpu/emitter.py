@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from petsctorch.codegen.cpu import functions
 from petsctorch.codegen.cpu.code import Code
@@ -11,8 +12,17 @@ from petsctorch.codegen.cpu.values import Kind, Value, where
 from petsctorch.codegen.graph import COMPARISONS
 from petsctorch.codegen.program import Program, Step
 
-# An array of a program: a vector for each entry, or one number that all lanes share.
-Array = Tile | Pointer
+
+class Array(Protocol):
+    """Has a vector for each entry, as a Tile does, or a number for all lanes, as a Pointer does.
+
+    `Code.call` must be able to pass it.
+    """
+
+    def __getitem__(self, place: int, /) -> Value: ...
+
+    def __setitem__(self, place: int, value: Value, /) -> None: ...
+
 
 # LLVM's time grows faster than a function's length, so long programs are cut into pieces.
 _STEPS_IN_A_PIECE = 600
@@ -21,7 +31,13 @@ _LEAVES = ("read", "zero", "one")
 
 
 def _subroutine(body: Callable[[Code, Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: x.code.call(body, x, returns=x.kind)
+    return lambda x: _in_float64(x.code, body, x)
+
+
+def _in_float64(code: Code, body: Callable[..., Value], *arguments: Value | str) -> Value:
+    kind = next(each.kind for each in arguments if isinstance(each, Value))
+    wide = [each.to("float64") if isinstance(each, Value) else each for each in arguments]
+    return code.call(body, *wide, returns=kind.of("float64")).to(kind)
 
 
 def _extreme(is_first: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -48,9 +64,9 @@ def _by_lanes(code: Code, name: str, *operands: Value) -> Value:
 
 def _applied(code: Code, operation: str, operands: Sequence[Value]) -> Value:
     if operation not in _FORMS:
-        return code.call(_by_lanes, operation, *operands, returns=operands[0].kind)
+        return _in_float64(code, _by_lanes, operation, *operands)
     result = _FORMS[operation](*operands)
-    return where(result, 1.0, 0.0) if operation in COMPARISONS else result
+    return where(result, code.value(1, operands[0].kind), 0) if operation in COMPARISONS else result
 
 
 class Emitter:
@@ -84,7 +100,7 @@ class Emitter:
             for slot, at in enumerate(sorted(at for at in leaving if is_shared[at] == wanted))
         }
         scalars = sum(is_shared[at] for at in leaving)
-        self._memory = code.tile(kind, len(leaving) - scalars), code.scratch(scalars, "float64")
+        self._memory = code.tile(kind, len(leaving) - scalars), code.scratch(scalars, kind.dtype)
 
     def prepare(self, arrays: Mapping[str, Array]) -> None:
         """Do the shared steps, given at least the shared arrays."""

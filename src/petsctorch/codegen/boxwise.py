@@ -1,0 +1,133 @@
+"""Run a program at every point of a box, on strided views: in one CPU kernel or Triton launch."""
+
+import importlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from petsctorch.codegen.backends import backend_for
+from petsctorch.codegen.program import FLAG, Program
+from petsctorch.codegen.streams import Box, Plan, Views, described, reaches
+
+Argument = torch.Tensor | float
+# Takes the plan's arguments, each tensor starting where its streams count from, and the flags.
+Runner = Callable[[Sequence[Argument], torch.Tensor | None], bool]
+
+
+class Boxwise:
+    """A program, bound to views of a (z, y, x) box. It is compiled on its first call.
+
+    One kernel serves all boxes whose views are laid out alike along x.
+
+    Args:
+        views: For each array, the view for each of its entries, or None for one that is never
+            read. They broadcast to the box's shape. Those of one array lie in one storage, of
+            float32 or float64, which is kept alive. If it is on the "meta" device, each call must
+            give a tensor in its place. An input with no views is one number, given at each call.
+            An output may be the very memory of an input, and may interleave with other inputs;
+            but no point may read what another writes.
+        dtype: That of the arithmetic.
+    """
+
+    def __init__(self, program: Program, views: Views, dtype: torch.dtype = torch.float64) -> None:
+        self._program = program
+        self._plan, self._box = described(program, views, dtype)
+        reach = reaches(self._plan, self._box)
+        self._arguments: list[Argument | None] = []
+        self._slots: dict[str, tuple[int, torch.dtype | None, int]] = {}
+        for at, name in enumerate(self._plan.arguments):
+            whole = _storage_of(name, views[name]) if name in reach else None
+            self._arguments.append(None if whole is None or whole.is_meta else whole)
+            self._slots[name] = at, None if whole is None else whole.dtype, reach.get(name, 0)
+        self._needed = {
+            name for name, (at, *_) in self._slots.items() if self._arguments[at] is None
+        }
+        self._run: Runner | None = None
+
+    def __call__(self, flags: torch.Tensor | None = None, /, **given: Argument) -> bool:
+        """Write the outputs, and return whether the program's FLAG held at any point.
+
+        Args:
+            flags: On Triton the host does not wait if this is given, so the result is False.
+                It is contiguous, with a byte for each point, which is set if that is flagged.
+            given: The numbers, and contiguous tensors that stand for the whole storage of an
+                array's views in this call. Names that the program does not use are ignored.
+        """
+        if 0 in self._box.shape:
+            return False
+        if not given.keys() >= self._needed:
+            raise TypeError(f"the call must give {sorted(self._needed - given.keys())}")
+        arguments: list[Argument] = self._arguments.copy()  # type: ignore[assignment]
+        for name, value in given.items():
+            if name not in self._slots:
+                continue
+            at, dtype, reach = self._slots[name]
+            if dtype is None:
+                value = float(value)
+            elif not (
+                isinstance(value, torch.Tensor)
+                and value.dtype is dtype
+                and value.numel() >= reach
+                and value.is_contiguous()
+            ):
+                raise ValueError(f"{name!r} must be contiguous, with {reach} entries of {dtype}")
+            arguments[at] = value
+        if self._run is None:
+            self._run = _runner(self._program, self._plan, self._box, arguments)
+        return self._run(arguments, flags)
+
+
+def _storage_of(name: str, views: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    first, *rest = (view for view in views if view is not None)
+    storage = first.untyped_storage()
+    if any(view.untyped_storage() is not storage or view.dtype is not first.dtype for view in rest):
+        raise ValueError(f"the views of {name!r} must lie in one storage, and have one dtype")
+    return first.detach().as_strided((storage.nbytes() // first.itemsize,), (1,), 0)
+
+
+def _runner(program: Program, plan: Plan, box: Box, arguments: Sequence[Argument]) -> Runner:
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        raise ValueError(f"the arrays of a box must be on one device, not on {devices}")
+    like = tensors[0] if tensors else program.constants
+    constants = program.constants.to(like.device, getattr(torch, plan.dtype))
+    backend = backend_for(like)
+    if backend == "torch":
+        return stepwise(program, plan, box, constants)
+    module = importlib.import_module(f"petsctorch.codegen.{backend}.boxwise")
+    return module.runner(program, plan, box, constants)
+
+
+def stepwise(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
+    """Return the runner in plain torch."""
+    places: list[dict[tuple[str, int], tuple[tuple[int, ...], int]]] = [{}, {}]
+    for at, (group, own, positions) in enumerate(plan.reads + plan.writes):
+        name, _, step = plan.groups[group]
+        for place, position in zip(own, positions, strict=True):
+            found = (*box.strides[group], step), box.offsets[at] + position
+            places[at >= len(plan.reads)][name, place] = found
+
+    @torch.no_grad()
+    def run(arguments: Sequence[Argument], flags: torch.Tensor | None) -> bool:
+        arrays = dict(zip(plan.arguments, arguments, strict=True))
+
+        def view(name: str, place: int, *, written: bool = False) -> torch.Tensor:
+            array = arrays[name]
+            if not isinstance(array, torch.Tensor):
+                return constants.new_full((1,), array)
+            strides, offset = places[written][name, place]
+            shape = [n if stride else 1 for n, stride in zip(box.shape, strides, strict=True)]
+            return array.as_strided(shape, strides, array.storage_offset() + offset)
+
+        is_flagged = False
+        for name, place, value in program.results(view, constants):
+            if name != FLAG:
+                view(name, place, written=True).copy_(value)
+            elif flags is None or backend_for(value) != "triton":
+                is_flagged = bool(value.any())
+            else:
+                flags.view(box.shape).masked_fill_(value != 0, 1)
+        return is_flagged
+
+    return run

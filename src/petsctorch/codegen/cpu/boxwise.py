@@ -1,0 +1,175 @@
+"""The CPU kernel that runs a program at every point of a box, with a run along x in each vector."""
+
+import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from petsctorch.codegen.boxwise import Argument, Runner
+from petsctorch.codegen.cpu import interleaving
+from petsctorch.codegen.cpu.code import Code
+from petsctorch.codegen.cpu.emitter import Array, Emitter
+from petsctorch.codegen.cpu.machine import traced
+from petsctorch.codegen.cpu.memory import Pointer, Tile
+from petsctorch.codegen.cpu.processor import VECTOR_BYTES
+from petsctorch.codegen.cpu.threads import run_split
+from petsctorch.codegen.cpu.values import Kind, Value, maximum, minimum
+from petsctorch.codegen.program import CONSTANTS, FLAG, Program
+from petsctorch.codegen.streams import Box, Plan
+
+# AVX-512 masks any move for free, so one body serves whole vectors and the ends of rows.
+_MASKS_ARE_FREE = VECTOR_BYTES == 64
+# So many rows of one or two points are worth a kernel of their own, with no vectors.
+_MANY_ROWS = 2048
+
+
+def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
+    nz, ny, nx = box.shape
+    width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else Kind.native(plan.dtype).width
+    kernel, table = over_box(program, plan, width), array.array("q", box.table())
+    count = nz * ny * -(-nx // width)
+    entries = sum(len(stream.places) for stream in plan.reads + plan.writes)
+    work = nz * ny * nx * (4 * entries + len(program.steps))
+    has_flag = FLAG in program.outputs
+
+    def run(arguments: Sequence[Argument], _: torch.Tensor | None) -> bool:
+        given = [each if type(each) is float else each.data_ptr() for each in arguments]  # type: ignore[union-attr]
+        fixed = table.buffer_info()[0], constants.data_ptr()
+        if not has_flag:
+            run_split(kernel, count, work, *fixed, *given)
+            return False
+        flagged: list[int] = []
+        run_split(lambda *share: flagged.append(kernel(*share, *fixed, *given)), count, work)
+        return any(flagged)
+
+    return run
+
+
+class _Streams:
+    """Loads each stream where it is first needed, so that few vectors are alive at once."""
+
+    def __init__(self, plan: Plan, width: int) -> None:
+        self.plan, self._width = plan, width
+        self._entries = {
+            (plan.groups[stream.group].array, place): (number, at)
+            for number, stream in enumerate(plan.reads)
+            for at, place in enumerate(stream.places)
+        }
+        self._loaded: dict[tuple[Any, int], list[Value]] = {}
+
+    def read(self, run: "_Run", name: str, place: int) -> Value:
+        number, at = self._entries[name, place]
+        group, _, positions = self.plan.reads[number]
+        key, step = (run.offsets.code.builder.block, number), self.plan.groups[group].step
+        if key not in self._loaded:
+            start = run.starts[group] + run.offsets[number]
+            if step and self._width > 1:
+                found = interleaving.loaded(start, step, positions, self._width, run.count)
+            else:
+                found = [start[position] for position in positions]
+            self._loaded[key] = found
+        return self._loaded[key][at]
+
+    def write(self, run: "_Run", results: dict[str, Tile]) -> None:
+        for number, (group, places, positions) in enumerate(self.plan.writes, len(self.plan.reads)):
+            name, _, step = self.plan.groups[group]
+            start = run.starts[group] + run.offsets[number]
+            values = [results[name][place] for place in places]
+            if self._width > 1:
+                interleaving.store(start, max(step, 1), positions, values, run.count)
+            else:
+                for position, value in zip(positions, values, strict=True):
+                    start.store(position, value)
+
+
+class _Run(NamedTuple):
+    """Some points along x: each group's first, and their `count` unless they fill a vector.
+
+    The streams' offsets stay in memory, as there may be far more of them than registers.
+    """
+
+    starts: tuple[Pointer, ...]
+    offsets: Pointer
+    count: Value | None
+
+
+class _Array(NamedTuple):
+    """An array of the program on a run. What is written waits in `results` until all is read."""
+
+    streams: _Streams
+    run: _Run
+    name: str
+    results: Tile | None
+
+    def __getitem__(self, place: int) -> Value:  # type: ignore[override]
+        return self.streams.read(self.run, self.name, place)
+
+    def __setitem__(self, place: int, value: Value) -> None:
+        assert self.results is not None
+        self.results[place] = value
+
+
+@traced
+def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
+    """Take a range of vectors, the box's table, the constants, and the plan's arguments.
+
+    Returns whether any point was flagged.
+    """
+    kind, streams = Kind(plan.dtype, width), _Streams(plan, width)
+    first, last = code.integers(2)
+    offsets = code.pointer("int64")
+    shared: dict[str, Array] = {CONSTANTS: code.pointer(plan.dtype)}
+    dtypes, origins = {name: dtype for name, dtype, _ in plan.groups}, {}
+    for name in plan.arguments:
+        if name in plan.numbers:
+            shared[name] = code.scratch(1, plan.dtype)
+            shared[name][0] = code.real()
+        elif name in dtypes:
+            origins[name] = code.pointer(dtypes[name])
+        else:
+            code.integer()
+    origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None)
+    for name in plan.shared:
+        shared[name] = code.scratch(program.inputs[name], plan.dtype)
+        for place in program.places_read[name]:
+            shared[name][place] = streams.read(origin, name, place)
+    emit = Emitter(code, program, kind, list(shared))
+    emit.prepare(shared)
+    results = {name: code.tile(kind, length) for name, length in program.outputs.items()}
+    is_flagged = code.variable(False)
+
+    def compute(starts: tuple[Pointer, ...], count: Value | None) -> None:
+        run = _Run(starts, offsets, count)
+        names = [name for name in program.inputs | program.outputs if name not in shared]
+        emit(shared | {name: _Array(streams, run, name, results.get(name)) for name in names})
+        streams.write(run, results)
+        if FLAG in results:
+            holds = results[FLAG][0].differs(0)
+            holds = holds if count is None else holds & (code.lane_numbers(width) < count)
+            is_flagged.value |= holds.any()
+
+    sizes = offsets + len(plan.reads + plan.writes)
+    ny, nx, strides = sizes[1], sizes[2], sizes + 3
+    in_row = (nx + (width - 1)) // width
+    z, y = code.variable(first // in_row // ny), code.variable(first // in_row % ny)
+    for row in code.loop(first // in_row, (last + in_row - 1) // in_row):
+        rows = [
+            start + (z.value * strides[2 * group] + y.value * strides[2 * group + 1])
+            for group, start in enumerate(origin.starts)
+        ]
+        begin, end = maximum(first - row * in_row, 0), minimum(last - row * in_row, in_row)
+        for x in code.loop(begin * width, end * width, width):
+            starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
+            if width == 1:
+                compute(starts, None)
+            elif _MASKS_ARE_FREE:
+                compute(starts, minimum(nx - x, width))
+            else:
+                for is_whole in code.either(nx - x >= width):
+                    compute(starts, None if is_whole else nx - x)
+        y.value += 1
+        with code.when(y.value.equals(ny)):
+            y.value = 0
+            z.value += 1
+    return is_flagged.value

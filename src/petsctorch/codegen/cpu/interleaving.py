@@ -1,0 +1,104 @@
+"""Move entries that alternate in memory to and from vectors that each hold one kind of them."""
+
+import functools
+from collections.abc import Sequence
+
+from petsctorch.codegen.cpu.memory import Pointer
+from petsctorch.codegen.cpu.values import Kind, Value
+
+# For each lane of a vector, the distance in memory of what it holds, or None for anything.
+Labels = Sequence[int | None]
+
+
+def loaded(
+    start: Pointer, step: int, positions: Sequence[int], width: int, count: Value | None = None
+) -> list[Value]:
+    """Return a vector of `start[lane * step + position]` for each position, in ascending order.
+
+    With a `count`, the lanes from it on are 0. Nothing beyond the last entry is read.
+    """
+    kind, last = Kind(start.dtype, width), (width - 1) * step + positions[-1]
+    sources = []
+    for first, labels in _windows(step, tuple(positions), width):
+        is_whole = count is None and first + width - 1 <= last
+        mask = None if is_whole else _mask(start, labels, step, count)
+        sources.append((start.load(first, kind, mask), labels))
+    return _routed(sources, [range(at, at + width * step, step) for at in positions], width)
+
+
+def store(
+    start: Pointer,
+    step: int,
+    positions: Sequence[int],
+    vectors: Sequence[Value],
+    count: Value | None = None,
+) -> None:
+    """Do the reverse of `loaded`. The entries between those written are not touched."""
+    width = vectors[0].kind.width
+    windows = _windows(step, tuple(positions), width)
+    sources: list[tuple[Value, Labels]] = [
+        (vector.to(start.dtype), range(at, at + width * step, step))
+        for vector, at in zip(vectors, positions, strict=True)
+    ]
+    routed = _routed(sources, [labels for _, labels in windows], width)
+    for (first, labels), vector in zip(windows, routed, strict=True):
+        is_whole = count is None and None not in labels
+        start.store(first, vector, None if is_whole else _mask(start, labels, step, count))
+
+
+@functools.cache
+def _windows(step: int, positions: tuple[int, ...], width: int) -> list[tuple[int, Labels]]:
+    """Cover the entries with as few runs of `width` as can be."""
+    wanted = {lane * step + position for lane in range(width) for position in positions}
+    windows: list[tuple[int, Labels]] = []
+    for first in sorted(wanted):
+        if not windows or first >= windows[-1][0] + width:
+            run = range(first, first + width)
+            windows.append((first, [at if at in wanted else None for at in run]))
+    return windows
+
+
+def _mask(start: Pointer, labels: Labels, step: int, count: Value | None) -> Value:
+    kind = Kind("int32", len(labels))
+    lanes = [kind.width if at is None else at // step for at in labels]
+    limit = start.code.value(kind.width if count is None else count, kind)
+    return Value(start.code, kind.llvm(lanes), kind) < limit
+
+
+def _routed(
+    sources: Sequence[tuple[Value, Labels]], targets: Sequence[Labels], width: int
+) -> list[Value]:
+    """Make the vectors `targets` from n `sources`, in about n log n shuffles of two vectors.
+
+    Each half of the sources packs what the targets need from it into as few vectors as it can.
+    """
+    halves = [half for half in (sources[: len(sources) // 2], sources[len(sources) // 2 :]) if half]
+    picks: list[list[tuple[Value, Labels]]] = [[] for _ in targets]
+    for half in halves:
+        held = {at for _, labels in half for at in labels if at is not None}
+        packs: list[list[int | None]] = []
+        pack_of = {}
+        for number, target in enumerate(targets):
+            if part := [at for at in target if at in held]:
+                if not packs or len(packs[-1]) + len(part) > width:
+                    packs.append([])
+                # A target that needs nothing else is made in its final order.
+                is_all = len(part) == sum(at is not None for at in target)
+                packs[-1] += target if is_all and not packs[-1] else part
+                pack_of[number] = len(packs) - 1
+        if len(half) == 1:
+            packed = [half[0]] * len(packs)
+        else:
+            packs = [pack + [None] * (width - len(pack)) for pack in packs]
+            packed = list(zip(_routed(half, packs, width), packs, strict=True))
+        for number, pack in pack_of.items():
+            picks[number].append(packed[pack])
+    return [_picked(pair, target) for pair, target in zip(picks, targets, strict=True)]
+
+
+def _picked(pair: Sequence[tuple[Value, Labels]], target: Labels) -> Value:
+    lanes = {at: lane for lane, at in enumerate(at for _, labels in pair for at in labels)}
+    order = [lane if at is None else lanes[at] for lane, at in enumerate(target)]
+    if order == list(range(len(order))):
+        return pair[0][0]
+    return pair[0][0].shuffled(order, pair[-1][0])
