@@ -21,6 +21,7 @@ class Term(NamedTuple):
     target: Corner  # the box's first point in the result
     source: int  # which of the input arrays is read
     origin: Corner  # the box's first point there
+    entry: tuple[int, int] | None = None  # a scalar that is only this row and column of a block
 
     def box(self, corner: Corner) -> tuple[slice, ...]:
         extents = self.coefficient.shape[:3]
@@ -29,7 +30,8 @@ class Term(NamedTuple):
     def transposed(self) -> "Term":
         """Return the term that adds to the source array, with the result as input 0."""
         full = self.coefficient.ndim == 3 + FULL_KIND
-        return Term(self.coefficient.mT if full else self.coefficient, self.origin, 0, self.target)
+        coefficient = self.coefficient.mT if full else self.coefficient
+        return Term(coefficient, self.origin, 0, self.target, self.entry and self.entry[::-1])
 
 
 def as_coefficient(

@@ -65,7 +65,7 @@ class _Streams:
         if key not in self._loaded:
             start = run.starts[group] + run.offsets[number]
             if step and self._width > 1:
-                found = interleaving.loaded(start, step, positions, self._width, run.count)
+                found = interleaving.loaded(start, step, positions, self._width, run.live)
             else:
                 found = [start[position] for position in positions]
             self._loaded[key] = found
@@ -77,21 +77,21 @@ class _Streams:
             start = run.starts[group] + run.offsets[number]
             values = [results[name][place] for place in places]
             if self._width > 1:
-                interleaving.store(start, max(step, 1), positions, values, run.count)
+                interleaving.store(start, max(step, 1), positions, values, run.live)
             else:
                 for position, value in zip(positions, values, strict=True):
                     start.store(position, value)
 
 
 class _Run(NamedTuple):
-    """Some points along x: each group's first, and their `count` unless they fill a vector.
+    """Some points along x: each group's first, and the lanes that hold any.
 
     The streams' offsets stay in memory, as there may be far more of them than registers.
     """
 
     starts: tuple[Pointer, ...]
     offsets: Pointer
-    count: Value | None
+    live: interleaving.Live
 
 
 class _Array(NamedTuple):
@@ -140,7 +140,7 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
     is_flagged = code.variable(False)
 
     def compute(starts: tuple[Pointer, ...], count: Value | None) -> None:
-        run = _Run(starts, offsets, count)
+        run = _Run(starts, offsets, None if count is None else (0, count))
         names = [name for name in program.inputs | program.outputs if name not in shared]
         emit(shared | {name: _Array(streams, run, name, results.get(name)) for name in names})
         streams.write(run, results)

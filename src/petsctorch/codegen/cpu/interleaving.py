@@ -4,24 +4,29 @@ import functools
 from collections.abc import Sequence
 
 from petsctorch.codegen.cpu.memory import Pointer
-from petsctorch.codegen.cpu.values import Kind, Value
+from petsctorch.codegen.cpu.values import Index, Kind, Value
 
 # For each lane of a vector, the distance in memory of what it holds, or None for anything.
 Labels = Sequence[int | None]
+# The first lane that is moved and the one after the last, or None for all.
+Live = tuple[Index, Index] | None
+
+# The processor follows only a few streams by itself, so kernels with many fetch this far ahead.
+AHEAD_BYTES = 512
 
 
 def loaded(
-    start: Pointer, step: int, positions: Sequence[int], width: int, count: Value | None = None
+    start: Pointer, step: int, positions: Sequence[int], width: int, live: Live = None
 ) -> list[Value]:
     """Return a vector of `start[lane * step + position]` for each position, in ascending order.
 
-    With a `count`, the lanes from it on are 0. Nothing beyond the last entry is read.
+    Lanes that are not `live` are 0. Nothing beyond the last entry is read.
     """
     kind, last = Kind(start.dtype, width), (width - 1) * step + positions[-1]
     sources = []
     for first, labels in _windows(step, tuple(positions), width):
-        is_whole = count is None and first + width - 1 <= last
-        mask = None if is_whole else _mask(start, labels, step, count)
+        is_whole = live is None and first + width - 1 <= last
+        mask = None if is_whole else _mask(start, labels, step, live)
         sources.append((start.load(first, kind, mask), labels))
     return _routed(sources, [range(at, at + width * step, step) for at in positions], width)
 
@@ -31,7 +36,7 @@ def store(
     step: int,
     positions: Sequence[int],
     vectors: Sequence[Value],
-    count: Value | None = None,
+    live: Live = None,
 ) -> None:
     """Do the reverse of `loaded`. The entries between those written are not touched."""
     width = vectors[0].kind.width
@@ -42,8 +47,8 @@ def store(
     ]
     routed = _routed(sources, [labels for _, labels in windows], width)
     for (first, labels), vector in zip(windows, routed, strict=True):
-        is_whole = count is None and None not in labels
-        start.store(first, vector, None if is_whole else _mask(start, labels, step, count))
+        is_whole = live is None and None not in labels
+        start.store(first, vector, None if is_whole else _mask(start, labels, step, live))
 
 
 @functools.cache
@@ -58,11 +63,12 @@ def _windows(step: int, positions: tuple[int, ...], width: int) -> list[tuple[in
     return windows
 
 
-def _mask(start: Pointer, labels: Labels, step: int, count: Value | None) -> Value:
+def _mask(start: Pointer, labels: Labels, step: int, live: Live) -> Value:
     kind = Kind("int32", len(labels))
-    lanes = [kind.width if at is None else at // step for at in labels]
-    limit = start.code.value(kind.width if count is None else count, kind)
-    return Value(start.code, kind.llvm(lanes), kind) < limit
+    numbers = [kind.width if at is None else at // step for at in labels]
+    lanes = Value(start.code, kind.llvm(numbers), kind)
+    low, high = (start.code.value(end, kind) for end in live or (0, kind.width))
+    return (lanes >= low) & (lanes < high)
 
 
 def _routed(

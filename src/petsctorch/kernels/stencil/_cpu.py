@@ -29,6 +29,7 @@ from petsctorch.kernels.small.cpu_columns import (
     times,
     transpose_times,
 )
+from petsctorch.kernels.stencil import _cpu_entries
 
 # Long rows are cut into runs, which threads share, and whose results stay in the cache.
 _RUN_ENTRIES = 1 << 12
@@ -61,7 +62,9 @@ def _form(n: int, is_full: bool, point: int, row: int, column: int) -> int:
     return forms.get((point, row), _STRIDED)
 
 
-def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan:
+def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan | _cpu_entries.Plan:
+    if terms and terms[0].entry:
+        return _cpu_entries.prepare(terms, sources)
     by_form: list[list[int]] = [[] for _ in _FORMS]
     for term in terms:
         coefficient, (_, ny, nx, n) = term.coefficient, sources[term.source]
@@ -81,7 +84,10 @@ def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan:
     return Plan(torch.tensor(table, dtype=torch.int64, device="cpu"), terms)
 
 
-def multiply(plan: Plan, sources: Sequence[Tensor], out: Tensor) -> None:
+def multiply(plan: Plan | _cpu_entries.Plan, sources: Sequence[Tensor], out: Tensor) -> None:
+    if isinstance(plan, _cpu_entries.Plan):
+        _cpu_entries.multiply(plan, sources, out)
+        return
     nz, ny, nx, n = out.shape
     dtype = TYPE_NAMES[out.dtype]
     chunk, run = _chunk_and_run(dtype, n, nx)

@@ -25,8 +25,8 @@ STENCIL: Implementations[StencilKernels[Any]] = Implementations(
 )
 
 if TYPE_CHECKING:
-    from petsctorch.kernels.stencil import _cpu, _torch, _triton
+    from petsctorch.kernels.stencil import _cpu, _cpu_entries, _torch, _triton
 
     _IN_TORCH: StencilKernels[Sequence[Term]] = _torch
-    _ON_CPU: StencilKernels[_cpu.Plan] = _cpu
+    _ON_CPU: StencilKernels[_cpu.Plan | _cpu_entries.Plan] = _cpu
     _IN_TRITON: StencilKernels[_triton.Plan] = _triton

@@ -16,7 +16,9 @@ def multiply(plan: Sequence[Term], sources: Sequence[torch.Tensor], out: torch.T
     for term in plan:
         target, x = out[term.box(term.target)], sources[term.source][term.box(term.origin)]
         coefficient = term.coefficient
-        if coefficient.ndim == 3 + FULL_KIND:
+        if term.entry:
+            target[..., term.entry[0]].addcmul_(coefficient, x[..., term.entry[1]])
+        elif coefficient.ndim == 3 + FULL_KIND:
             for column in range(x.shape[-1]):
                 target.addcmul_(coefficient[..., column], x[..., column, None])
         elif coefficient.ndim == 3 + DIAGONAL_KIND:

@@ -18,9 +18,9 @@ from petsctorch.kernels.stencil import _torch as plain
 # A row of the table has three numbers from each of these, for z, y and x: the box's first and
 # last point in the result, and its strides in the coefficient and in the source.
 _FIRST, _STOP, _STEPS, _SOURCE_STEPS = map(tl.constexpr, range(0, 12, 3))
-_ADDRESS, _ROW_STEP, _COLUMN_STEP, _IS_FULL, _SOURCE, _ORIGIN, _WIDTH = map(
-    tl.constexpr, range(12, 19)
-)
+_ADDRESS, _ROW_STEP, _COLUMN_STEP, _IS_FULL, _SOURCE, _ORIGIN = map(tl.constexpr, range(12, 18))
+# The one row of a block that a term adds to, or -1 for all.
+_ONLY_ROW, _WIDTH = map(tl.constexpr, range(18, 20))
 
 
 class Plan(NamedTuple):
@@ -36,7 +36,8 @@ def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan:
         stops = [span.stop for span in term.box(term.target)]
         origin = sum(at * step for at, step in zip(term.origin, source_steps, strict=True))
         full = coefficient.ndim == 3 + FULL_KIND
-        place = coefficient.data_ptr(), *steps[3:5], full, term.source, origin
+        row, column = term.entry or (-1, -1)
+        place = coefficient.data_ptr(), *steps[3:5], full, term.source, origin + column - row, row
         rows.append([*term.target, *stops, *steps[:3], *source_steps, *place])
     if not rows:
         return Plan(None, terms)
@@ -84,7 +85,8 @@ def multiply_stencil(
         before = (z < tl.load(term + _STOP)) & (y < tl.load(term + _STOP + 1))
         if (dz >= 0) & (dy >= 0) & before:
             dx = x - tl.load(term + _FIRST + 2)
-            live = (dx >= 0) & (x < tl.load(term + _STOP + 2))
+            only = tl.load(term + _ONLY_ROW)
+            live = (dx >= 0) & (x < tl.load(term + _STOP + 2)) & ((only < 0) | (i == only))
             a = tl.load(term + _ADDRESS).to(out.dtype)
             a += dz * tl.load(term + _STEPS) + dy * tl.load(term + _STEPS + 1)
             entries = a + dx * tl.load(term + _STEPS + 2) + i * tl.load(term + _ROW_STEP)

@@ -85,7 +85,7 @@ class BlockILU(Preconditioner):
             self._overlap = self._new_overlap(pc, stencil, size)
         if stencil is not None and size == stencil.dof:
             self._require_fit(mat, size, 1)
-            stencil = self._overlap.widened(stencil) if self._overlap else stencil
+            stencil = self._overlap.widened(stencil) if self._overlap else stencil.dense()
             update = functools.partial(self._factor_stencil, stencil)
         else:
             sparse = mat.getDiagonalBlock() if stencil else with_sparse_rows(mat, self._name)

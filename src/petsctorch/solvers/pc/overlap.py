@@ -6,6 +6,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.messages import new_tag
+from petsctorch.bridge.scalars import SCALAR
 from petsctorch.grid.exchange_plan import ExchangePlan, faces
 from petsctorch.grid.halo import Halo
 from petsctorch.grid.layout import Layout
@@ -26,12 +27,11 @@ class Overlap:
         self._widths = [(count, count) for count in layers]
         plan = ExchangePlan(layout, self._widths, trimmed=True)
         self._halo, self._inside = Halo(plan, lambda: comm, new_tag(pc)), plan.interior
-        like = next(iter(stencil.coefficients.values()))
-        self.values = allocate((*plan.shape, stencil.dof), like.dtype, like.device).zero_()
+        self.values = allocate((*plan.shape, stencil.dof), SCALAR, stencil.device).zero_()
 
     def widened(self, stencil: Stencil) -> Stencil:
         """Return the stencil of the wider box, as a grid of its own."""
-        coefficients, dim = dict(stencil.coefficients), len(self._widths)
+        coefficients, dim = stencil.coefficients, len(self._widths)
         # Axis by axis, so that a coefficient stays small along each on which it is constant.
         for axis in (axis for axis, width in enumerate(self._widths) if any(width)):
             plan = ExchangePlan(self._layout, self._widths, faces(dim, [axis]), trimmed=True)

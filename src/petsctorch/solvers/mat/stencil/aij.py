@@ -29,7 +29,9 @@ def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) ->
     rows, columns = [indices[0].new_empty(0)], [indices[0].new_empty(0)]
     for term in pieces.terms:
         row, column = indices[0][term.box(term.target)], indices[term.source][term.box(term.origin)]
-        if term.coefficient.ndim == 3 + FULL_KIND:
+        if term.entry:
+            row, column = row[..., term.entry[0]], column[..., term.entry[1]]
+        elif term.coefficient.ndim == 3 + FULL_KIND:
             row, column = torch.broadcast_tensors(row[..., :, None], column[..., None, :])
         rows.append(row.reshape(-1))
         columns.append(column.reshape(-1))
@@ -49,7 +51,9 @@ def preallocated(pieces: Pieces, mat: PETSc.Mat, *, owned_only: bool = False) ->
 
 def fill(aij: PETSc.Mat, terms: list[Term], dof: int, device: torch.device) -> None:
     """Set the values of a matrix from `preallocated`. Collective over that matrix."""
-    parts = [promoted(term.coefficient, 3, DIAGONAL_KIND, dof) for term in terms]
+    parts = [
+        t.coefficient if t.entry else promoted(t.coefficient, 3, DIAGONAL_KIND, dof) for t in terms
+    ]
     counts = [part.numel() for part in parts]
     values = allocate((sum(counts),), SCALAR, device)
     for place, part in zip(values.split(counts), parts, strict=True):

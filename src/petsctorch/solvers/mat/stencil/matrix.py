@@ -18,8 +18,8 @@ from petsctorch.kernels.coefficients import as_coefficient
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
-from petsctorch.solvers.mat.stencil.pieces import Offset
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
+from petsctorch.solvers.mat.stencil.storage import Offset
 
 
 class StencilMatrix(PETSc.Mat):

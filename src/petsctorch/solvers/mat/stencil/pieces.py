@@ -14,8 +14,7 @@ import torch
 from petsctorch.grid.exchange_plan import ExchangePlan, Width, spans
 from petsctorch.grid.layout import Layout, open_mesh
 from petsctorch.kernels.coefficients import Term, over_grid
-
-Offset = tuple[int, ...]
+from petsctorch.solvers.mat.stencil.storage import Coefficient, Offset
 
 
 class _Stretch(NamedTuple):
@@ -30,7 +29,7 @@ class _Stretch(NamedTuple):
 class Pieces:
     """A stencil's terms. Source 0 is the owned points; the others are what `plan` receives."""
 
-    def __init__(self, layout: Layout, coefficients: Mapping[Offset, torch.Tensor]) -> None:
+    def __init__(self, layout: Layout, coefficients: Mapping[Offset, Coefficient]) -> None:
         self._layout = layout
         shifts = [_within_one_period(layout, offset) for offset in coefficients]
         reach = [(-min(0, *along), max(0, *along)) for along in zip(*shifts, strict=True)]
@@ -45,11 +44,15 @@ class Pieces:
         self.terms: list[Term] = []
         self.offsets: list[Offset] = []  # of each term
         for (offset, coefficient), shift in zip(coefficients.items(), shifts, strict=True):
-            values = over_grid(coefficient, layout.shape)[(None,) * (3 - len(offset))]
+            parts = {None: coefficient} if isinstance(coefficient, torch.Tensor) else coefficient
+            spread = {
+                entry: over_grid(values, layout.shape)[(None,) * (3 - len(offset))]
+                for entry, values in parts.items()
+            }
             along_axes = [self._stretches(axis, steps) for axis, steps in enumerate(shift)]
             for stretches in itertools.product(*along_axes):
-                self._add(values, *zip(*stretches, strict=True))
-                self.offsets.append(offset)
+                self._add(spread, *zip(*stretches, strict=True))
+                self.offsets += [offset] * len(spread)
 
     def source_points(self, source: int) -> np.ndarray:
         """Return the block row of each of a source's points, shaped (z, y, x)."""
@@ -59,7 +62,7 @@ class Pieces:
 
     def _add(
         self,
-        values: torch.Tensor,
+        parts: Mapping[tuple[int, int] | None, torch.Tensor],
         starts: tuple[int, ...],
         stops: tuple[int, ...],
         source: tuple[range, ...],
@@ -67,9 +70,8 @@ class Pieces:
     ) -> None:
         target = _in_three(starts, 0)
         box = tuple(map(slice, target, _in_three(stops, 1)))
-        self.terms.append(
-            Term(values[box], target, self._sources.index(source), _in_three(origin, 0))
-        )
+        where = target, self._sources.index(source), _in_three(origin, 0)
+        self.terms += (Term(values[box], *where, entry) for entry, values in parts.items())
 
     def _stretches(self, axis: int, shift: int) -> Iterator[_Stretch]:
         owned = self._sources[0][axis]

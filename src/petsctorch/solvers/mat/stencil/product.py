@@ -1,7 +1,7 @@
 """The context of a stencil matrix: its coefficients, and the operations that PETSc calls."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,15 @@ from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_
 from petsctorch.kernels.stencil import StencilProduct
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
-from petsctorch.solvers.mat.stencil.pieces import Offset, Pieces
+from petsctorch.solvers.mat.stencil.pieces import Pieces
+from petsctorch.solvers.mat.stencil.storage import (
+    Coefficient,
+    Offset,
+    Pattern,
+    densified,
+    entries_of,
+    zeros_for,
+)
 from petsctorch.solvers.pc.subdomains import offer_subdomains
 
 _PATTERN_ATTRIBUTE = "petsctorch_stencil_pattern"
@@ -32,27 +40,67 @@ def stencil_of(mat: PETSc.Mat) -> "Stencil | None":
 
 
 class Stencil:
-    """Coefficients by offset, which it owns; the centre's is always among them."""
+    """Coefficients by offset, which it owns; the centre's diagonal is always among them.
 
-    def __init__(self, layout: Layout, dof: int, coefficients: dict[Offset, torch.Tensor]) -> None:
-        self.layout, self.dof, self.coefficients = layout, dof, coefficients
+    Either all are tensors of the kinds in `kernels/coefficients.py`, or all are sparse blocks.
+    """
+
+    def __init__(self, layout: Layout, dof: int, stored: Mapping[Offset, Coefficient]) -> None:
+        self.layout, self.dof, self._stored = layout, dof, stored
         self.shape = layout.shape
-        self._centre = coefficients[(0,) * len(self.shape)]
-        self.device = self._centre.device
+        self._centre = stored[(0,) * len(self.shape)]
+        self._tensors = [
+            tensor
+            for each in stored.values()
+            for tensor in ([each] if isinstance(each, torch.Tensor) else each.values())
+        ]
+        self._like = self._tensors[0]
+        self.device = self._like.device
         self._export = functools.partial(export_on, self.device)
         # The kernels keep these addresses, so the memory must not move.
-        self._pins = [pinned_array(c) for c in coefficients.values() if c.is_cpu]
-        self.pieces = Pieces(layout, coefficients)
+        self._pins = [pinned_array(tensor) for tensor in self._tensors if tensor.is_cpu]
+        self.pieces = Pieces(layout, stored)
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
-        self._product = StencilProduct(self.pieces.terms, self._shapes, self._centre)
         self._halo: DetachedHalo | None = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
         self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
         allocator = allocator_of(self.device)
         ledger.register(self, "mats", self.nbytes, allocator=allocator, label="stencil matrix")
 
+    @classmethod
+    def from_pattern(
+        cls, layout: Layout, dof: int, pattern: Pattern, device: torch.device
+    ) -> "Stencil":
+        """Return zeros, in one storage, for the (offset, row, column) entries that are named.
+
+        `pattern` gives the shape of each: the layout's, with 1 along any axis where it is constant.
+        """
+        return cls(layout, dof, zeros_for(pattern, len(layout.shape), dof, device))
+
+    def entries(self) -> dict[tuple[Offset, int, int], torch.Tensor]:
+        """Return a view of each (offset, row, column) entry, which broadcasts to the grid's shape.
+
+        Where it reaches past a non-periodic edge, an entry may hold anything.
+        """
+        return {
+            (offset, row, column): entry
+            for offset, coefficient in self._stored.items()
+            for (row, column), entry in entries_of(coefficient, len(offset), self.dof).items()
+        }
+
+    @property
+    def coefficients(self) -> dict[Offset, torch.Tensor]:
+        """The dense coefficients themselves, or dense copies of sparse ones."""
+        return {offset: densified(each, self.dof) for offset, each in self._stored.items()}
+
+    def dense(self) -> "Stencil":
+        """Return this stencil if it is dense, and otherwise a dense copy that no Mat holds."""
+        is_dense = isinstance(self._centre, torch.Tensor)
+        return self if is_dense else Stencil(self.layout, self.dof, self.coefficients)
+
     def become_context_of(self, mat: PETSc.Mat, comm: Any) -> PETSc.Mat:
         """Make `mat` a new Mat with this context. Collective."""
+        self._product = StencilProduct(self.pieces.terms, self._shapes, self._like)
         mat.create(comm)
         mat.setSizes(((self.layout.points * self.dof, None),) * 2, self.dof)
         mat.setType(PETSc.Mat.Type.PYTHON)
@@ -61,20 +109,20 @@ class Stencil:
         mat.setUp()
         offer_subdomains(mat)
         self.layout.attach_to(mat)
-        plan, tag, dtype = self.pieces.plan, new_tag(mat), self._centre.dtype
+        plan, tag, dtype = self.pieces.plan, new_tag(mat), self._like.dtype
         if plan.sends or plan.receives:
             self._halo = DetachedHalo(plan, mat.comm.tompi4py(), tag, self.dof, dtype, self.device)
         return mat
 
     @property
     def nbytes(self) -> int:
-        return sum(coefficient.nbytes for coefficient in self.coefficients.values())
+        return sum(tensor.nbytes for tensor in self._tensors)
 
     def coupling(self, offsets: Iterable[Offset]) -> torch.Tensor:
-        """Return the sum of some coefficients; a single one shares memory."""
-        parts = [self.coefficients[offset] for offset in offsets]
+        """Return the sum of some coefficients; a single dense one shares memory."""
+        parts = [densified(self._stored[offset], self.dof) for offset in offsets]
         if not parts:
-            return self._centre.new_zeros((1,) * len(self.shape))
+            return self._like.new_zeros((1,) * len(self.shape))
         return functools.reduce(lambda a, b: added(a, b, len(self.shape), self.dof), parts)
 
     def offsets_like(self, wanted: Offset) -> list[Offset]:
@@ -82,7 +130,7 @@ class Stencil:
         axes = list(zip(wanted, self.layout.sizes, self.layout.periodic, strict=True))
         return [
             offset
-            for offset in self.coefficients
+            for offset in self._stored
             if all(
                 (shift - goal) % size == 0 if periodic else shift == goal
                 for shift, (goal, size, periodic) in zip(offset, axes, strict=True)
@@ -112,6 +160,7 @@ class Stencil:
 
     @on_one_stream
     def gradients(self, left: PETSc.Vec, right: PETSc.Vec) -> dict[Offset, torch.Tensor]:
+        assert isinstance(self._centre, torch.Tensor), "only dense coefficients have gradients"
         sources = self._sources(right)
         rows = self._export(left, "r").view(self._shapes[0])
         gradients = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
@@ -151,30 +200,41 @@ class Stencil:
     @on_one_stream
     def getDiagonal(self, mat: PETSc.Mat, diagonal: PETSc.Vec) -> None:
         out = self._export(diagonal, "w").view(*self.shape, self.dof)
-        out.copy_(self._diagonal_of(self.own_coupling()))
+        out.zero_()
+        for offset in self.offsets_like((0,) * len(self.shape)):
+            for rows, entries in self._diagonal_of(self._stored[offset]):
+                out[..., rows] += entries
 
     def shift(self, mat: PETSc.Mat, amount: complex) -> None:
-        self._diagonal_of(self._centre).add_(amount)
+        for _, entries in self._diagonal_of(self._centre):
+            entries.add_(amount)
 
     def scale(self, mat: PETSc.Mat, factor: complex) -> None:
-        for coefficient in self.coefficients.values():
-            coefficient.mul_(factor)
+        for tensor in self._tensors:
+            tensor.mul_(factor)
 
     def zeroEntries(self, mat: PETSc.Mat) -> None:
-        for coefficient in self.coefficients.values():
-            coefficient.zero_()
+        for tensor in self._tensors:
+            tensor.zero_()
 
     def duplicate(self, mat: PETSc.Mat, option: int) -> PETSc.Mat:
-        make = torch.clone if option == PETSc.Mat.DuplicateOption.COPY_VALUES else torch.zeros_like
-        coefficients = {offset: make(c) for offset, c in self.coefficients.items()}
-        return Stencil(self.layout, self.dof, coefficients).become_context_of(PETSc.Mat(), mat.comm)
+        if isinstance(self._centre, torch.Tensor):
+            zeros = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
+            other = Stencil(self.layout, self.dof, zeros)
+        else:
+            shapes = {key: entry.shape for key, entry in self.entries().items()}
+            other = Stencil.from_pattern(self.layout, self.dof, shapes, self.device)
+        result = other.become_context_of(PETSc.Mat(), mat.comm)
+        if option == PETSc.Mat.DuplicateOption.COPY_VALUES:
+            self.copy(mat, result, PETSc.Mat.Structure.SAME)
+        return result
 
     def copy(self, mat: PETSc.Mat, result: PETSc.Mat, structure: int) -> None:
         other = stencil_of(result)
         if other is None or other._pattern != self._pattern:
             raise ValueError("a stencil matrix is copied only to its duplicate; see also to_aij()")
-        for offset, coefficient in self.coefficients.items():
-            other.coefficients[offset].copy_(coefficient)
+        for source, target in zip(self._tensors, other._tensors, strict=True):
+            target.copy_(source)
 
     def getDiagonalBlock(self, mat: PETSc.Mat) -> PETSc.Mat:
         return self.assembled(mat, owned_only=True)
@@ -196,20 +256,24 @@ class Stencil:
             raise ValueError("a stencil matrix has only a text view; view its to_aij() instead")
         sizes = " x ".join(map(str, self.layout.sizes))
         viewer.printfASCII(f"  stencil on {sizes} points, {self.dof} unknowns at each\n")
-        for offset, coefficient in self.coefficients.items():
-            kind = ("scalar", "diagonal", "full block")[coefficient.ndim - len(offset)]
+        for offset, each in self._stored.items():
+            if isinstance(each, torch.Tensor):
+                kind = ("scalar", "diagonal", "full block")[each.ndim - len(offset)]
+            else:
+                kind = f"{len(each)} of a block's entries"
             viewer.printfASCII(f"    offset {offset}: {kind}\n")
 
     @property
     def _pattern(self) -> object:
-        return self.layout, self.dof, [(offset, c.ndim) for offset, c in self.coefficients.items()]
+        kinds = [c.ndim if isinstance(c, torch.Tensor) else [*c] for c in self._stored.values()]
+        return self.layout, self.dof, [*self._stored], kinds
 
     @functools.cached_property
     def _transposes(self) -> list[StencilProduct]:
         """A product for each source, since the transpose writes where the product reads."""
         terms, shapes = self.pieces.terms, self._shapes
         return [
-            StencilProduct([t.transposed() for t in terms if t.source == at], shapes, self._centre)
+            StencilProduct([t.transposed() for t in terms if t.source == at], shapes, self._like)
             for at in range(len(shapes))
         ]
 
@@ -223,12 +287,14 @@ class Stencil:
             self._halo.fetch(arrays[0])
         return arrays
 
-    def _diagonal_of(self, coefficient: torch.Tensor) -> torch.Tensor:
-        """Return a view of the diagonal entries, with a last axis of dof or 1."""
+    def _diagonal_of(self, coefficient: Coefficient) -> list[tuple[int | slice, torch.Tensor]]:
+        """Return views of the diagonal entries, each with the rows of a block that it is for."""
+        if not isinstance(coefficient, torch.Tensor):
+            return [(row, entry) for (row, column), entry in coefficient.items() if row == column]
         kind = coefficient.ndim - len(self.shape)
         if kind == FULL_KIND:
-            return coefficient.diagonal(dim1=-2, dim2=-1)
-        return coefficient[..., None] if kind == SCALAR_KIND else coefficient
+            return [(slice(None), coefficient.diagonal(dim1=-2, dim2=-1))]
+        return [(slice(None), coefficient[..., None] if kind == SCALAR_KIND else coefficient)]
 
     def assembled(self, mat: PETSc.Mat, *, owned_only: bool = False) -> PETSc.Mat:
         """Return the AIJ copy that stock PCs share, with the present values."""
