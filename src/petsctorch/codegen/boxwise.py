@@ -101,29 +101,26 @@ def _runner(program: Program, plan: Plan, box: Box, arguments: Sequence[Argument
 
 def stepwise(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
     """Return the runner in plain torch."""
-    places: list[dict[tuple[str, int], tuple[tuple[int, ...], int]]] = [{}, {}]
-    for at, (group, own, positions) in enumerate(plan.reads + plan.writes):
-        name, _, step = plan.groups[group]
-        for place, position in zip(own, positions, strict=True):
-            found = (*box.strides[group], step), box.offsets[at] + position
-            places[at >= len(plan.reads)][name, place] = found
+    entries = plan.entries()
 
     @torch.no_grad()
     def run(arguments: Sequence[Argument], flags: torch.Tensor | None) -> bool:
         arrays = dict(zip(plan.arguments, arguments, strict=True))
 
-        def view(name: str, place: int, *, written: bool = False) -> torch.Tensor:
+        def view(name: str, place: int, move: str = "read") -> torch.Tensor:
             array = arrays[name]
             if not isinstance(array, torch.Tensor):
                 return constants.new_full((1,), array)
-            strides, offset = places[written][name, place]
+            stream, group, position = entries[move, name, place]
+            strides = *box.strides[group], plan.groups[group].step
+            offset = array.storage_offset() + box.offsets[stream] + position
             shape = [n if stride else 1 for n, stride in zip(box.shape, strides, strict=True)]
-            return array.as_strided(shape, strides, array.storage_offset() + offset)
+            return array.as_strided(shape, strides, offset)
 
         is_flagged = False
         for name, place, value in program.results(view, constants):
             if name != FLAG:
-                view(name, place, written=True).copy_(value)
+                view(name, place, "write").copy_(value)
             elif flags is None or backend_for(value) != "triton":
                 is_flagged = bool(value.any())
             else:

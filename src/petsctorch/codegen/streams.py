@@ -43,6 +43,15 @@ class Plan(NamedTuple):
     reads: tuple[Stream, ...]
     writes: tuple[Stream, ...]
 
+    def entries(self) -> dict[tuple[str, str, int], tuple[int, int, int]]:
+        """Map "read" or "write", an array and a place to their stream, group and position."""
+        found = {}
+        for number, (group, places, positions) in enumerate(self.reads + self.writes):
+            move = "read" if number < len(self.reads) else "write"
+            for place, position in zip(places, positions, strict=True):
+                found[move, self.groups[group].array, place] = number, group, position
+        return found
+
 
 class Box(NamedTuple):
     """The rest, counted in entries: (z, y) strides of each group, and each stream's first entry."""

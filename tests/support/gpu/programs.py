@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from support import expressions
+from support import boxes, expressions
 
 
 def expression(t):
@@ -75,4 +75,14 @@ def reaction(t):
         t.holds(bool(ours.has_events(there[0] + 2, there[1] + 1, times).all()) == is_rough)
 
 
-CHECKS_IN_FLOAT64 = (expression, reaction)
+def strided_views(t):
+    """Shifted, interleaved and broadcast views of a box, in both precisions."""
+    for seed in (2, 5):
+        (flag, found), (is_flagged, expected), tolerance = boxes.check_random_box(
+            seed, (2, 3, t.count), lambda values: values.to(t.device, copy=True), terms=3
+        )
+        t.holds(flag == is_flagged)
+        t.holds(torch.allclose(found["out"].cpu(), expected["out"], rtol=tolerance, atol=0))
+
+
+CHECKS_IN_FLOAT64 = (expression, reaction, strided_views)

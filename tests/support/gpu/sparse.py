@@ -32,6 +32,13 @@ def stencil(t):
     with t.without_waiting():
         kernels.multiply(plan, sources, out)
     t.close(out, expected)
+    values, last = t.random(2, 2, nx - 1), t.n - 1
+    entries = [Term(t.put(values), (0, 0, 1), 0, (0, 0, 0), at) for at in ((0, last), (last, 0))]
+    kernels.multiply(kernels.prepare(entries, [shape, halo]), sources, out)
+    expected.zero_()
+    for row in (0, last):
+        expected[:, :, 1:, row] += values * sources[0].cpu()[:, :, :-1, last - row]
+    t.close(out, expected)
 
 
 def blocks_of_sparse_rows(t):

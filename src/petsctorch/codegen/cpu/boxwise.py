@@ -51,25 +51,22 @@ class _Streams:
 
     def __init__(self, plan: Plan, width: int) -> None:
         self.plan, self._width = plan, width
-        self._entries = {
-            (plan.groups[stream.group].array, place): (number, at)
-            for number, stream in enumerate(plan.reads)
-            for at, place in enumerate(stream.places)
-        }
+        self._entries = plan.entries()
         self._loaded: dict[tuple[Any, int], list[Value]] = {}
 
     def read(self, run: "_Run", name: str, place: int) -> Value:
-        number, at = self._entries[name, place]
-        group, _, positions = self.plan.reads[number]
+        number, group, position = self._entries["read", name, place]
+        positions = self.plan.reads[number].positions
         key, step = (run.offsets.code.builder.block, number), self.plan.groups[group].step
         if key not in self._loaded:
             start = run.starts[group] + run.offsets[number]
             if step and self._width > 1:
+                self._prefetch(start, step, positions)
                 found = interleaving.loaded(start, step, positions, self._width, run.live)
             else:
                 found = [start[position] for position in positions]
             self._loaded[key] = found
-        return self._loaded[key][at]
+        return self._loaded[key][positions.index(position)]
 
     def write(self, run: "_Run", results: dict[str, Tile]) -> None:
         for number, (group, places, positions) in enumerate(self.plan.writes, len(self.plan.reads)):
@@ -77,10 +74,19 @@ class _Streams:
             start = run.starts[group] + run.offsets[number]
             values = [results[name][place] for place in places]
             if self._width > 1:
+                self._prefetch(start, step, positions)
                 interleaving.store(start, max(step, 1), positions, values, run.live)
             else:
                 for position, value in zip(positions, values, strict=True):
                     start.store(position, value)
+
+    def _prefetch(self, start: Pointer, step: int, positions: Sequence[int]) -> None:
+        size = Kind(start.dtype).itemsize
+        if self._width * size >= 32:
+            ahead = max(interleaving.AHEAD_BYTES // size, 2 * self._width * step)
+            entries = (lane * step + at for lane in range(self._width) for at in positions)
+            for line in sorted({entry * size // 64 for entry in entries}):
+                start.prefetch(ahead + line * 64 // size)
 
 
 class _Run(NamedTuple):

@@ -1,9 +1,11 @@
-"""Write a program as a Triton kernel, with one cell in each thread."""
+"""Write a program as a Triton kernel, with one cell or point in each thread."""
 
-import functools
 import linecache
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
@@ -22,65 +24,72 @@ _FORMS = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "neg": "-{0}",
-    "gt": "({0} > {1}).to(tl.float64)",
-    "ge": "({0} >= {1}).to(tl.float64)",
-    "eq": "({0} == {1}).to(tl.float64)",
+    "gt": "({0} > {1}).to(zeros.dtype)",
+    "ge": "({0} >= {1}).to(zeros.dtype)",
+    "eq": "({0} == {1}).to(zeros.dtype)",
     "where": "tl.where({0} == 0, {2}, {1})",
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
 }
 
 
-@functools.cache
-def over_cells(program: Program, layouts: tuple[Layout, ...]) -> Kernel:
-    """Return the kernel of the constants, the inputs, the outputs and the count of cells.
+def argument(array: torch.Tensor | float) -> torch.Tensor | int:
+    """Return a tensor as it is, and a number as its bits, which Triton will not round."""
+    if isinstance(array, torch.Tensor):
+        return array
+    return struct.unpack("q", struct.pack("d", array))[0]
 
-    A "number" is passed as its bits. The last output is the flags: bytes that are only ever set.
+
+def emitted(
+    name: str,
+    program: Program,
+    parameters: Sequence[str],
+    prologue: Sequence[str],
+    locate: Callable[[Step], tuple[Layout, str]],
+    dtype: str = "float64",
+) -> Kernel:
+    """Return a kernel of CONSTANTS, `parameters`, the flags if the program has any, and `count`.
+
+    The lines of `prologue` follow that which numbers each `cell`. `locate` gives the text of a
+    move's address, or of a "number" `argument`. The flags are bytes that are only ever set. No
+    name in the text may come from the user.
     """
-    source, name = _source(program, layouts), f"<{program!r} {layouts}>"
-    # Triton compiles a function from its text, which it looks for here.
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    names: dict[str, Any] = {"tl": tl, "libdevice": libdevice, "__name__": __name__}
-    exec(compile(source, name, "exec"), names)
-    return Kernel(names["over_cells"])
 
-
-def _source(program: Program, layouts: tuple[Layout, ...]) -> str:
-    """No name in the text comes from the user."""
-    lengths = program.inputs | program.outputs
-    layout_of = dict(zip(program.inputs, layouts, strict=True)) | {CONSTANTS: "shared"}
-    symbols = {CONSTANTS: CONSTANTS} | {name: f"array{n}" for n, name in enumerate(lengths)}
-
-    def place_of(step: Step) -> str:
-        return f"{symbols[step.array]} + cell * {lengths[step.array]} + {step.place}"
-
-    def read(step: Step) -> str:
-        if layout_of[step.array] == "number":
-            return f"zeros + {symbols[step.array]}.to(tl.int64).to(tl.float64, bitcast=True)"
-        if layout_of[step.array] == "shared":
-            return f"zeros + tl.load({symbols[step.array]} + {step.place})"
-        return f"tl.load({place_of(step)}, live, 1)"
+    def read(layout: Layout, place: str) -> str:
+        if layout == "number":
+            return f"zeros + {place}.to(tl.int64).to(tl.float64, bitcast=True)"
+        return f"zeros + tl.load({place})" if layout == "shared" else f"tl.load({place}, live, 1)"
 
     lines = [
         f"cell = tl.program_id(0).to(tl.int64) * {CELLS_IN_A_PROGRAM}",
         f"cell += tl.arange(0, {CELLS_IN_A_PROGRAM})",
         "live = cell < count",
-        f"zeros = tl.zeros([{CELLS_IN_A_PROGRAM}], tl.float64)",
+        f"zeros = tl.zeros([{CELLS_IN_A_PROGRAM}], tl.{dtype})",
+        *prologue,
     ]
     # An output may be the memory of an input, so all rows are read first.
     rest = ["tl.debug_barrier()"]
     for at, step in enumerate(program.steps):
         operands = [f"v{operand}" for operand in step.operands]
-        if step.operation == "read":
-            (lines if layout_of[step.array] == "rows" else rest).append(f"v{at} = {read(step)}")
+        if step.array == CONSTANTS:
+            rest.append(f"v{at} = zeros + tl.load({CONSTANTS} + {step.place})")
+        elif step.operation == "read":
+            layout, place = locate(step)
+            value = f"({read(layout, place)}).to(tl.{dtype})"
+            (lines if layout == "rows" else rest).append(f"v{at} = {value}")
         elif step.array == FLAG:
-            rest.append(f"tl.store({place_of(step)}, 1, live & ({operands[0]} != 0))")
+            rest.append(f"tl.store({FLAG} + cell, 1, live & ({operands[0]} != 0))")
         elif step.operation == "write":
-            rest.append(f"tl.store({place_of(step)}, {operands[0]}, live)")
+            rest.append(f"tl.store({locate(step)[1]}, {operands[0]}, live)")
         else:
             form = _FORMS.get(step.operation, f"libdevice.{step.operation}({', '.join(operands)})")
             rest.append(f"v{at} = {form.format(*operands)}")
-    arrays = sorted(lengths, key=lambda name: name == FLAG)
-    parameters = [CONSTANTS, *(symbols[name] for name in arrays), "count"]
-    head = f"def over_cells({', '.join(f'{name}: tl.tensor' for name in parameters)}):"
-    return "\n    ".join([head, *lines, *rest]) + "\n"
+    parameters = [CONSTANTS, *parameters, *[FLAG] * (FLAG in program.outputs), "count"]
+    head = f"def {name}({', '.join(f'{each}: tl.tensor' for each in parameters)}):"
+    source = "\n    ".join([head, *lines, *rest]) + "\n"
+    # Triton compiles a function from its text, which it looks for here.
+    file = f"<{name} {hash(source)}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    names: dict[str, Any] = {"tl": tl, "libdevice": libdevice, "__name__": __name__}
+    exec(compile(source, file, "exec"), names)
+    return Kernel(names[name])

@@ -19,8 +19,8 @@ from petsctorch.kernels.stencil import _torch as plain
 # last point in the result, and its strides in the coefficient and in the source.
 _FIRST, _STOP, _STEPS, _SOURCE_STEPS = map(tl.constexpr, range(0, 12, 3))
 _ADDRESS, _ROW_STEP, _COLUMN_STEP, _IS_FULL, _SOURCE, _ORIGIN = map(tl.constexpr, range(12, 18))
-# The one row of a block that a term adds to, or -1 for all.
-_ONLY_ROW, _WIDTH = map(tl.constexpr, range(18, 20))
+# The first and last row of a block that a term adds to.
+_TOP, _BOTTOM, _WIDTH = map(tl.constexpr, range(18, 21))
 
 
 class Plan(NamedTuple):
@@ -36,9 +36,10 @@ def prepare(terms: Sequence[Term], sources: Sequence[tuple[int, ...]]) -> Plan:
         stops = [span.stop for span in term.box(term.target)]
         origin = sum(at * step for at, step in zip(term.origin, source_steps, strict=True))
         full = coefficient.ndim == 3 + FULL_KIND
-        row, column = term.entry or (-1, -1)
-        place = coefficient.data_ptr(), *steps[3:5], full, term.source, origin + column - row, row
-        rows.append([*term.target, *stops, *steps[:3], *source_steps, *place])
+        top, column = term.entry or (0, 0)
+        place = coefficient.data_ptr(), *steps[3:5], full, term.source, origin + column - top
+        bottom = top if term.entry else size - 1
+        rows.append([*term.target, *stops, *steps[:3], *source_steps, *place, top, bottom])
     if not rows:
         return Plan(None, terms)
     return Plan(torch.tensor(rows, dtype=torch.int64, device=terms[0].coefficient.device), terms)
@@ -85,8 +86,8 @@ def multiply_stencil(
         before = (z < tl.load(term + _STOP)) & (y < tl.load(term + _STOP + 1))
         if (dz >= 0) & (dy >= 0) & before:
             dx = x - tl.load(term + _FIRST + 2)
-            only = tl.load(term + _ONLY_ROW)
-            live = (dx >= 0) & (x < tl.load(term + _STOP + 2)) & ((only < 0) | (i == only))
+            live = (dx >= 0) & (x < tl.load(term + _STOP + 2))
+            live &= (i >= tl.load(term + _TOP)) & (i <= tl.load(term + _BOTTOM))
             a = tl.load(term + _ADDRESS).to(out.dtype)
             a += dz * tl.load(term + _STEPS) + dy * tl.load(term + _STEPS + 1)
             entries = a + dx * tl.load(term + _STEPS + 2) + i * tl.load(term + _ROW_STEP)
