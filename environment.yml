@@ -14,6 +14,8 @@ dependencies:
   - numpy
   - scipy
   - h5py
+  - netcdf4
+  - xarray
   - matplotlib-base
   - rich
   - psutil

@@ -79,6 +79,7 @@ class TensorField(Field):
         self._require_idle("to_host")
         twin = Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
         torch.from_numpy(twin.ghosted).copy_(self.ghosted)
+        twin._labels = self._labels
         return twin
 
     def _zeroed_twin(self) -> Self:

@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.table import Table
 
 from petsctorch.cli.petsc_options import parse, start_petsc
-from petsctorch.cli.progress import progress_to
 from petsctorch.cli.reserved_stdout import reserved_stdout
 from petsctorch.memory import probes
 
@@ -136,18 +135,17 @@ def _solve(
             signal.signal(number, lambda number, _: signals.append(number))
     saved_at = time.monotonic()
 
-    with progress_to(end_time, model.time, arguments.case, shown=comm.rank == 0) as advance:
+    def on_step(model: "ReactionDiffusion") -> bool:
+        nonlocal saved_at
+        interval = arguments.output_every
+        if interval and comm.bcast(time.monotonic() - saved_at >= interval):
+            model.save(arguments.output)
+            saved_at = time.monotonic()
+        return bool(signals)
 
-        def on_step(model: "ReactionDiffusion") -> bool:
-            nonlocal saved_at
-            advance(model.time)
-            interval = arguments.output_every
-            if interval and comm.bcast(time.monotonic() - saved_at >= interval):
-                model.save(arguments.output)
-                saved_at = time.monotonic()
-            return bool(signals)
-
-        statistics = model.solve(end_time, rtol=tolerance, atol=tolerance, on_step=on_step)
+    statistics = model.solve(
+        end_time, rtol=tolerance, atol=tolerance, on_step=on_step, progress=True
+    )
     return statistics, max(comm.allgather(max(signals, default=0))) if model.time < end_time else 0
 
 

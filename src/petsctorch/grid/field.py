@@ -14,11 +14,14 @@ from petsc4py import PETSc
 from petsctorch.grid import pool
 from petsctorch.grid.communicators import free_dropped_objects, petsc_comm
 from petsctorch.grid.halo import Pending
+from petsctorch.grid.labels import Axis, Labels, as_dataset
 from petsctorch.grid.limits import require_indexable
 from petsctorch.memory import ledger
 from petsctorch.runtime.partition import whole_number
 
 if TYPE_CHECKING:
+    import xarray
+
     from petsctorch.grid.grid import Grid
 
 
@@ -28,6 +31,10 @@ class Field:
     `Grid.field` makes one. Ghosts past an edge that is not periodic are yours to fill: an exchange
     never writes them. A Field holds no PETSc object, so any rank may drop it at any time.
     """
+
+    # A model's state has them, and so has a Field from a checkpoint.
+    _labels: Labels | None = None
+    __iter__ = None  # Or Python would iterate through `__getitem__`.
 
     def __init__(
         self,
@@ -75,6 +82,44 @@ class Field:
     @array.setter
     def array(self, values: Any) -> None:
         self._assign(self.array, values)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Return a view of this rank's values of a named component, (nz, ny, nx).
+
+        Any other key indexes `array`.
+        """
+        if not isinstance(key, str):
+            return self.array[key]
+        if key not in (names := self._labelled().names):
+            raise KeyError(f"there is no component {key!r}, only {list(names)}")
+        return self.array[..., names.index(key)]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if isinstance(key, str):
+            self._assign(self[key], values)
+        else:
+            self.array[key] = values
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """Give NumPy this rank's `array`: shared, unless it is on a GPU."""
+        on_host = self.to_host()
+        if copy is False and on_host is not self:
+            raise ValueError("NumPy can only have a copy of a TensorField")
+        values = on_host.array.astype(self.dtype if dtype is None else dtype, copy=bool(copy))
+        if copy is False and values is not self.array:
+            raise ValueError(f"NumPy can only have a copy of {self.dtype} values as {dtype}")
+        return values
+
+    def to_xarray(self, *, whole: bool = False) -> xarray.Dataset:
+        """Return a copy of this rank's points, with a variable for each component.
+
+        With `whole` it is collective, and every rank gets the whole grid.
+        """
+        return as_dataset(self, self._labelled(), None, whole)
+
+    def _labelled(self) -> Labels:
+        numbers = tuple(map(str, range(self.dof)))
+        return self._labels or Labels(numbers, tuple(map(Axis, self.grid.sizes)))
 
     @property
     def nbytes(self) -> int:
@@ -183,7 +228,7 @@ class Field:
         """Return a Field with the same values and ghosts in new memory. Not collective."""
         self._require_idle("copy")
         twin = self._zeroed_twin()
-        twin.ghosted = self.ghosted
+        twin.ghosted, twin._labels = self.ghosted, self._labels
         return twin
 
     def to_host(self) -> Field:

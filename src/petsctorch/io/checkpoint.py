@@ -11,12 +11,17 @@ from typing import Any
 import h5py
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
+from petsctorch.grid.labels import Labels
+from petsctorch.io.checkpoint_axes import checked_axes, read_axes, write_stretched
 from petsctorch.io.checkpoint_header import Header, StoredField, write_header
+from petsctorch.io.dataset_view import add_dataset_view
 from petsctorch.io.hdf5 import StrPath, holds_values, read_part, reading_hdf5, write_hdf5
 from petsctorch.io.parts import Part, boxes_between
+from petsctorch.io.suffixes import require_no_other_format
 from petsctorch.io.xdmf import describe_in_xdmf
 from petsctorch.runtime.atomic import naming_output, replacing, require_writable
 from petsctorch.runtime.together import failing_together, mpi_comm, require_same
@@ -32,6 +37,7 @@ class Checkpoint:
     components: dict[str, list[str]]
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
+    coordinates: tuple[np.ndarray | None, ...] = ()
 
 
 def save_checkpoint(
@@ -43,6 +49,7 @@ def save_checkpoint(
     components: Mapping[str, Sequence[str]] | None = None,
     origin: Sequence[float] | None = None,
     spacing: Sequence[float] | None = None,
+    coordinates: Sequence[ArrayLike | None] | None = None,
 ) -> None:
     """Replace `path` atomically by an HDF5 file, and put an `.xdmf` file beside it. Collective.
 
@@ -52,8 +59,9 @@ def save_checkpoint(
         time: The simulated time.
         metadata: Anything else that JSON can hold, up to 1 MiB. Rank 0's is saved.
         components: For any of the fields, a name for each of its `dof` components.
-        origin: The first point's (x, y, z), for ParaView.
-        spacing: The distance between points along each axis, for ParaView.
+        origin: The first point's (x, y, z).
+        spacing: The distance between points along each axis.
+        coordinates: For each axis, all of its points if it is stretched, or else None.
     """
     grid = _common_grid(fields)
     comm = grid.comm
@@ -67,7 +75,7 @@ def save_checkpoint(
             metadata=dict(metadata or {}),
             fields=_stored_fields(fields, components or {}),
         )
-        encoded = header.encoded()
+        encoded, axes = header.encoded(), checked_axes(header, coordinates)
         parts = _parts(header, {name: field.to_host() for name, field in fields.items()})
         if comm.rank == 0:
             require_checkpoint_path(path)
@@ -77,6 +85,8 @@ def save_checkpoint(
 
     def describe(file: h5py.File) -> None:
         write_header(file, encoded)
+        write_stretched(file, axes)
+        add_dataset_view(file, header, axes)
         for name, checksum in checksums.items():
             file[name].attrs["checksum"] = np.uint64(checksum)
 
@@ -91,13 +101,14 @@ def save_checkpoint(
     with failing_together(comm):
         if comm.rank == 0:
             with naming_output(_xdmf_path(path)), replacing(_xdmf_path(path)) as partial:
-                partial.write_bytes(describe_in_xdmf(header, Path(path).name))
+                partial.write_bytes(describe_in_xdmf(header, axes, Path(path).name))
 
 
 def require_checkpoint_path(path: StrPath) -> None:
     """Raise unless a checkpoint and its XDMF file can be written to `path`. Not collective."""
     if Path(path).suffix == ".xdmf":
         raise ValueError(f"{path} is the name of the XDMF file; name the checkpoint *.h5")
+    require_no_other_format(path)
     require_writable(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(f"cannot write {path}: HDF5 needs a regular file, not a device or pipe")
@@ -120,8 +131,12 @@ def load_checkpoint(
     comm = mpi_comm(comm) if fields is None else _common_grid(fields).comm
     require_same(comm, "load_checkpoint", path=os.fspath(path), fields=fields and list(fields))
     header = read_header(path, comm)
+    with reading_hdf5(path, comm) as file:
+        axes = read_axes(file, header)
     if fields is None:
         fields = _new_fields(path, header, comm)
+        for name, field in fields.items():
+            field._labels = Labels(tuple(header.fields[name].components), axes)
     with failing_together(comm):
         _require_fit(path, header, fields)
         on_host = {name: field.to_host() for name, field in fields.items()}
@@ -140,6 +155,7 @@ def load_checkpoint(
         components={name: field.components for name, field in header.fields.items()},
         origin=tuple(header.origin),
         spacing=tuple(header.spacing),
+        coordinates=tuple(axis.stretched for axis in axes),
     )
 
 

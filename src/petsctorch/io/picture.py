@@ -4,18 +4,24 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from petsctorch.grid.field import Field
+from petsctorch.grid.labels import Labels, gathered
 from petsctorch.runtime.atomic import replacing, require_writable
 from petsctorch.runtime.together import failing_together
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+StrPath = str | os.PathLike[str]
 
 _MOST_PIXELS = 1024
 
 
-def require_picture_path(path: str | os.PathLike[str]) -> None:
+def require_picture_path(path: StrPath) -> None:
     """Raise unless a picture can be written to `path`."""
     from matplotlib.backend_bases import FigureCanvasBase
 
@@ -24,54 +30,33 @@ def require_picture_path(path: str | os.PathLike[str]) -> None:
     require_writable(path)
 
 
-def _gathered(field: Field, chosen: Sequence[range]) -> Any:
-    """Return on rank 0 the values at the chosen (x, y, z) indices, as (nz, ny, nx, dof)."""
-    places, local = [], []
-    for indices, (start, stop) in zip(chosen[::-1], field.grid.ranges[::-1], strict=True):
-        points = np.array(indices)
-        owned = (start <= points) & (points < stop)
-        places.append(np.flatnonzero(owned))
-        local.append(points[owned] - start)
-    parts = field.grid.comm.gather((places, field.array[np.ix_(*local)]))
-    if parts is None:
-        return None
-    whole = np.empty((*map(len, chosen[::-1]), field.dof), field.dtype)
-    for places, values in parts:
-        whole[np.ix_(*places)] = values
-    return whole
+def draw_field(field: Field, labels: Labels, title: str, path: StrPath | None) -> "Figure | None":
+    """Draw a panel for each component: in 3D, the lowest layer and the middle of y. Collective.
 
-
-def draw_field(
-    path: str | os.PathLike[str],
-    field: Field,
-    names: Sequence[str],
-    first_point: Sequence[float],
-    spacing: Sequence[float],
-    title: str,
-) -> None:
-    """Write a panel for each component: in 3D, the lowest layer and the middle of y. Collective."""
+    Rank 0 gets the figure, which it also saves if there is a `path`.
+    """
     sizes = field.grid.sizes
     thinned = [range(0, size, math.ceil(size / _MOST_PIXELS)) for size in sizes]
     sections = {"xy"[: len(sizes)]: thinned}
     if len(sizes) == 3:
         middle = range(sizes[1] // 2, sizes[1] // 2 + 1)
         sections = {"xy": [*thinned[:2], range(1)], "xz": [thinned[0], middle, thinned[2]]}
-    values = {axes: _gathered(field, chosen) for axes, chosen in sections.items()}
-    lines = {
-        axis: start + step * np.array(indices)
-        for axis, start, step, indices in zip("xyz", first_point, spacing, thinned, strict=False)
-    }
+    values = {axes: gathered(field, chosen) for axes, chosen in sections.items()}
+    lines = {name: axis.at(at) for name, axis, at in zip("xyz", labels.axes, thinned, strict=False)}
+    figure = None
     with failing_together(field.grid.comm):
         if field.grid.comm.rank == 0:
-            require_picture_path(path)
-            figure = _figure(values, lines, names, title)
-            with replacing(path) as partial:
-                figure.savefig(partial, format=Path(path).suffix[1:].lower(), dpi=110)
+            figure = _figure(values, lines, labels.names, title)
+            if path is not None:
+                require_picture_path(path)
+                with replacing(path) as partial:
+                    figure.savefig(partial, format=Path(path).suffix[1:].lower(), dpi=110)
+    return figure
 
 
 def _figure(
-    values: dict[str, np.ndarray], lines: dict[str, np.ndarray], names: Sequence[str], title: str
-) -> Any:
+    values: dict[str, Any], lines: dict[str, np.ndarray], names: Sequence[str], title: str
+) -> "Figure":
     from matplotlib.figure import Figure  # With no pyplot, no display is looked for.
 
     figure = Figure(figsize=(4.4 * len(names), 3.8 * len(values)), layout="constrained")

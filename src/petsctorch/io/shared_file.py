@@ -27,7 +27,9 @@ ALIGNMENT = 32
 _TAG = 110
 
 
-def write_arrays(path: Path, comm: MPI.Intracomm, arrays: Sequence[tuple[int, Part]]) -> None:
+def write_arrays(
+    path: Path, comm: MPI.Intracomm, arrays: Sequence[tuple[int, Part]], *, big_endian: bool = False
+) -> None:
     """Write each (byte offset, this rank's part) into a file that exists, and sync it. Collective.
 
     A rank needs room for three blocks. A failure on any rank is an OSError on all.
@@ -42,7 +44,7 @@ def write_arrays(path: Path, comm: MPI.Intracomm, arrays: Sequence[tuple[int, Pa
         with failing_together(comm):
             file = _File(path, comm, descriptor)
         for offset, part in arrays:
-            _write_array(file, private_comm(comm), offset, part)
+            _write_array(file, private_comm(comm), offset, part, big_endian)
         with failing_together(comm):
             file.close()
 
@@ -99,7 +101,9 @@ def _as_os_error(error: MPI.Exception) -> OSError:
     return OSError(errno.EIO, f"MPI-IO failed: {' '.join(error.Get_error_string().split())}")
 
 
-def _write_array(file: _File, comm: MPI.Intracomm, offset: int, part: Part) -> None:
+def _write_array(
+    file: _File, comm: MPI.Intracomm, offset: int, part: Part, big_endian: bool
+) -> None:
     """Gather and write a block on each rank at a time; block k is that of rank k modulo size."""
     dtype, count = part.values.dtype, math.prod(part.shape)
     corners = np.empty((comm.size, 2, len(part.shape)), np.int64)
@@ -127,6 +131,8 @@ def _write_array(file: _File, comm: MPI.Intracomm, offset: int, part: Part) -> N
         for request, values, target in arriving:
             request.Wait()
             target[...] = values
+        if big_endian and dtype != dtype.newbyteorder(">"):
+            own.byteswap(inplace=True)
         if len(own):
             file.write(offset + start * dtype.itemsize, own.view(np.uint8))
 

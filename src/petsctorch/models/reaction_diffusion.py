@@ -4,7 +4,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Literal
 
@@ -16,11 +16,14 @@ from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.bridge.tensor_field import TensorField
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
+from petsctorch.grid.labels import Axis, Labels
 from petsctorch.models.arguments import finite_number, positive_number, species_tolerances
 from petsctorch.models.diffusion import Diffusion, evaluated
 from petsctorch.models.equations import Equations
 from petsctorch.models.mechanism import Tracer
 from petsctorch.models.mesh import Mesh
+from petsctorch.models.output.recording import Recording
+from petsctorch.models.output.results import Results
 from petsctorch.models.pointwise import Pointwise, per_cell, uniform_among
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping.march import March, Request
@@ -59,7 +62,7 @@ class SolveStatistics:
     seconds: float
 
 
-class ReactionDiffusion:
+class ReactionDiffusion(Results):
     """∂u/∂t = ∇·(D ∇u) + reaction(u) on a box, second order in space. Collective.
 
     Args:
@@ -145,6 +148,8 @@ class ReactionDiffusion:
         self.state = (
             grid.field(count) if device == HOST else TensorField(grid, count, device=device)
         )
+        axes = tuple(map(Axis, grid.sizes, self._mesh.first_point, self._mesh.spacing))
+        self._labels = self.state._labels = Labels(self.species, axes)
         self.state.array = start.cpu().numpy()
         self.step_size: float | None = None
         self._default_options: Mapping[str, Any] = {}
@@ -154,45 +159,6 @@ class ReactionDiffusion:
     def coordinates(self) -> torch.Tensor:
         """Return this rank's points, (nz, ny, nx, dim), with x first along the last axis."""
         return self._mesh.points()
-
-    def save(self, path: StrPath) -> None:
-        """Write a checkpoint, which ParaView opens through the `.xdmf` beside it. Collective."""
-        from petsctorch.io.checkpoint import save_checkpoint  # h5py is loaded only when needed.
-
-        save_checkpoint(
-            path,
-            {"state": self.state},
-            time=self.time,
-            metadata={"step_size": self.step_size},
-            components={"state": self.species},
-            origin=self._mesh.first_point,
-            spacing=self._mesh.spacing,
-        )
-
-    def restore(self, path: StrPath) -> None:
-        """Take `state`, `time` and `step_size` from a file that `save` wrote. Collective."""
-        from petsctorch.io.checkpoint import load_checkpoint, read_header
-
-        require_same(self.grid.comm, "restore", path=os.fspath(path))
-        header = read_header(path, self.grid.comm)
-        with failing_together(self.grid.comm):
-            stored = header.fields.get("state")
-            if stored is None or tuple(stored.components) != self.species or header.time is None:
-                found = stored.components if stored else list(header.fields)
-                raise ValueError(f"{path} holds {found}, not a timed state of {list(self.species)}")
-            step_size = header.metadata.get("step_size")
-            if step_size is not None:
-                positive_number(f"the step size in {path}", step_size)
-        load_checkpoint(path, {"state": self.state})
-        self.time, self.step_size = header.time, step_size
-
-    def plot(self, path: StrPath) -> None:
-        """Draw each species into a picture file; in 3D, on two sections. Collective."""
-        from petsctorch.io.picture import draw_field
-
-        require_same(self.grid.comm, "plot", path=os.fspath(path))
-        mesh, title = self._mesh, f"t = {self.time:g}"
-        draw_field(path, self.state.to_host(), self.species, mesh.first_point, mesh.spacing, title)
 
     def solve(
         self,
@@ -204,6 +170,9 @@ class ReactionDiffusion:
         max_step: float | None = None,
         switch_times: Any = None,
         on_step: Callable[["ReactionDiffusion"], object] | None = None,
+        output: StrPath | None = None,
+        output_times: Any = None,
+        progress: bool | None = None,
     ) -> SolveStatistics:
         """Advance `state` to `end_time`. Collective.
 
@@ -217,6 +186,10 @@ class ReactionDiffusion:
             switch_times: Times at which the reaction or a boundary value jumps; steps end there.
             on_step: Gets the model after each accepted step, on the ranks that give one. The solve
                 goes on from what it changes, or stops there if it returns True on any rank.
+            output: A netCDF file, *.nc, that gets a frame at each of `output_times`; by default,
+                at the start and the end. It keeps the frames that it has from before `time`.
+            progress: By default a long solve shows a bar on a terminal. True prints lines where
+                there is no terminal, and False shows nothing.
         """
         started, count = perf_counter(), len(self.species)
         with failing_together(self.grid.comm):
@@ -235,6 +208,8 @@ class ReactionDiffusion:
                 checked_switch_times(switch_times),
             )
         require_same(self.grid.comm, "solve", time=self.time, **vars(request))
+        recording = Recording(self, end_time, output, output_times, progress)
+        request = replace(request, switch_times=request.switch_times + recording.times)
 
         equations = Equations(self._mesh, count, self._diffusion, reaction, self._imex)
         settings = self._prefix, self._options, self._default_options
@@ -243,7 +218,10 @@ class ReactionDiffusion:
             with failing_together(self.grid.comm):
                 if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
                     raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
-            with monitors(ts, self._mesh, self.state, self.species) as shown:
+            with (
+                monitors(ts, self._mesh, self.state, self.species) as shown,
+                recording.watching(shown),
+            ):
                 march.run(shown, on_step)
             return SolveStatistics(
                 march.steps,

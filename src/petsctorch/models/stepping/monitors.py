@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from petsc4py import PETSc
 
@@ -20,9 +20,13 @@ class Monitors:
 
     def __init__(self, ts: PETSc.TS, shown: PETSc.Vec | None) -> None:
         self._ts, self._shown = ts, shown
+        # Each gets the time, the state, and whether that is the last.
+        self.watchers: list[Callable[[float, Field, bool], None]] = []
 
     def show(self, step: int, time: float, step_size: float, state: Field, reason: int) -> None:
         """`reason` is not 0 for the last state."""
+        for watcher in self.watchers:
+            watcher(time, state, bool(reason))
         ts = self._ts
         ts.setConvergedReason(reason)
         if step == 0:
