@@ -40,7 +40,8 @@ def test_threads_share_rows_and_parts_of_one():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        check(2, (7, 11, 1001))
+        for seed in range(8):
+            check(seed, (3, 5, 1001))
         check(2, (1, 1, 70_001))
     finally:
         torch.set_num_threads(before)

@@ -14,7 +14,7 @@ from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Pointer, Tile
 from petsctorch.codegen.cpu.processor import VECTOR_BYTES
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.codegen.cpu.values import Kind, Value, maximum, minimum
+from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, where
 from petsctorch.codegen.program import CONSTANTS, FLAG, Program
 from petsctorch.codegen.streams import Box, Plan
 
@@ -22,6 +22,8 @@ from petsctorch.codegen.streams import Box, Plan
 _MASKS_ARE_FREE = VECTOR_BYTES == 64
 # So many rows of one or two points are worth a kernel of their own, with no vectors.
 _MANY_ROWS = 2048
+# In a row of so many vectors, one more is a fair price for stores that cross no cache line.
+_LONG_ROW = 32
 
 
 def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
@@ -61,7 +63,7 @@ class _Streams:
         if key not in self._loaded:
             start = run.starts[group] + run.offsets[number]
             if step and self._width > 1:
-                self._prefetch(start, step, positions)
+                interleaving.prefetch(start, step, positions, self._width)
                 found = interleaving.loaded(start, step, positions, self._width, run.live)
             else:
                 found = [start[position] for position in positions]
@@ -74,19 +76,12 @@ class _Streams:
             start = run.starts[group] + run.offsets[number]
             values = [results[name][place] for place in places]
             if self._width > 1:
-                self._prefetch(start, step, positions)
-                interleaving.store(start, max(step, 1), positions, values, run.live)
+                step = max(step, 1)  # A row of one point may have any.
+                interleaving.prefetch(start, step, positions, self._width)
+                interleaving.store(start, step, positions, values, run.live)
             else:
                 for position, value in zip(positions, values, strict=True):
                     start.store(position, value)
-
-    def _prefetch(self, start: Pointer, step: int, positions: Sequence[int]) -> None:
-        size = Kind(start.dtype).itemsize
-        if self._width * size >= 32:
-            ahead = max(interleaving.AHEAD_BYTES // size, 2 * self._width * step)
-            entries = (lane * step + at for lane in range(self._width) for at in positions)
-            for line in sorted({entry * size // 64 for entry in entries}):
-                start.prefetch(ahead + line * 64 // size)
 
 
 class _Run(NamedTuple):
@@ -145,14 +140,14 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
     results = {name: code.tile(kind, length) for name, length in program.outputs.items()}
     is_flagged = code.variable(False)
 
-    def compute(starts: tuple[Pointer, ...], count: Value | None) -> None:
-        run = _Run(starts, offsets, None if count is None else (0, count))
+    def compute(starts: tuple[Pointer, ...], live: interleaving.Live) -> None:
+        run = _Run(starts, offsets, live)
         names = [name for name in program.inputs | program.outputs if name not in shared]
         emit(shared | {name: _Array(streams, run, name, results.get(name)) for name in names})
         streams.write(run, results)
         if FLAG in results:
-            holds = results[FLAG][0].differs(0)
-            holds = holds if count is None else holds & (code.lane_numbers(width) < count)
+            holds, lanes = results[FLAG][0].differs(0), code.lane_numbers(width)
+            holds = holds & (lanes >= live[0]) & (lanes < live[1]) if live else holds
             is_flagged.value |= holds.any()
 
     sizes = offsets + len(plan.reads + plan.writes)
@@ -164,18 +159,31 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
             start + (z.value * strides[2 * group] + y.value * strides[2 * group + 1])
             for group, start in enumerate(origin.starts)
         ]
-        begin, end = maximum(first - row * in_row, 0), minimum(last - row * in_row, in_row)
-        for x in code.loop(begin * width, end * width, width):
+        lead = _lead(plan, rows, offsets, width, nx)
+        begin = maximum(first - row * in_row, 0) * width - lead
+        end = where(last < (row + 1) * in_row, (last - row * in_row) * width - lead, nx)
+        for x in code.loop(begin, end, width):
             starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
-            if width == 1:
-                compute(starts, None)
-            elif _MASKS_ARE_FREE:
-                compute(starts, minimum(nx - x, width))
+            live = maximum(-x, 0), minimum(nx - x, width)
+            if width == 1 or _MASKS_ARE_FREE:
+                compute(starts, live if width > 1 else None)
             else:
-                for is_whole in code.either(nx - x >= width):
-                    compute(starts, None if is_whole else nx - x)
+                for is_whole in code.either((live[1] - live[0]).equals(width)):
+                    compute(starts, None if is_whole else live)
         y.value += 1
         with code.when(y.value.equals(ny)):
             y.value = 0
             z.value += 1
     return is_flagged.value
+
+
+def _lead(plan: Plan, rows: Sequence[Pointer], offsets: Pointer, width: int, nx: Value) -> Index:
+    """Return how many points before a row its vectors start, to align the first output."""
+    if width == 1 or not plan.writes:
+        return 0
+    group = plan.writes[0].group
+    step, size = plan.groups[group].step, Kind(plan.groups[group].dtype).itemsize
+    if step.bit_count() != 1:
+        return 0
+    address = (rows[group] + offsets[len(plan.reads)]).address
+    return where(nx >= _LONG_ROW * width, address // (step * size) % width, 0)

@@ -12,7 +12,7 @@ Labels = Sequence[int | None]
 Live = tuple[Index, Index] | None
 
 # The processor follows only a few streams by itself, so kernels with many fetch this far ahead.
-AHEAD_BYTES = 512
+_AHEAD_BYTES, _LINE_BYTES = 3072, 64
 
 
 def loaded(
@@ -49,6 +49,15 @@ def store(
     for (first, labels), vector in zip(windows, routed, strict=True):
         is_whole = live is None and None not in labels
         start.store(first, vector, None if is_whole else _mask(start, labels, step, live))
+
+
+def prefetch(start: Pointer, step: int, positions: Sequence[int], width: int) -> None:
+    """Ask for what `loaded` or `store` will move some vectors later."""
+    size = Kind(start.dtype).itemsize
+    ahead = width * step * -(-_AHEAD_BYTES // (width * step * size))
+    entries = (lane * step + position for lane in range(width) for position in positions)
+    for line in sorted({entry * size // _LINE_BYTES for entry in entries}):
+        start.prefetch(ahead + line * _LINE_BYTES // size, soon=False)
 
 
 @functools.cache

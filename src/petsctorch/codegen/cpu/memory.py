@@ -83,10 +83,13 @@ class Pointer:
             operands = value.raw, place, _INT32(size), mask.raw
             self.code.external(f"llvm.masked.store.{value.kind.suffix}.p0", _VOID, *operands)
 
-    def prefetch(self, index: Index) -> None:
-        """Start to fetch the cache line of an entry, which may lie outside any array."""
-        place = self._place(index, Kind("uint8"))
-        self.code.external("llvm.prefetch.p0", _VOID, place, _INT32(0), _INT32(3), _INT32(1))
+    def prefetch(self, index: Index, *, soon: bool = True) -> None:
+        """Start to fetch the cache line of an entry, which may lie outside any array.
+
+        Unless it is needed `soon` it stops at the second level, which can await far more lines.
+        """
+        operands = self._place(index, Kind("uint8")), _INT32(0), _INT32(2 + soon), _INT32(1)
+        self.code.external("llvm.prefetch.p0", _VOID, *operands)
 
     def _place(self, index: Index, kind: Kind) -> Any:
         return self.code.builder.bitcast((self + index).raw, kind.llvm.as_pointer())

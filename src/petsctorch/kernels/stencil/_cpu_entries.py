@@ -149,5 +149,5 @@ def _add_block(
         for number, (row, column, varies) in enumerate(pattern):
             entry = Pointer.at(line[_ENTRIES + number], kind.dtype)
             if varies:
-                entry.prefetch(at + interleaving.AHEAD_BYTES // kind.itemsize)
+                interleaving.prefetch(entry + at, 1, [0], kind.width)
             totals[row] += (entry.load(at, kind, mask) if varies else entry[0]) * x[column]
