@@ -130,11 +130,11 @@ class Graph:
         return found
 
     def substituted(self, results: Iterable[int], replacements: Mapping[int, int]) -> list[int]:
-        """Return what `results` become if some inputs are replaced by other nodes."""
+        """Return what `results` become if some nodes are replaced by others."""
         results, new = list(results), dict(replacements)
         for number in self.needed_by(results):
             operation, operands = self.nodes[number]
-            if not new.keys().isdisjoint(operands):
+            if number not in new and not new.keys().isdisjoint(operands):
                 new[number] = self.apply(operation, *(new.get(each, each) for each in operands))
         return [new.get(number, number) for number in results]
 

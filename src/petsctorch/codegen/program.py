@@ -38,6 +38,7 @@ class Program:
 
     Attributes:
         inputs, outputs: The length of each array. Only the inputs that are read are listed.
+        may_fuse: Whether a product and a sum may round as one.
     """
 
     def __init__(
@@ -45,7 +46,10 @@ class Program:
         graph: Graph,
         inputs: Mapping[str, Sequence[int]],
         outputs: Mapping[str, Sequence[int]],
+        *,
+        may_fuse: bool = True,
     ) -> None:
+        self.may_fuse = may_fuse
         self.steps: list[Step] = []
         constants: list[float] = []
         leaves = {ZERO: Step("zero"), ONE: Step("one")}
@@ -84,7 +88,7 @@ class Program:
 
     @functools.cached_property
     def _digest(self) -> str:
-        parts = list(map(tuple, self.steps)), self.inputs, self.outputs
+        parts = list(map(tuple, self.steps)), self.inputs, self.outputs, self.may_fuse
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __repr__(self) -> str:

@@ -45,6 +45,8 @@ class Code:
         self.unrolled = True
         # Whether LLVM reorders the instructions, which takes the square of a stretch's length.
         self.is_scheduled = True
+        # Whether a product and a sum may round as one.
+        self.may_fuse = True
         self.loops: list[Loop] = []
         self._subroutines: dict[Any, ir.Function] = {}
         self._begin(ir.Function(self.module, ir.FunctionType(INDEX.llvm, [_BYTES]), name))

@@ -80,6 +80,7 @@ class Emitter:
         steps = program.steps
         is_shared: list[bool] = []
         code.is_scheduled &= len(steps) <= _MOST_SCHEDULED
+        code.may_fuse &= program.may_fuse
         for step in steps:
             is_own = step.operation == "write" or (step.array and step.array not in shared)
             is_shared.append(not is_own and all(is_shared[each] for each in step.operands))

@@ -18,13 +18,17 @@ _MIN_WORK_PER_THREAD = 1 << 19
 _TeamBody = ctypes.CFUNCTYPE(None, ctypes.py_object)
 
 
+def shares_for(work: int) -> int:
+    """Return the threads among which `run_split` shares so much work."""
+    return max(min(torch.get_num_threads(), work // _MIN_WORK_PER_THREAD), 1)
+
+
 def run_split(kernel: Callable[..., Any], count: int, work: int, *arguments: Any) -> None:
     """Call `kernel(start, stop, *arguments)` on shares of `range(count)`, and wait for all.
 
     `work` is about the number of bytes the whole call moves, or more if arithmetic dominates.
     """
-    threads = torch.get_num_threads()
-    shares = min(threads, count, work // _MIN_WORK_PER_THREAD)
+    shares = min(count, shares_for(work))
     if shares <= 1:
         kernel(0, count, *arguments)
         return
@@ -38,7 +42,7 @@ def run_split(kernel: Callable[..., Any], count: int, work: int, *arguments: Any
         except BaseException as error:  # It cannot cross the OpenMP runtime.
             errors.append(error)
 
-    _team_runner()(take_shares, threads)
+    _team_runner()(take_shares, torch.get_num_threads())
     if errors:
         raise errors[0]
 

@@ -250,7 +250,8 @@ def _operation(on_reals: str, on_integers: str, first: Number, second: Number) -
     a, b = alike(code, first, second)
     name = on_reals if a.kind.is_real else on_integers
     assert name, f"{on_reals or on_integers} does not take {a.kind.dtype}"
-    flags = ["contract"] if a.kind.is_real else ["nsw"] * (name in ("add", "sub", "mul"))
+    wraps = name in ("add", "sub", "mul")
+    flags = ["contract"] * code.may_fuse if a.kind.is_real else ["nsw"] * wraps
     return Value(code, getattr(code.builder, name)(a.raw, b.raw, flags=flags), a.kind)
 
 
