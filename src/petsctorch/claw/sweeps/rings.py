@@ -9,19 +9,20 @@ import sys
 from typing import NamedTuple
 
 from petsctorch.claw.sweeps.stages import Schedule, Stage
-from petsctorch.claw.sweeps.stencil import RESULT, Read, moved
+from petsctorch.claw.sweeps.stencil import Read, moved
 from petsctorch.codegen.cpu.values import Kind
 
 LANES = Kind.native("float64").width
-# The cells in a tile's row, with its halo: an odd number of cache lines, so that the rows of a
-# ring fall into different sets of the cache.
-PITCH = 136
+# Rows are a multiple of this long, and one cache line more, to fall into different sets of it.
+_CELLS, _LINE = 128, 8
+# A cut across a halo costs a copy of q, which is worse than rings that fill the second-level cache.
+_MOST_ENTRIES, _MOST_CELLS = 3 << 16, 4096
 # The rows in a tile's plane, if whole planes must be kept.
 _ROWS = 30
 
 
 class Ring(NamedTuple):
-    """`depth` rows of `count` entries, from `start` in the workspace."""
+    """`depth` rows of `count` entries, after `start` entries of other rings."""
 
     start: int
     depth: int
@@ -34,6 +35,7 @@ class Layout:
     Attributes:
         inner, outer: The axes across x, in the order of their loops.
         rows: The steps from one plane to the next.
+        pitch: The cells in a row of one entry.
         most: The largest tile.
         homes: The ring of each (field, entry) that is read, and its place there.
         size: That of the workspace.
@@ -44,8 +46,6 @@ class Layout:
         halo = schedule.reach.widths()
         self.inner, self.outer = (2, 1) if halo[2] and not halo[1] else (1, 2)
         self.rows = _ROWS
-        rows = _ROWS - halo[1] if halo[1] and halo[2] else sys.maxsize
-        self.most = PITCH - halo[0], rows, sys.maxsize
         # The result goes through a row too, and entries that nobody reads go nowhere else.
         depths = {(s.name, entry): 1 for s in schedule.stages for entry in range(s.count)}
         for stage in schedule.stages:
@@ -57,13 +57,16 @@ class Layout:
             groups.setdefault((field, depth), []).append(entry)
         self.homes: dict[tuple[str, int], tuple[Ring, int]] = {}
         # Vectors at the ends of a row reach beyond it, into lanes whose results are dropped.
-        self.size = PITCH
+        start = 1
         for (field, depth), entries in groups.items():
-            ring = Ring(self.size, depth, len(entries))
+            ring = Ring(start, depth, len(entries))
             self.homes |= {(field, entry): (ring, at) for at, entry in enumerate(entries)}
-            self.size += depth * len(entries) * PITCH
-        self.size += PITCH
-        assert (RESULT, 0) in self.homes
+            start += depth * len(entries)
+        cells = min(_MOST_ENTRIES // start, _MOST_CELLS) if halo[0] else 0
+        self.pitch = max(cells - cells % _CELLS, _CELLS) + _LINE
+        self.size = (start + 1) * self.pitch
+        rows = self.rows - halo[1] if halo[1] and halo[2] else sys.maxsize
+        self.most = self.pitch - halo[0], rows, sys.maxsize
 
     def age(self, stage: Stage, read: Read) -> int:
         """Return the steps since the row that a stage reads was written."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from petsctorch.claw.sweeps.rings import LANES, PITCH, Layout, Ring
+from petsctorch.claw.sweeps.rings import LANES, Layout, Ring
 from petsctorch.claw.sweeps.stages import PEAK, STORED, Schedule, Stage
 from petsctorch.claw.sweeps.stencil import RESULT, Margins
 from petsctorch.codegen.cpu import interleaving
@@ -16,6 +16,7 @@ from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, 
 from petsctorch.codegen.program import CONSTANTS
 
 _VECTOR = Kind("float64", LANES)
+_ENTRIES_IN_A_LINE = 8
 
 
 class _Rows(NamedTuple):
@@ -41,8 +42,11 @@ class _Global(NamedTuple):
     corner: Pointer
     strides: tuple[int, Value, Value]
 
+    def distance(self, offset: Sequence[Index]) -> Index:
+        return sum(n * stride for n, stride in zip(offset, self.strides, strict=True))
+
     def at(self, cell: Sequence[Index]) -> Pointer:
-        return self.corner + sum(n * stride for n, stride in zip(cell, self.strides, strict=True))
+        return self.corner + self.distance(cell)
 
 
 @traced
@@ -98,18 +102,22 @@ class _Kernel:
         code, layout = self._code, self._layout
         halo, self._width = self._schedule.reach.widths(), extent[0]
         inner, outer = layout.inner, layout.outer
+        longest = max(self._schedule.stages, key=lambda stage: len(stage.program.steps))
         for plane in code.loop(-halo[outer], extent[outer]):
             for row in code.loop(-halo[inner], extent[inner]):
                 self._step = (plane + halo[outer]) * layout.rows + row + halo[inner]
                 self._place: dict[int, Index] = {0: 0, inner: row, outer: plane}
                 cell = [corner[axis] + self._place[axis] for axis in range(3)]
+                coming = {}
                 for name, margins in self._schedule.sources:
+                    array = self._globals[name]
+                    source = array.at(cell) + array.distance((self._origin, *margins.upper[1:]))
+                    coming[name] = source + array.strides[inner]
                     with self._once_within(margins):
-                        ahead = self._origin, *margins.upper[1:]
-                        self._load(name, [a + b for a, b in zip(cell, ahead, strict=True)], margins)
+                        self._load(name, source, margins)
                 for stage in self._schedule.stages:
                     with self._once_within(stage.margins):
-                        self._compute(stage)
+                        self._compute(stage, coming if stage is longest else {})
                 with self._once_within(Margins()):
                     self._store(cell)
 
@@ -123,12 +131,12 @@ class _Kernel:
     def _rows(self, entries: Sequence[tuple[str, int, int, int]]) -> _Rows:
         """Find (field, entry, age, offset along x)."""
         rows: dict[tuple[Ring, int], int] = {}
-        places = []
+        places, pitch = [], self._layout.pitch
         for field, entry, age, offset in entries:
             ring, at = self._layout.homes[field, entry]
-            places.append((rows.setdefault((ring, age), len(rows)), at * PITCH + offset))
+            places.append((rows.setdefault((ring, age), len(rows)), at * pitch + offset))
         starts = (
-            self._workspace + (ring.start + (self._step - age) % ring.depth * (ring.count * PITCH))
+            self._workspace + (ring.start + (self._step - age) % ring.depth * ring.count) * pitch
             for ring, age in rows
         )
         return _Rows(tuple(starts), tuple(places))
@@ -141,8 +149,8 @@ class _Kernel:
         with self._code.when(rest > 0):
             yield cells - rest, (0, rest)
 
-    def _load(self, name: str, cell: Sequence[Index], margins: Margins) -> None:
-        source, size = self._globals[name].at(cell), self._globals[name].strides[0]
+    def _load(self, name: str, source: Pointer, margins: Margins) -> None:
+        size = self._globals[name].strides[0]
         entries = [entry for entry in range(size) if (name, entry) in self._layout.homes]
         rows = self._rows([(name, entry, 0, 0) for entry in entries])
         first, positions = entries[0], [entry - entries[0] for entry in entries]
@@ -158,7 +166,8 @@ class _Kernel:
             vectors = [rows.moved(x)[entry] for entry in range(size)]
             interleaving.store(target + x * size, size, range(size), vectors, live)
 
-    def _compute(self, stage: Stage) -> None:
+    def _compute(self, stage: Stage, coming: dict[str, Pointer]) -> None:
+        """The sources' `coming` rows are fetched meanwhile."""
         code, age = self._code, self._layout.age
         emit, shared = self._emitters[stage.name]
         arrays = {
@@ -170,6 +179,10 @@ class _Kernel:
         stop = self._width + (stage.margins.upper[0] - self._origin)
         peak = code.tile(_VECTOR, 1)
         for x in code.loop(start - start % LANES, stop, LANES):
+            for name, row in coming.items():
+                size = self._globals[name].strides[0]
+                for line in range(0, size * LANES, _ENTRIES_IN_A_LINE):
+                    row.prefetch(x * size + line)
             emit({**shared, **{name: rows.moved(x) for name, rows in arrays.items()}, PEAK: peak})
             if PEAK in stage.program.outputs:
                 cells = code.lane_numbers(LANES) + x
