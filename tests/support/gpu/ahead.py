@@ -62,7 +62,7 @@ def compiling_for(architecture, report):
 
     def compile_only(kernel, programs, *arguments, **constants):
         compiled = kernel.jitted.run(
-            *arguments, grid=(programs,), warmup=True, **constants, **launch.OPTIONS
+            *arguments, grid=(programs,), warmup=True, **constants, **kernel.options
         )
         if compiled.hash not in seen:
             seen.add(compiled.hash)

@@ -1,5 +1,6 @@
 """Call one of a Riemann solver's functions eagerly, and check what it returns."""
 
+import contextlib
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,7 +98,7 @@ class Call:
         """
         given = {**arrays, **dict(self.integers), "problem_data": data}
         first, like = [arrays[name] for name in POSITIONAL[self.role]], arrays["left"]
-        with torch.no_grad(), Widening():
+        with torch.no_grad(), _making_float64(), Widening():
             results = self.function(*first, **{name: given[name] for name in self.names})
         size = len(like)
         if self.role != "normal":
@@ -130,7 +131,6 @@ class Call:
             entries = [torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in vector]
             shapes = [entry.shape for entry in entries]
             if len(entries) == size and set(shapes) <= {(), (1,), (count,), (1, count)}:
-                self._require_precision(vector, what)
                 return torch.stack([entry.reshape(-1).expand(count) for entry in entries])
         raise ValueError(
             f"the {self.role} Riemann solver must give {what} as a tensor of shape ({size}, n), or "
@@ -138,13 +138,16 @@ class Call:
             f"{_described(vector)}"
         )
 
-    def _require_precision(self, vector: Any, what: str) -> None:
-        for entry in vector:
-            if isinstance(entry, torch.Tensor) and entry.dtype == torch.float32 and entry.ndim:
-                raise TypeError(
-                    f"the {self.role} Riemann solver gave {what} in float32, which loses half the "
-                    "digits; make new tensors with torch.zeros_like(left) or left.new_zeros(...)"
-                )
+
+@contextlib.contextmanager
+def _making_float64() -> Iterator[None]:
+    """Otherwise `torch.zeros(n)` or `torch.where(c, 0.1, 0.2)` would lose half the digits."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _described(value: object) -> str:

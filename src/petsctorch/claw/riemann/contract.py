@@ -25,10 +25,12 @@ class RiemannSolver:
     """A Riemann solver in torch, which a PyClaw solver takes in place of a Fortran module.
 
     Each function treats n interfaces alike and alone. States are float64 tensors of shape
-    (num_eqn, n), so that `h, hu = left`, and aux are (num_aux, n). A vector that is returned is such
-    a tensor, or a list of (n,) tensors and numbers. Of the arguments after the `*` below, a function
-    gets those that it names. Axes count from 0. The numbers and arrays in `problem_data` come as
-    float64 tensors, so that they can change at no cost.
+    (num_eqn, n), so that `h, hu = left`, and aux are (num_aux, n). A vector that is returned is
+    such a tensor, or a list of (n,) tensors and numbers. Of the arguments after the `*` below, a
+    function gets those that it names. Axes count from 0.
+
+    The numbers and arrays in `problem_data` come as float64 tensors, so that they can change at no
+    cost. A function that needs Python's own numbers gets those, and is traced again for new ones.
 
     Args:
         normal: `(left, right, *, aux_left, aux_right, problem_data, axis)`. It returns a list of

@@ -69,6 +69,8 @@ class TracedCall:
             self._closure = Closure(self._on_cells, cell)
         except Untraceable as reason:
             self.obstacle = str(reason)
+        except TypeError:  # It has just run eagerly, so this is the tracer's objection.
+            self.obstacle = "it passes its arguments to NumPy, or into a list"
 
     def _on_cells(self, cells: Tensors) -> list[torch.Tensor]:
         given = {key: cells[DATA + key][0] for key in self.variables}

@@ -26,8 +26,8 @@ class Classic(NamedTuple):
             return f"limiters must be among {tuple(LIMITERS)}, not {self.limiters}"
         if num_dim > 1 and self.transverse_waves not in (known := _TRANSVERSE_WAVES[num_dim]):
             return f"transverse_waves must be among {known}, not {self.transverse_waves}"
-        if self.num_ghost < self.order:
-            return f"order {self.order} needs as many ghost cells, not {self.num_ghost}"
+        if self.num_ghost < 2:
+            return f"wave propagation needs 2 ghost cells, not {self.num_ghost}"
         return None
 
 

@@ -1,4 +1,4 @@
-"""Run stages one after another, on whole fields: in Triton, in plain torch, or round eager calls."""
+"""Run stages one after another, on whole fields: in Triton, plain torch, or round eager calls."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,12 +8,12 @@ import torch
 from petsctorch.claw.riemann.calling import Data
 from petsctorch.claw.sweeps.slabs import Array
 from petsctorch.claw.sweeps.stages import PEAK, STORED, Schedule, Stage
-from petsctorch.claw.sweeps.stencil import HERE, RESULT, Offset, Read, moved
+from petsctorch.claw.sweeps.stencil import HERE, RESULT, Offset, Q, Read, moved
 from petsctorch.codegen.boxwise import Boxwise
 
 # The fields take about ten times the memory of q, so they are held for a slab of so many cells.
 # On a GPU that is enough to hide the launches.
-CELLS_IN_A_SLAB = {"cpu": 1 << 14, "cuda": 1 << 21}
+CELLS_IN_A_SLAB = {"cpu": 1 << 14, "cuda": 1 << 22}
 _THINNEST = 8
 
 
@@ -27,10 +27,14 @@ class Staged:
         self._last_use = {
             field: stage.name for stage in schedule.stages for field, _ in stage.reads
         }
+        last_reads = dict(schedule.stages[-1].reads).get(Q, ())
+        self._reads_own_cell = all(read.offset == HERE for read in last_reads)
         self._kernels: dict[object, dict[str, Boxwise]] = {}
 
-    def layers(self, extent: Offset, *, in_place: bool) -> int:
-        return max(self._cells // math.prod(extent[: self._axis]), _THINNEST)
+    def layers(self, extent: Offset, *, in_place: bool) -> int | None:
+        layers = max(self._cells // math.prod(extent[: self._axis]), _THINNEST)
+        is_safe = self._reads_own_cell or not in_place
+        return None if is_safe and layers >= extent[self._axis] else layers
 
     def __call__(
         self, arrays: Mapping[str, Array], extent: Offset, numbers: Sequence[float], data: Data

@@ -42,7 +42,8 @@ class Schedule(NamedTuple):
 
     @property
     def reach(self) -> Margins:
-        return hull([Margins(), *(margins for _, margins in self.sources)])
+        """The box that holds all others."""
+        return hull([*(s.margins for s in self.stages), *(box for _, box in self.sources)])
 
 
 def scheduled(stencil: Stencil, fields: Mapping[str, Field]) -> Schedule:

@@ -34,8 +34,8 @@ class Sweeps:
     q and aux are float64 tensors on any one device, of shape (entries, nx + 2 g, ny + 2 g, ...) for
     g ghost cells, in Fortran order. aux may be None. `delta` is the cells' widths.
 
-    The Courant number is a 0-d tensor on that device, for which the host has not waited. It is taken
-    over the same interfaces as Clawpack's, and passes over speeds that are NaN.
+    The Courant number is a 0-d tensor on that device, for which the host has not waited. It is
+    taken over the same interfaces as Clawpack's, and passes over speeds that are NaN.
     """
 
     def __init__(self, solver: RiemannSolver) -> None:

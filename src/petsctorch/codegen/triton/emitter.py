@@ -92,4 +92,4 @@ def emitted(
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     names: dict[str, Any] = {"tl": tl, "libdevice": libdevice, "__name__": __name__}
     exec(compile(source, file, "exec"), names)
-    return Kernel(names[name])
+    return Kernel(names[name], may_fuse=program.may_fuse)

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 MOST_PROGRAMS = 2**31 - 1
 # Left without a limit, the assembler spills a few registers to reach a round number of them.
-OPTIONS = {"enable_fp_fusion": True, "maxnreg": 255}
+OPTIONS = {"maxnreg": 255}
 
 
 class NotLaunched(Exception):
@@ -31,10 +31,11 @@ class Kernel:
     the same width, which spares the exchanges between threads that mixed widths need.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], *, may_fuse: bool = True) -> None:
         parameters = inspect.signature(function).parameters
         general = [name for name, p in parameters.items() if p.annotation is tl.tensor]
         self.name = function.__name__
+        self.options = OPTIONS | {"enable_fp_fusion": may_fuse}
         self.jitted = triton.jit(function, do_not_specialize=general)
         # Triton remembers no failure, and would compile again at every call.
         self._failed: set[tuple[Any, ...]] = set()
@@ -56,7 +57,7 @@ class Kernel:
             raise NotLaunched(f"{self.name} raised {type(error).__name__}: {error}") from error
 
     def run(self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        self.jitted[(programs,)](*arguments, **constants, **OPTIONS)
+        self.jitted[(programs,)](*arguments, **constants, **self.options)
 
 
 def or_else(
