@@ -1,10 +1,11 @@
-"""Time of a PyClaw step on one and two ranks, beside serial PyClaw and PetClaw."""
+"""Time of a PyClaw step on Fortran and torch kernels, beside serial PyClaw and PetClaw."""
 
 import importlib
 import statistics
 import time
 from typing import Any
 
+from petsctorch.bench import _claw_kernels
 from petsctorch.bench._claw_problem import (
     OURS,
     PETCLAW,
@@ -18,7 +19,7 @@ from petsctorch.bench._table import Table
 
 # The cells along an axis, and the steps that go untimed, then timed.
 _RUNS = {"classic": (96, 1, 2), "SharpClaw SSP104": (96, 0, 1)}
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def _seconds_per_step(claw: Any, untimed: int, timed: int, comm: Any) -> float:
@@ -97,4 +98,4 @@ def run(quick: bool) -> list[Table]:
             "whole_/_local": seconds["whole_2_ranks"] / seconds["local_2_ranks"],
         }
         table.rows.append({"case": f"{case}, {problem['cells']}³", **seconds, **ratios})
-    return [table]
+    return [table, *_claw_kernels.tables(quick)]

@@ -17,6 +17,8 @@ with naming_missing_extra():
     from petsctorch.claw.forks import give_children_their_own_domains
     from petsctorch.claw.geometry import Domain, Patch
     from petsctorch.claw.implicit_source import ImplicitSource
+    from petsctorch.claw.riemann import RiemannSolver
+    from petsctorch.claw.riemann.hll import hll_solver
     from petsctorch.claw.sharpclaw import SharpClawSolver1D, SharpClawSolver2D, SharpClawSolver3D
     from petsctorch.claw.solution import Solution
     from petsctorch.claw.state import State
@@ -33,11 +35,13 @@ __all__ = [
     "Domain",
     "ImplicitSource",
     "Patch",
+    "RiemannSolver",
     "SharpClawSolver1D",
     "SharpClawSolver2D",
     "SharpClawSolver3D",
     "Solution",
     "State",
+    "hll_solver",
     "limiters",
     "plot",
     "tvd",

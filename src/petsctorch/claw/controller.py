@@ -1,6 +1,8 @@
 """Drive a parallel run, of which rank 0 alone reports."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +39,25 @@ class Controller(pyclaw.Controller):
         grid = solution.patch.grid
         if getattr(grid, "_resumes_at", None) is not None:
             grid._resumes_at = solution.t  # The script may have set the clock back.
-        status = super().run()
+        with self._counting_calls():
+            status = super().run()
         grid._resumes_at = solution.t
         with failing_together(solution.patch.partition.comm):
             pass  # Any rank may read the gauges' and functionals' files, once all are closed.
         return status
+
+    @contextlib.contextmanager
+    def _counting_calls(self) -> Iterator[None]:
+        """Let a solver on a device know which of its calls ends with an output."""
+        if self.output_style != 3 or not isinstance(solver := self.solver, Solver):
+            yield
+            return
+        solver._calls_per_output, solver._calls = max(self.nstepout, 1), 0
+        try:
+            yield
+        finally:
+            solver._calls_per_output = 1
+            solver._leave_device()
 
     def _spare_earlier_frames(self, solution: Solution) -> None:
         """Number a restart as serial PyClaw does, from 0, unless that writes over its past."""

@@ -11,6 +11,7 @@ from petsctorch.claw import compiled
 from petsctorch.claw.sharing import Kernel, NotShareableError, run_shared
 from petsctorch.claw.state import interior
 from petsctorch.runtime.solo import Solo
+from petsctorch.runtime.threads import take_threads_of
 
 # With fewer, the messages take longer than the work that they save.
 _CELLS_OPTION, _CELLS_PER_RANK = "claw_cells_per_rank", 4096
@@ -44,9 +45,7 @@ class Division:
         if self._alone.ranks == 1:
             return False
         obstacle = _obstacle(solver) or (self._why_no_more if self._ranks == 1 else None)
-        parts = [name for name in _CALLBACKS if getattr(solver, name, None) is not None]
-        if BC.custom in (*solver.bc_lower, *solver.bc_upper):
-            parts.append("the custom boundaries")
+        parts = callbacks_of(solver)
         if obstacle:
             parts.append(f"the Riemann solver, since {obstacle}")
         elif self._ranks < self._alone.ranks:
@@ -54,6 +53,16 @@ class Division:
         if parts:
             self._say(f"rank 0 alone runs {' and '.join(parts)}")
         return not obstacle
+
+    def lend_cores(self, solver: Any, *, is_on_gpu: bool) -> None:
+        """Give torch kernels the sleeping workers' cores, which is faster than sending slabs."""
+        parts = callbacks_of(solver)
+        if is_on_gpu:
+            parts.append("the kernels, on its GPU")
+        elif self._alone.ranks > 1 and take_threads_of(self._alone.ranks) < self._alone.ranks:
+            self._say("the torch kernels have only the cores of rank 0's node")
+        if parts:
+            self._say(f"rank 0 alone runs {' and '.join(parts)}")
 
     def _say(self, finding: str) -> None:
         self._alone.say_once(
@@ -91,6 +100,13 @@ class Division:
         if shared[1] != whole[1] or not np.array_equal(found, expected):
             raise NotShareableError(f"{own[0]} gives other values on a part of the grid")
         return True
+
+
+def callbacks_of(solver: Any) -> list[str]:
+    """Name the script's functions that a step calls."""
+    parts = [name for name in _CALLBACKS if getattr(solver, name, None) is not None]
+    kinds = (*solver.bc_lower, *solver.bc_upper, *solver.aux_bc_lower, *solver.aux_bc_upper)
+    return [*parts, "the custom boundaries"] if BC.custom in kinds else parts
 
 
 def _obstacle(solver: Any) -> str | None:

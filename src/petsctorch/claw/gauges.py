@@ -103,7 +103,8 @@ def record_gauges(state: Any, compute: Callable[[np.ndarray, np.ndarray | None],
     for number, cell in enumerate(grid.gauges):
         if cell is not None:
             at = (slice(None), *cell)
-            values = compute(state.q[at], state.aux[at] if state.num_aux else None)
+            aux = state._values["aux"].on_host(at) if state.num_aux else None
+            values = compute(state._values["q"].on_host(at), aux)
             rows[number] = [state.t, *(values if isinstance(values, Iterable) else [values])]
     if not state.keep_gauges and len(grid.gauge_files) != len(grid.gauges):
         raise ValueError(

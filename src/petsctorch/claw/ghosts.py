@@ -2,11 +2,13 @@
 
 A Field's exchange leaves alone all that lies beyond the domain. PyClaw computes with those
 cells, in its corners and between its sweeps, so here whole layers travel, ghosts and all, along
-one axis after another. Arrays have PyClaw's shape, (values, nx + 2 ghost, ny + 2 ghost, ...).
+one axis after another. Arrays have PyClaw's shape, (values, nx + 2 ghost, ny + 2 ghost, ...),
+and are NumPy's, or tensors in Fortran order on a device.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +17,21 @@ from petsctorch.grid.grid import Grid
 from petsctorch.grid.layout import Layout
 
 
-def exchange(
-    partition: Grid, array: np.ndarray, ghost: int, axes: Iterable[int] | None = None
-) -> None:
+def exchange(partition: Grid, array: Any, ghost: int, axes: Iterable[int] | None = None) -> None:
     """Fill the ghost layers that face another rank, along all axes or the given. Collective."""
     for axis in range(partition.dim) if axes is None else axes:
         if partition.proc_sizes[axis] > 1:
             _fill(partition, array, _between_ranks, ghost, axis)
 
 
-def wrap(partition: Grid, array: np.ndarray, ghost: int, axis: int, *, lower: bool) -> None:
+def exchange_between_sweeps(partition: Grid, array: Any, ghost: int, axis: int) -> None:
+    """Prepare for the sweep along `axis`, after the one before it. Collective."""
+    # A sweep leaves ghosts behind the cells they mirror: those at its ends, and in 3D the outer
+    # layer beside it. The next sweep would make that an error at each seam.
+    exchange(partition, array, ghost, (axis - 1, axis))
+
+
+def wrap(partition: Grid, array: Any, ghost: int, axis: int, *, lower: bool) -> None:
     """Fill the ghosts at one end of an axis that is split from its other end. Collective."""
     _fill(partition, array, _round_the_period, ghost, axis, lower)
 
@@ -41,10 +48,15 @@ def _round_the_period(layout: Layout, ghost: int, axis: int, lower: bool) -> Exc
     return ExchangePlan(ring, [(ghost, ghost)] * dim, [end], whole_layers=True).keep_only_wraps()
 
 
-def _fill(
-    partition: Grid, array: np.ndarray, plan: Callable[..., ExchangePlan], *arguments: int
-) -> None:
+def _fill(partition: Grid, array: Any, plan: Callable[..., ExchangePlan], *arguments: int) -> None:
+    halo = partition._halo(plan, *arguments)
+    if not isinstance(array, np.ndarray):
+        from petsctorch.bridge.halo import TensorHalo
+
+        ghosted = array.permute(*reversed(range(array.ndim)))
+        TensorHalo(halo, ghosted, array.device).exchange(ghosted)
+        return
     ordered = np.asfortranarray(array)  # The solvers' own arrays already are.
-    partition._halo(plan, *arguments).exchange(ordered.T)
+    halo.exchange(ordered.T)
     if ordered is not array:
         array[...] = ordered

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from clawpack.pyclaw import BC, geometry
 
-from petsctorch.claw.state import State
+from petsctorch.claw import kernel_choice
+from petsctorch.claw.state import State, stored
 from petsctorch.grid.grid import Grid
+from petsctorch.runtime.device import petsc_has_cuda
 from petsctorch.runtime.together import failing_together
 
 if TYPE_CHECKING:
+    import torch
+
     from petsctorch.models.reaction_diffusion import ReactionDiffusion
 
 # One step of an L-stable method of order 2, on a linear and symmetric problem.
@@ -84,21 +88,24 @@ class ImplicitSource:
         self._step_start = time
         if not isinstance(self._diffusion, numbers.Real | tuple) or self._boundaries is not None:
             self._model = None  # A function or an array may give other values by now.
-        self._react(state, time, solver.dt / 2)
+        self._react(solver, state, time, solver.dt / 2)
         self._diffuse(solver, state, time, solver.dt / 2)
 
     def _after_step(self, solver: Any, state: State, time: float) -> None:
         """Advance it through the second half of the step that began at `time`. Collective."""
         self._diffuse(solver, state, time + solver.dt / 2, solver.dt / 2)
-        self._react(state, time + solver.dt / 2, solver.dt / 2)
+        self._react(solver, state, time + solver.dt / 2, solver.dt / 2)
 
-    def _react(self, state: State, time: float, duration: float) -> None:
+    def _react(self, solver: Any, state: State, time: float, duration: float) -> None:
+        import torch
+
         from petsctorch.models.cells.integrator import CellsFailedError
         from petsctorch.models.stepping.tolerances import extremes
 
         if self._cells is None:
             return
-        partition, q = state.patch.partition, state.q_tensor.movedim(0, -1)
+        partition, own = state.patch.partition, state.q_tensor.movedim(0, -1)
+        q = own.to(_device_of(solver) or own.device)
         largest = np.zeros(state.num_eqn)
         if self._cells.follows_state:
             lowest, highest = extremes(
@@ -112,7 +119,7 @@ class ImplicitSource:
             if self._cells.function.takes("x") and "x" not in inputs:
                 inputs["x"] = np.stack(state.grid.p_centers, axis=-1)
             if self._cells.function.takes("aux") and state.num_aux and "aux" not in inputs:
-                inputs["aux"] = np.moveaxis(state.aux, 0, -1)
+                inputs["aux"] = torch.as_tensor(stored(state, "aux")).movedim(0, -1)
             try:
                 self._cells.advance(q, time, duration, inputs, span=span, least_sizes=least)
             except CellsFailedError as error:
@@ -121,21 +128,31 @@ class ImplicitSource:
                 raise ArithmeticError(
                     f"the reaction failed in cell {cell} of the patch; on its rank, {error}"
                 ) from None
+        own.copy_(q)  # Torch skips this if they are one tensor.
 
     def _diffuse(self, solver: Any, state: State, time: float, duration: float) -> None:
+        import torch
+
         if self._diffusion is None or duration <= 0:
             return
         model = self._model_for(solver, state)
-        model.state.array, model.time = state.q.T, time
+        q = state.q_tensor.permute(*range(solver.num_dim, -1, -1))
+        is_numpy = isinstance(model.state.array, np.ndarray)
+        model.state.array, model.time = q.cpu().numpy() if is_numpy else q, time
         model.solve(time + duration, dt=duration)
-        state.q[...] = model.state.to_host().array.T
+        q.copy_(torch.as_tensor(model.state.array))
 
     def _model_for(self, solver: Any, state: State) -> "ReactionDiffusion":
         from petsctorch.models.reaction_diffusion import ReactionDiffusion
 
         patch = state.patch
         periodic = [kind == BC.periodic for kind in solver.bc_lower]
-        layout = (patch.partition, periodic, patch.lower_global, patch.delta, state.num_eqn)
+        device = _device_of(solver)
+        if device is not None and not petsc_has_cuda():
+            finding = f"implicit diffusion copies q from {device} and back, since PETSc has no CUDA"
+            kernel_choice.say_once(state, finding, as_warning=True)
+            device = None
+        layout = (patch.partition, periodic, patch.lower_global, patch.delta, state.num_eqn, device)
         if self._model is not None and layout == self._model_layout:
             return self._model
         if state.index_capa >= 0 or state.grid.mapc2p not in geometry.identity_map.values():
@@ -157,6 +174,13 @@ class ImplicitSource:
             boundaries=self._boundaries,
             options=self._options,
             prefix="diffusion_",
+            device=device,
         )
         self._model._default_options, self._model_layout = _DIFFUSION_OPTIONS, layout
         return self._model
+
+
+def _device_of(solver: Any) -> "torch.device | None":
+    """Return where the solver's kernels run, unless that is the host."""
+    kernels = solver._torch
+    return kernels.device if kernels is not None and kernels.is_elsewhere else None

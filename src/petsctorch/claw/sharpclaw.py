@@ -4,16 +4,23 @@ import importlib
 import weakref
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from clawpack import pyclaw
 from clawpack.pyclaw.sharpclaw import solver as serial
 
-from petsctorch.claw import compiled, workspace
+from petsctorch.claw import common_block, compiled, kernel_choice, workspace
 from petsctorch.claw.fortran_kernels import SharpClawChange
+from petsctorch.claw.riemann.contract import RiemannSolver
 from petsctorch.claw.solver import Solver
-from petsctorch.claw.state import State
+from petsctorch.claw.state import State, stored
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from petsctorch.claw.sweeps import SharpClaw
+    from petsctorch.claw.torch_kernels import TorchKernels
 
 # Small enough for a formula's temporaries to stay in the cache.
 _BLOCK_VALUES = 1 << 14
@@ -28,6 +35,11 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
     _copies_of_q = 10
     _workspace: workspace.Workspace | None = None
     _parked: Sequence[tuple[ModuleType, compiled.Variables]] = ()
+    # What the Fortran is told once, at set-up, and why the torch kernels cannot follow it.
+    _settings: dict[str, Any] | None = None
+    _unmatched: str | None = None
+    # On a device, the largest Courant number of the stages that nobody has yet waited for.
+    _pending: "Tensor | None" = None
 
     def _allocate_registers(self, solution: Any) -> None:
         super()._allocate_registers(solution)
@@ -36,14 +48,23 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
 
     def setup(self, solution: Any) -> None:
         """Prepare for a solution as PyClaw does, also while another solver is alive."""
-        if self.kernel_language == "Fortran":
+        if kernel_choice.plain_language(self) == "Fortran":
             name = f"clawpack.pyclaw.sharpclaw.sharpclaw{self.num_dim}"
-            self.fmod = self.fmod or importlib.import_module(name)
+            self.fmod, self._workspace = self.fmod or importlib.import_module(name), None
             _evict(self.fmod)
-            self.fmod.clawparams.dealloc_clawparams()
         super().setup(solution)
 
+    def _prepare_fortran(self, state: State) -> None:
+        _evict(self.fmod)
+        state.set_cparam(self.rp)
+        fmod = self.fmod
+        self._set_fortran_parameters(state, fmod.clawparams, fmod.workspace, fmod.reconstruct)
+
     def _set_fortran_parameters(self, state: State, *blocks: Any) -> None:
+        self._note_settings(state)
+        if self._owes_fortran:
+            return
+        self.fmod.clawparams.dealloc_clawparams()
         super()._set_fortran_parameters(state, *blocks)
         self._workspace = workspace.Workspace(
             max(state.grid.num_cells) + 2 * self.num_ghost,
@@ -56,12 +77,42 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         self._workspace.take_over(self.fmod)
         _tenants[self.fmod.__file__] = self
 
+    def _note_settings(self, state: State) -> None:
+        self._settings = {
+            "lim_type": self.lim_type,
+            "fwave": bool(self.fwave),
+            "num_ghost": self.num_ghost,
+            "index_capa": state.index_capa,
+        }
+        matched = {"char_decomp": 0, "tfluct_solver": False}
+        matched |= {"weno_order": 5} if self.lim_type == 2 else {}
+        others = (name for name, value in matched.items() if getattr(self, name) != value)
+        self._unmatched = next((f"solver.{n} is {getattr(self, n)}" for n in others), None)
+
+    def _torch_method(self) -> "SharpClaw":
+        from petsctorch.claw.sweeps import SharpClaw
+
+        return SharpClaw(**self._settings or {})
+
+    def _obstacle_in_settings(self, state: State) -> str | None:
+        if state.index_capa >= 0 and not isinstance(self.rp, RiemannSolver):
+            return (
+                "SharpClaw's Fortran takes a cell's capacity from another cell, and torch would not"
+            )
+        obstacle = self._unmatched or self._torch_method().obstacle(self.num_dim)
+        return obstacle or super()._obstacle_in_settings(state)
+
+    def _needs_numpy(self) -> list[str]:
+        is_multistep = "LMM" in self.time_integrator
+        return super()._needs_numpy() + [f"the method {self.time_integrator}"] * is_multistep
+
     def _apply_bcs(self, state: State) -> None:
         """Also take the Fortran back from any other solver, since each stage begins here."""
-        if self._workspace is not None and not self._workspace.is_in(self.fmod):
+        if self._torch is None and self._workspace and not self._workspace.is_in(self.fmod):
             _evict(self.fmod)
             for module, variables in self._parked:
                 compiled.restore(module, variables)
+            common_block.look_at(self.rp)
             self._workspace.allocate_in(self.fmod)
             _tenants[self.fmod.__file__] = self
         super()._apply_bcs(state)
@@ -70,7 +121,36 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         """Advance by one Runge-Kutta or multistep step. Collective."""
         if self.accept_step:
             self.dq_dt = None  # Freed before its successor is made, not after.
-        return super().step(solution, take_one_step, tstart, tend)
+        if isinstance(self.rp, RiemannSolver):  # PyClaw copies it only at set-up.
+            for register in self._registers:
+                register.problem_data = dict(solution.state.problem_data)
+        self._pending = None
+        result = super().step(solution, take_one_step, tstart, tend)
+        self._wait(stored(solution.state, "q"))
+        return result
+
+    def get_dt(self, *arguments: Any) -> None:
+        if not self._dt_is_chosen:
+            self._wait(None)
+        super().get_dt(*arguments)
+
+    def accept_reject_step(self, state: State) -> bool:
+        self._wait(stored(state, "q"))
+        return super().accept_reject_step(state)
+
+    def _wait(self, q: Any) -> None:
+        """Take in the Courant numbers of the stages that the device has been given."""
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            self._conclude(pending, q)
+
+    def _change_in_torch(self, kernels: "TorchKernels", state: State) -> Any:
+        self._apply_bcs(state)
+        change, number = kernels.change(self, state, self._torch_method())
+        self._pending = number if self._pending is None else number.maximum(self._pending)
+        if self._residence is None:
+            self._wait(None)
+        return change
 
     @property
     def _is_wave_limited(self) -> bool:
@@ -78,6 +158,8 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
 
     def dq_hyperbolic(self, state: State) -> np.ndarray:
         """Return dt times the rate of change of the homogeneous system. Collective."""
+        if kernels := self._torch_kernels(state):
+            return self._change_in_torch(kernels, state)
         if self.kernel_language == "Python" and not state.grid.on_lower_boundary[0]:
             return self._python_change_above_seam(state)
         seams = [int(not at_end) for at_end in state.grid.on_upper_boundary]
@@ -119,7 +201,8 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
 
     def ssp104(self, state: State) -> None:
         """Take Ketcheson's ten-stage step, rounding as PyClaw does, with no large temporary."""
-        if self.time_integrator != "SSP104":  # The start of a multistep method has no register.
+        # The start of a multistep method has no register, and a device wants no small blocks.
+        if self.time_integrator != "SSP104" or self._residence is not None:
             super().ssp104(state)
             return
         stage, dt = self._registers[0], self.dt

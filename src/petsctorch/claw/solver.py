@@ -1,9 +1,8 @@
 """What the classic and the SharpClaw solvers both need in parallel: boundaries and gauges."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from clawpack.pyclaw import solver as serial
 from clawpack.pyclaw.solver import BC
 
 from petsctorch.claw import check, fit, ghosts
@@ -14,11 +13,17 @@ from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.implicit_source import ImplicitSource
 from petsctorch.claw.solution import adopt_parts
 from petsctorch.claw.state import State
+from petsctorch.claw.switching import Switching
 from petsctorch.memory import ledger
 from petsctorch.runtime import solo
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-class Solver(serial.Solver):
+    from petsctorch.claw.torch_kernels import TorchKernels
+
+
+class Solver(Switching):
     """The first base of every parallel solver. PyClaw's own class for it comes second."""
 
     qbc: np.ndarray
@@ -26,8 +31,10 @@ class Solver(serial.Solver):
     implicit_source: ImplicitSource | None = None
     check_finite = True
     _dt_is_chosen = False
-    # Whether q has been found finite: at the end of the last call, and by the last step's kernel.
+    # Whether q has been found finite: at the end of the last call, and on this rank by a kernel.
     _ended_finite = _stepped_finite = False
+    # Whether none of the script's code can run before the next step.
+    _is_undisturbed = False
     # Among whom the kernels are shared, if the arrays are whole.
     _division: Division | None = None
     # Rank 0's peak on whole arrays, in units of q.
@@ -48,11 +55,20 @@ class Solver(serial.Solver):
     def evolve_to_time(self, solution: Any, tend: float | None = None) -> Any:
         """Advance as PyClaw does, but return no state that is not finite. Collective."""
         adopt_parts(solution)
-        status = super().evolve_to_time(solution, tend)
-        if check.current is not None:
-            check.current.look(self, solution.state, before_step=False)
-        if self.check_finite and not self._stepped_finite:
-            require_finite(solution.state)
+        if not self._is_set_up:
+            self.setup(solution)
+        with self._on_device(solution.state):
+            if self._torch is not None:
+                self._torch.refresh()
+                self._is_undisturbed = not self._needs_numpy()
+            try:
+                status = super().evolve_to_time(solution, tend)
+            finally:
+                self._is_undisturbed = False
+            if check.current is not None:
+                check.current.look(self, solution.state, before_step=False)
+            if self.check_finite:
+                require_finite(solution.state, is_known=self._stepped_finite)
         self._ended_finite, self._stepped_finite = self.check_finite, False
         return status
 
@@ -63,9 +79,11 @@ class Solver(serial.Solver):
         if check.current is not None:
             check.current.look(self, state, before_step=True)
         # Not after the step, which may yet be rejected.
-        if self.check_finite and not (self._ended_finite or self._stepped_finite):
-            require_finite(state)
+        if self.check_finite and not self._ended_finite:
+            require_finite(state, is_known=self._stepped_finite)
         self._ended_finite = self._stepped_finite = False
+        if self._torch is not None and not self._is_undisturbed:
+            self._torch.refresh()
         if source is None:
             return super().step(solution, take_one_step, tstart, tend)
         if "LMM" in getattr(self, "time_integrator", ""):
@@ -133,6 +151,20 @@ class Solver(serial.Solver):
     def _workers(self) -> Division | None:
         """Return the ranks that take part in the next kernel on whole arrays, if there are any."""
         return self._division if self._division and self._division.admits(self) else None
+
+    def _torch_kernels(self, state: State) -> "TorchKernels | None":
+        kernels = super()._torch_kernels(state)
+        if kernels is not None and self._division is not None:
+            self._division.lend_cores(self, is_on_gpu=kernels.is_elsewhere)
+        return kernels
+
+    def _conclude(self, courant_number: "Tensor", q: Any) -> None:
+        """Take in the torch kernels' Courant number, and check q in the same wait. Collective."""
+        from petsctorch.claw.torch_kernels import read_together
+
+        is_last = self._is_undisturbed and self.implicit_source is None and self.check_finite
+        number, self._stepped_finite = read_together(courant_number, q if is_last else None)
+        self.cfl.update_global_max(number)
 
     def write_gauge_values(self, solution: Any) -> None:
         """Record the gauges at the solution's time. Collective."""

@@ -73,7 +73,7 @@ class State(pyclaw.State):
         import torch
 
         limit_torch_threads()
-        return torch.from_numpy(self.q)
+        return torch.as_tensor(stored(self, "q"))
 
     def _dmda_of(self, name: str) -> PETSc.DMDA | None:
         count, ghost = self._values[name].count, self._num_ghost if name in ("q", "aux") else 0

@@ -43,6 +43,10 @@ class Values:
             self.stored, self._is_shared = self.stored.copy("K"), False
         return self.stored
 
+    def on_host(self, index: Any = ...) -> np.ndarray:
+        """Return the array or a part of it in NumPy, even while a solver keeps it on a device."""
+        return self.get()[index]
+
     def set(self, array: Any) -> None:
         """Take this rank's cells, or an array over the whole patch of which it keeps its own."""
         if array is not None:

@@ -21,6 +21,7 @@ _PACKAGES = ("clawpack.pyclaw", "clawpack.petclaw")
 _WATCHED = ("clawpack", "petsctorch", "petsc4py", "mpi4py")
 # The classes from which a script may derive a solver of its own.
 _HOME_OF_BASE = {"Solver": "solver", "ClawSolver": "classic", "SharpClawSolver": "sharpclaw"}
+_ADDITIONS = ("ImplicitSource", "RiemannSolver", "hll_solver")
 _import_module = importlib.import_module
 _mode: Mode
 _on_use: Callable[[ModuleType], None]
@@ -77,9 +78,9 @@ class _StandIn(ModuleType):
     """One of Clawpack's modules, in which only the parallel classes differ."""
 
     def __getattribute__(self, name: str) -> Any:
-        # Importing it from `petsctorch.claw` would cost a serial script its whole arrays.
-        if name == "ImplicitSource" and _real(self).__name__ in _PACKAGES:
-            return _claw().ImplicitSource
+        # Importing these from `petsctorch.claw` would cost a serial script its whole arrays.
+        if name in _ADDITIONS and _real(self).__name__ in _PACKAGES:
+            return getattr(_claw(), name)
         return _parallel(getattr(_real(self), name))
 
     def __setattr__(self, name: str, value: Any) -> None:

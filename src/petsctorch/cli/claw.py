@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,7 @@ from petsctorch.runtime.script import run_script
 
 # The run on one rank that `--check` starts saves its first steps in this folder.
 _RECORD = "--record="
+_WITH_VALUE = ("--kernels", "--device")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,16 +42,39 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--check", action="store_true", help="compare the set-up and first steps with one rank's"
     )
+    parser.add_argument(
+        "--kernels",
+        choices=("fortran", "torch"),
+        help="torch compiles the step, where it can compute what the Fortran does",
+    )
+    parser.add_argument(
+        "--device", type=_device, default="cpu", help="cuda or cuda:N runs torch kernels on a GPU"
+    )
     parser.add_argument(_RECORD[:-1], type=Path, help=argparse.SUPPRESS)
     parser.add_argument("script", metavar="SCRIPT", help="a Python file")
     parser.add_argument("arguments", nargs="*", metavar="ARGS", default=[], help="for the script")
     return parser
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text.lower()):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, not {text!r}")
+    return text.lower()
+
+
+def _count_own(argv: list[str]) -> int:
+    """Return how many words are ours. All that follows the script is its own, flags included."""
+    for at, (before, word) in enumerate(itertools.pairwise(["", *argv])):
+        if not word.startswith("-") and before not in _WITH_VALUE:
+            return at + 1
+    return len(argv)
+
+
 def main(argv: list[str]) -> int:
-    # All that follows the script is its own, flags included.
-    own = next((at + 1 for at, word in enumerate(argv) if not word.startswith("-")), len(argv))
+    own = _count_own(argv)
     arguments, _ = parse(_parser(), argv[:own])
+    if arguments.kernels == "fortran" and arguments.device != "cpu":
+        raise ValueError(f"--device {arguments.device} needs --kernels torch, not fortran")
     for package in ("clawpack", "petsc4py", "mpi4py"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
@@ -60,14 +86,17 @@ def main(argv: list[str]) -> int:
             words = [word for word in argv[:own] if word != "--check"] + argv[own:]
             folder = stack.enter_context(_recorded_on_one_rank(words))
 
-        def start_check(claw: ModuleType) -> None:
+        def prepare(claw: ModuleType) -> None:
+            defaults = claw.kernel_choice.defaults
+            defaults.uses_torch = arguments.kernels == "torch" or arguments.device != "cpu"
+            defaults.device = arguments.device
             if (arguments.check or arguments.record) and not checks:
                 checks.append(claw.check.start(folder, is_reference=bool(arguments.record)))
 
         mode = Mode(arguments.script, arguments.mode)
         if not mode.start():
             return 0
-        redirect_imports(mode, start_check)
+        redirect_imports(mode, prepare)
         code = run_script(arguments.script, argv[own:])
         mode.finish(code)
         if checks and arguments.check and folder and not code and not checks[0].is_done:

@@ -37,6 +37,17 @@ def limit_torch_threads() -> None:
         torch.set_num_threads(cores_per_rank())
 
 
+@functools.cache
+def take_threads_of(ranks: int) -> int:
+    """Give torch the threads of so many ranks, of which the others sleep. Return their number."""
+    import torch
+
+    limit_torch_threads()
+    own = torch.get_num_threads()
+    torch.set_num_threads(max(own, min(own * ranks, _cores_of(0))))
+    return torch.get_num_threads()
+
+
 def limit_blas_threads() -> None:
     """Lower the thread count of each BLAS that is loaded to this rank's share, unless one is set.
 
