@@ -1,7 +1,7 @@
 """One implicit step of five reacting species, and a race of solvers on it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,9 +44,9 @@ def _varying_diffusion(grid: Grid, weights: tuple[float, ...]) -> dict[tuple[int
 
 
 def reacting_step(
-    side: int, c: float, layers: int | None = None, *, varying: bool = False
+    side: int, c: float, layers: int | None = None, *, varying: bool = False, across: float = 1
 ) -> StencilMatrix:
-    """Return identity + rates + diffusion of weight (1, 1, c), the same on any number of ranks.
+    """Return identity + rates + diffusion of weight (across, across, c), on any number of ranks.
 
     In each cell every species turns into every other, at a random rate of up to 200.
     """
@@ -58,7 +58,8 @@ def reacting_step(
             for z in range(planes.start, planes.stop)
         ]
     )
-    terms = _varying_diffusion(grid, (1, 1, c)) if varying else diffusion_terms((1, 1, c))
+    weights = across, across, c
+    terms = _varying_diffusion(grid, weights) if varying else diffusion_terms(weights)
     losses = 1 + terms[0, 0, 0] + rates.sum(axis=-2)
     terms[0, 0, 0] = losses[..., None] * np.eye(SPECIES) - rates
     return StencilMatrix(grid, terms, dof=SPECIES)
@@ -80,6 +81,9 @@ class Entrant:
     options: str
     matrix: str
     method: str = "gmres"
+    # The preconditioner's own matrix format, and what finishes it once it has read its options.
+    second_matrix: str | None = None
+    prepare: Callable[[PETSc.PC], None] | None = None
 
     def __str__(self) -> str:
         return f"{self.name}, {self.matrix}, {self.method}"
@@ -115,7 +119,7 @@ def stock_entrants() -> list[Entrant]:
     ]
 
 
-def set_up(entrant: Entrant, mat: PETSc.Mat) -> PETSc.KSP:
+def set_up(entrant: Entrant, mat: PETSc.Mat, second: PETSc.Mat | None = None) -> PETSc.KSP:
     """Return a new KSP that is set up, and stops on the unpreconditioned residual."""
     database = PETSc.Options()
     database.prefixPush(_PREFIX)
@@ -125,8 +129,10 @@ def set_up(entrant: Entrant, mat: PETSc.Mat) -> PETSc.KSP:
     ksp.setOptionsPrefix(_PREFIX)
     if dm := mat.getDM():
         ksp.getPC().setDM(dm)
-    ksp.setOperators(mat)
+    ksp.setOperators(mat, second)
     ksp.setFromOptions()
+    if entrant.prepare:
+        entrant.prepare(ksp.getPC())
     ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
     ksp.setTolerances(rtol=TOLERANCE, max_it=_MOST_ITERATIONS)
     ksp.setUp()
@@ -145,7 +151,7 @@ def timed(entrant: Entrant, matrices: Mapping[str, PETSc.Mat]) -> Outcome:
     mat.assemble()  # Drops the inverted diagonal that SOR and pbjacobi leave in the Mat.
     world.Barrier()
     start = time.perf_counter()
-    ksp = set_up(entrant, mat)
+    ksp = set_up(entrant, mat, matrices.get(entrant.second_matrix or ""))
     ready = time.perf_counter()
     ksp.solve(b, x)
     seconds = world.allreduce(time.perf_counter() - start, MPI.MAX)
