@@ -18,7 +18,6 @@ from .models.boundaries import Robin as Robin
 from .models.cells.integrator import CellsFailedError as CellsFailedError
 from .models.cells.integrator import integrate_cells as integrate_cells
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
-from .solvers.differentiable import NotConvergedError as NotConvergedError
 from .solvers.differentiable import solve_stencil as solve_stencil
 from .solvers.mat.operator_matrix import as_mat as as_mat
 from .solvers.mat.stencil.matrix import StencilMatrix as StencilMatrix
@@ -26,3 +25,4 @@ from .solvers.pc.block_ilu import BlockILU as BlockILU
 from .solvers.pc.block_jacobi import BlockJacobi as BlockJacobi
 from .solvers.pc.line.preconditioner import Line as Line
 from .solvers.pc.low_rank import LowRank as LowRank
+from .solvers.stencil_system import NotConvergedError as NotConvergedError

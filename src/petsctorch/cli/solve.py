@@ -145,8 +145,13 @@ def _describe(outcome: "Outcome") -> str:
 def _warn(outcome: "Outcome", arguments: argparse.Namespace) -> None:
     note = None
     if not outcome.converged:
+        from petsctorch.solvers.advice import what_to_try
+
+        tried = [(outcome.ksp_type, outcome.pc_type)]
+        advice = what_to_try(outcome.reason, tried, has_grid=False)
+        advice += "" if arguments.compare else " --compare tries many preconditioners at once."
         unsaved = f", so {arguments.output} was not written" if arguments.output else ""
-        note = f"{arguments.matrix}: no convergence ({outcome.reason}){unsaved}"
+        note = f"{arguments.matrix}: no convergence ({outcome.reason}){unsaved}. {advice}"
     elif (outcome.scaled_residual or 0) > 100 * outcome.tolerance:
         note = (
             f"the true residual is above the tolerance of {outcome.tolerance:.2g}: rounding allows "

@@ -131,3 +131,10 @@ def open_mesh(spans: Sequence[range]) -> list[np.ndarray]:
         np.arange(span.start, span.stop).reshape(-1, *(1,) * axis)
         for axis, span in enumerate(spans)
     ]
+
+
+def spread(count: int, points: int) -> np.ndarray:
+    """Return up to `count` of `range(points)`, by an irrational stride that follows no axis."""
+    if points <= count:
+        return np.arange(points)
+    return (np.arange(count) * (1 + 5**0.5) / 2 % 1 * points).astype(np.int64)

@@ -51,8 +51,9 @@ def with_defaults(prefix: str, defaults: Mapping[str, Any]) -> Iterator[None]:
 def needs_entries(prefix: str) -> bool:
     """Say whether the solver needs an assembled matrix, and cannot read a stencil."""
     database = PETSc.Options(prefix)
-    kind = database.getString("pc_type")
-    ours = kind != "python" or database.getString("pc_python_type").startswith("petsctorch.")
+    kind = database.getString("pc_type", "python")
+    name = database.getString("pc_python_type", "petsctorch.")
+    ours = kind != "python" or name.startswith("petsctorch.")
     return kind not in _STENCIL_READERS or not ours or any(map(database.hasName, _ENTRY_OPTIONS))
 
 

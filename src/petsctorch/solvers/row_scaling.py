@@ -17,6 +17,7 @@ _PREFER_SYMMETRY = {
     *("cg", "groppcg", "pipecg", "pipecgrr", "pipelcg", "pipeprcg", "pipecg2", "fcg", "pipefcg"),
     *("cr", "pipecr", "minres", "symmlq", "nash", "stcg", "gltr", "qcg"),
     *("mg", "gamg", "hmg", "ml", "hypre", "hpddm", "exotic"),
+    *("petsctorch.multigrid", "petsctorch.solvers.pc.automatic.automatic"),
 }
 
 
@@ -37,14 +38,14 @@ class RowScaling:
     def destroy(self) -> None:
         self.factors.destroy()
 
-    def attempts(self, prefix: str = "") -> tuple[bool, ...]:
+    def attempts(self, prefix: str = "", *, is_symmetric: bool = False) -> tuple[bool, ...]:
         """Say whether to scale for the solver in the options database, and again if that fails."""
         chosen = {str(value).lower() for value in PETSc.Options(prefix).getAll().values()}
         if chosen & _NEED_SYMMETRY:
             return (False,)
         if self.is_even and (self._is_extreme or not self._is_small):
             return (self._is_extreme,)
-        if chosen & _PREFER_SYMMETRY and not self._restores_symmetry():
+        if chosen & _PREFER_SYMMETRY and (is_symmetric or not self._restores_symmetry()):
             return False, True
         return True, False
 

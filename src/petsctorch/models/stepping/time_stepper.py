@@ -14,8 +14,10 @@ from petsctorch.grid.grid import Grid
 from petsctorch.models.stepping.system import System
 from petsctorch.runtime import libpetsc
 from petsctorch.runtime.together import failing_together
+from petsctorch.solvers import choice
 from petsctorch.solvers.database import needs_entries, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
+from petsctorch.solvers.pc.block_jacobi import BlockJacobi
 
 _DEFAULTS = {
     "ts_type": "arkimex",
@@ -25,9 +27,6 @@ _DEFAULTS = {
     # PETSc's limits are 1e-20 and 1e20 in any unit, and it accepts any error at the lower one.
     "ts_adapt_dt_min": 0,
     "ts_adapt_dt_max": 1e300,
-    "ksp_type": "bcgs",
-    "pc_type": "python",
-    "pc_python_type": "petsctorch.BlockJacobi",
 }
 EXPLICIT_METHODS = {"euler", "rk", "ssp", "glee"}  # These ignore an implicit function.
 # These need a linear problem in a KAIJ matrix, a system split in parts, or one of another form.
@@ -42,7 +41,9 @@ _IDLE_OPTIONS = (
 
 
 def _defaults_under(database: PETSc.Options) -> dict[str, Any]:
-    defaults: dict[str, Any] = dict(_DEFAULTS)
+    defaults: dict[str, Any] = _DEFAULTS | choice.defaults(
+        database.prefix or "", "bcgs", BlockJacobi
+    )
     if database.hasName("snes_mf"):
         defaults["pc_type"] = "none"  # There is no matrix to factor.
     if not database.getString("snes_type", "newton").startswith("newton"):

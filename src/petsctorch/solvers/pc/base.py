@@ -111,7 +111,16 @@ class Preconditioner(ABC):
     def nbytes(self) -> int:
         """The bytes of factors and workspace on this rank."""
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last set-up broke down; the same on all ranks."""
+        return self._failure is not None
+
     # PETSc calls the rest.
+
+    def destroy(self, pc: PETSc.PC) -> None:
+        """Free any PETSc objects, which PETSc never does for those that are merely dropped."""
+        self.reset(pc)
 
     def setFromOptions(self, pc: PETSc.PC) -> None:
         prefix = pc.getOptionsPrefix() or ""

@@ -18,6 +18,7 @@ from petsctorch.kernels.coefficients import as_coefficient
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime.device import usable_device
 from petsctorch.runtime.together import failing_together, require_same
+from petsctorch.solvers.mat.stencil.null_space import NullSpace, NullSpaces, checked_basis
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 from petsctorch.solvers.mat.stencil.storage import Offset
 
@@ -32,6 +33,11 @@ class StencilMatrix(PETSc.Mat):
 
     Collective. The coefficients are copied; see `coefficients` for changing them. The matrix and
     its Vecs live on `device`: by default on the GPU if any coefficient is there.
+
+    A singular matrix takes its `null_space`: "constant", for each unknown whose constant it takes
+    to zero; or a real tensor, or a list of them, shaped like a solution. They are checked, and stay
+    attached while they hold. The transpose's is found if it is the same, or constant. With that,
+    a KSP solves in the sense of least squares.
     """
 
     def __init__(
@@ -41,6 +47,8 @@ class StencilMatrix(PETSc.Mat):
         *,
         dof: int = 1,
         device: torch.device | str | None = None,
+        null_space: NullSpace = None,
+        transposed_null_space: NullSpace = None,
     ) -> None:
         if grid is None and coefficients is None:
             return  # petsc4py makes an empty instance for the result of duplicate() and the like.
@@ -49,12 +57,21 @@ class StencilMatrix(PETSc.Mat):
         with failing_together(grid.comm):
             _check_dof(grid, dof)
             owned = _owned_coefficients(grid, coefficients, int(dof), device)
+            right = checked_basis(null_space, "null_space", grid.shape, dof)
+            left = checked_basis(transposed_null_space, "transposed_null_space", grid.shape, dof)
+            if right is None and left is not None:
+                raise ValueError("transposed_null_space needs a null_space beside it")
         kinds = {offset: values.ndim - grid.dim for offset, values in owned.items()}
         where = owned[(0,) * grid.dim].device.type
         agreed = {"grid": repr(grid), "dof": dof, "block_axes_by_offset": kinds, "device": where}
-        require_same(grid.comm, "StencilMatrix", **agreed)
+        counts = [len(b) if isinstance(b, torch.Tensor) else b for b in (right, left)]
+        require_same(grid.comm, "StencilMatrix", **agreed, null_spaces=counts)
         free_dropped_objects(grid.comm)
-        Stencil(grid._layout, int(dof), owned).become_context_of(self, grid.comm)
+        stencil = Stencil(grid._layout, int(dof), owned)
+        stencil.become_context_of(self, grid.comm)
+        if right is not None:
+            stencil.null_spaces = NullSpaces(right, left, grid.comm)
+            stencil.null_spaces.attach(stencil, self, must_hold=True)
 
     @property
     def coefficients(self) -> Mapping[Offset, torch.Tensor]:

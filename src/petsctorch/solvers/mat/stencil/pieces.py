@@ -5,7 +5,7 @@ No ghosted copy of the Vec is made: only the neighbours' surface is fetched.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from petsctorch.grid.exchange_plan import ExchangePlan, Width, spans
 from petsctorch.grid.layout import Layout, open_mesh
-from petsctorch.kernels.coefficients import Term, over_grid
+from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, Term, over_grid
 from petsctorch.solvers.mat.stencil.storage import Coefficient, Offset
 
 
@@ -59,6 +59,27 @@ class Pieces:
         along_axes = zip(open_mesh(self._sources[source]), self._layout.ranges, strict=True)
         coordinates = [start + along for along, (start, _) in along_axes]
         return self._layout.numbers(coordinates).reshape(self.shapes[source])
+
+    def gradients(
+        self,
+        coefficients: Mapping[Offset, torch.Tensor],
+        rows: torch.Tensor,
+        sources: Sequence[torch.Tensor],
+    ) -> dict[Offset, torch.Tensor]:
+        """Return the derivative of `rows` · (the terms' product with `sources`) by each."""
+        gradients = {offset: torch.zeros_like(c) for offset, c in coefficients.items()}
+        for offset, term in zip(self.offsets, self.terms, strict=True):
+            box = term.box(term.target)
+            u, v = rows[box], sources[term.source][term.box(term.origin)]
+            kind = term.coefficient.ndim - 3
+            product = u[..., :, None] * v[..., None, :] if kind == FULL_KIND else u * v
+            if kind == SCALAR_KIND:
+                product = product.sum(-1)
+            total = gradients[offset][(None,) * (3 - len(offset))]
+            extents = zip(box, total.shape, strict=False)
+            part = total[tuple(span if extent > 1 else slice(None) for span, extent in extents)]
+            part += product.sum_to_size(part.shape)
+        return gradients
 
     def _add(
         self,

@@ -16,9 +16,11 @@ from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
 from petsctorch.grid.layout import Layout
 from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
+from petsctorch.kernels.pages import on_huge_pages
 from petsctorch.kernels.stencil import StencilProduct
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
+from petsctorch.solvers.mat.stencil.null_space import NullSpaces
 from petsctorch.solvers.mat.stencil.pieces import Pieces
 from petsctorch.solvers.mat.stencil.storage import (
     Coefficient,
@@ -26,6 +28,7 @@ from petsctorch.solvers.mat.stencil.storage import (
     Pattern,
     densified,
     entries_of,
+    sampled,
     zeros_for,
 )
 from petsctorch.solvers.pc.subdomains import offer_subdomains
@@ -61,6 +64,7 @@ class Stencil:
         self._pins = [pinned_array(tensor) for tensor in self._tensors if tensor.is_cpu]
         self.pieces = Pieces(layout, stored)
         self._shapes = [(*shape, dof) for shape in self.pieces.shapes]
+        self.null_spaces: NullSpaces | None = None
         self._halo: DetachedHalo | None = None
         # AIJ copies that a stock PC has asked for, and the Mat's state when each was filled.
         self._assembled: dict[bool, tuple[PETSc.Mat, int]] = {}
@@ -146,6 +150,20 @@ class Stencil:
         blocks = promoted(self.own_coupling(), len(self.shape), FULL_KIND, self.dof)
         return over_grid(blocks, self.shape).reshape(-1, self.dof, self.dof)
 
+    def blocks_at(self, points: np.ndarray) -> dict[Offset, torch.Tensor]:
+        """Return copies of each offset's (points, dof, dof) blocks at some owned points."""
+        places = tuple(map(torch.from_numpy, np.unravel_index(points, self.shape)))
+        return {
+            at: sampled(each, self.shape, places, self.dof) for at, each in self._stored.items()
+        }
+
+    def absolute(self, mat: PETSc.Mat) -> PETSc.Mat:
+        """Return a new matrix of the entries' magnitudes. Collective."""
+        result = self.duplicate(mat, PETSc.Mat.DuplicateOption.COPY_VALUES)
+        for tensor in result.getPythonContext()._tensors:
+            tensor.copy_(tensor.abs()) if tensor.is_complex() else tensor.abs_()
+        return result
+
     @on_one_stream
     def to_aij(self, mat: PETSc.Mat, out: PETSc.Mat | None, owned_only: bool = False) -> PETSc.Mat:
         if out is None:
@@ -153,6 +171,9 @@ class Stencil:
             out.setAttr(_PATTERN_ATTRIBUTE, self._pattern)
             (self.layout.owned_part() if owned_only else self.layout).attach_to(out)
         stencil_aij.fill(out, self.pieces.terms, self.dof, self.device)
+        if self.null_spaces and not owned_only:
+            out.setNullSpace(mat.getNullSpace())
+            out.setTransposeNullSpace(mat.getTransposeNullSpace())
         return out
 
     def can_refresh(self, aij: PETSc.Mat) -> bool:
@@ -163,19 +184,7 @@ class Stencil:
         assert isinstance(self._centre, torch.Tensor), "only dense coefficients have gradients"
         sources = self._sources(right)
         rows = self._export(left, "r").view(self._shapes[0])
-        gradients = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
-        for offset, term in zip(self.pieces.offsets, self.pieces.terms, strict=True):
-            box = term.box(term.target)
-            u, v = rows[box], sources[term.source][term.box(term.origin)]
-            kind = term.coefficient.ndim - 3
-            product = u[..., :, None] * v[..., None, :] if kind == FULL_KIND else u * v
-            if kind == SCALAR_KIND:
-                product = product.sum(-1)
-            total = gradients[offset][(None,) * (3 - len(self.shape))]
-            extents = zip(box, total.shape, strict=False)
-            part = total[tuple(span if extent > 1 else slice(None) for span, extent in extents)]
-            part += product.sum_to_size(part.shape)
-        return gradients
+        return self.pieces.gradients(self.coefficients, rows, sources)
 
     # PETSc calls these.
 
@@ -208,6 +217,11 @@ class Stencil:
     def shift(self, mat: PETSc.Mat, amount: complex) -> None:
         for _, entries in self._diagonal_of(self._centre):
             entries.add_(amount)
+        self.assemblyEnd(mat)
+
+    def assemblyEnd(self, mat: PETSc.Mat, *_: object) -> None:
+        if self.null_spaces:
+            self.null_spaces.attach(self, mat)
 
     def scale(self, mat: PETSc.Mat, factor: complex) -> None:
         for tensor in self._tensors:
@@ -219,14 +233,16 @@ class Stencil:
 
     def duplicate(self, mat: PETSc.Mat, option: int) -> PETSc.Mat:
         if isinstance(self._centre, torch.Tensor):
-            zeros = {offset: torch.zeros_like(c) for offset, c in self.coefficients.items()}
-            other = Stencil(self.layout, self.dof, zeros)
+            unset = {o: on_huge_pages(torch.empty_like(c)) for o, c in self.coefficients.items()}
+            other = Stencil(self.layout, self.dof, unset)
         else:
             shapes = {key: entry.shape for key, entry in self.entries().items()}
             other = Stencil.from_pattern(self.layout, self.dof, shapes, self.device)
         result = other.become_context_of(PETSc.Mat(), mat.comm)
         if option == PETSc.Mat.DuplicateOption.COPY_VALUES:
             self.copy(mat, result, PETSc.Mat.Structure.SAME)
+        else:
+            other.zeroEntries(result)
         return result
 
     def copy(self, mat: PETSc.Mat, result: PETSc.Mat, structure: int) -> None:

@@ -12,6 +12,7 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.graph import ZERO, Graph
 from petsctorch.codegen.program import Program
+from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
 from petsctorch.kernels.pages import allocate
 
 Offset = tuple[int, ...]
@@ -73,6 +74,17 @@ def entries_of(coefficient: Coefficient, dim: int, dof: int) -> SparseBlock:
         return {(i, i): entry for i, entry in enumerate(coefficient.unbind(-1))}
     places = itertools.product(range(dof), repeat=2)
     return {(row, column): coefficient[..., row, column] for row, column in places}
+
+
+def sampled(
+    coefficient: Coefficient, shape: tuple[int, ...], places: tuple[Tensor, ...], dof: int
+) -> Tensor:
+    """Return the full blocks at some `places` of a grid."""
+    if isinstance(coefficient, Tensor):
+        values = over_grid(coefficient, shape)[places]
+    else:
+        values = densified({at: c.expand(shape)[places] for at, c in coefficient.items()}, dof)
+    return promoted(values, 1, FULL_KIND, dof)
 
 
 def densified(coefficient: Coefficient, dof: int) -> Tensor:

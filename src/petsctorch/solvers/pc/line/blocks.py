@@ -6,13 +6,12 @@ from petsc4py import PETSc
 from torch import Tensor
 
 from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size
-from petsctorch.grid.layout import Layout
+from petsctorch.grid.layout import Layout, spread
 from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
 from petsctorch.kernels.lines import RowPart, line_blocks
 from petsctorch.solvers.mat.stencil.product import stencil_of
 
 _SAMPLES = 1024
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Strengths this close count as equal, so that the sample, which follows the ranks, has no say.
 _TIE = 0.9
 
@@ -48,10 +47,7 @@ class LineBlocks:
         """Return the axis whose links have the largest mean magnitude in a sample. Collective."""
         layout = self._layout
         totals = np.zeros((2, len(layout.sizes)))
-        if layout.points > _SAMPLES:  # An irrational stride lines up with no axis.
-            points = (np.arange(_SAMPLES) * _GOLDEN_RATIO % 1 * layout.points).astype(np.int64)
-        else:
-            points = np.arange(layout.points)
+        points = spread(_SAMPLES, layout.points)
         for axis in range(len(layout.sizes) if len(points) else 0):
             targets = self._targets(axis, points)
             lower, _, upper = self._sample(axis, points, targets)

@@ -1,0 +1,95 @@
+"""Predict what each preconditioner would cost on a stencil matrix.
+
+Iterations follow Chebyshev's bound on the stiffness that a preconditioner leaves. Times are fitted
+to one core of the machine in docs/benchmarks.md, in nanoseconds for a point. Only their ratios
+count, and nothing is timed, so a run repeats exactly.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from petsctorch.solvers.mat.stencil.product import Stencil
+from petsctorch.solvers.pc.base import Preconditioner
+from petsctorch.solvers.pc.block_ilu import BlockILU
+from petsctorch.solvers.pc.block_jacobi import BlockJacobi
+from petsctorch.solvers.pc.line.grid import AXES
+from petsctorch.solvers.pc.line.preconditioner import Line
+from petsctorch.solvers.survey import Survey
+
+# What Python adds to each iteration, and what a GPU gains on a core.
+_CALLS_NS, _GPU_SPEED = 40e3, 30
+# At 1, rows that add up to zero would leave a zero pivot.
+_MODIFIED, _OVERLAP = 0.99, 4
+
+
+class Candidate(NamedTuple):
+    kind: type[Preconditioner]
+    settings: tuple[tuple[str, object], ...] = ()
+
+    def __str__(self) -> str:
+        settings = (f" -pc_torch_{name} {value}" for name, value in self.settings)
+        return f"petsctorch.{self.kind.__name__}{''.join(settings)}"
+
+
+class Cost(NamedTuple):
+    """Nanoseconds for a set-up and for an apply with its product, and the applies of a solve."""
+
+    set_up: float
+    apply: float
+    applies: float
+
+
+def costs(
+    stencil: Stencil, survey: Survey, rtol: float, *, must_be_symmetric: bool, is_singular: bool
+) -> dict[Candidate, Cost]:
+    """Return the preconditioners that suit the matrix. The result is the same on all ranks."""
+    layout = stencil.layout
+    ranks, is_cpu = math.prod(map(len, layout.splits)), stencil.device.type == "cpu"
+    points = math.prod(layout.sizes) / ranks / (1 if is_cpu else _GPU_SPEED)
+    digits = -math.log(min(max(rtol, 1e-16), 0.5))
+    iteration = 6 * stencil.dof + 0.07 * survey.bytes_per_point
+    found = {}
+    for candidate, set_up, apply, left in _one_level(stencil, survey, must_be_symmetric):
+        # Where it is nearly exact, a factorisation inherits the matrix's zero pivot.
+        if candidate.kind is BlockJacobi or not (is_singular and left < 1):
+            applies = 1 + 1.3 * digits / math.acosh(1 + 1 / max(left, 1e-30))
+            found[candidate] = Cost(
+                points * set_up, _CALLS_NS + points * (iteration + apply), applies
+            )
+    return found
+
+
+def _one_level(
+    stencil: Stencil, survey: Survey, must_be_symmetric: bool
+) -> Iterator[tuple[Candidate, float, float, float]]:
+    """Yield each with its times for a point, and the stiffness that it leaves."""
+    n, stiffness = stencil.dof, survey.stiffness
+    inverting, total = 1.5 * n**2 + 0.2 * n**3, sum(stiffness)
+    yield Candidate(BlockJacobi), 5 + inverting, 0.6 * n**2, total
+
+    cut = [s for s, split in zip(stiffness, stencil.layout.splits, strict=True) if len(split) > 1]
+    axis = max(range(len(stiffness)), key=stiffness.__getitem__)
+    # Lines hold only the nearest neighbours.
+    if survey.reach <= 1:
+        passes = 2 if stiffness[axis] in cut or stencil.layout.periodic[axis] else 1
+        line, left = Candidate(Line, (("axis", AXES[axis]),)), total - stiffness[axis]
+        yield line, passes * (8 + 2 * inverting), passes * (4 * n + 1.2 * n**2), left
+    if stencil.device.type != "cpu":
+        return
+
+    set_up, apply = 12 + 3 * inverting, 6 + 3 * n + 1.1 * n**2
+    if not survey.is_plain_star:
+        set_up += survey.offsets * (40 + 6 * n**2)
+        apply += survey.offsets * (0.5 + 0.5 * n**2)
+    # On an endless grid, the pivot and the dropped fill of ILU(0) are known.
+    pivot = (1 + total + math.sqrt((1 + total) ** 2 - sum(s**2 for s in stiffness))) / 2
+    fill = sum(a * b for a, b in itertools.combinations(stiffness, 2)) / (2 * pivot)
+    lost = sum(2 * s / (20 + math.sqrt(s)) for s in cut)
+    yield Candidate(BlockILU), set_up, apply, 0.6 * fill + lost
+    if survey.is_monotone and not (cut and must_be_symmetric):
+        settings = (("modified", _MODIFIED), *[("overlap", _OVERLAP)] * bool(cut))
+        left = 0.5 * math.sqrt(fill) * fill / (1 + fill) + 0.02 * fill + lost / _OVERLAP
+        more = 1.2 if cut else 1
+        yield Candidate(BlockILU, settings), 1.2 * more * set_up, more * apply, left

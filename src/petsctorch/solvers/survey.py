@@ -1,0 +1,98 @@
+"""Measure how stiff a stencil matrix is along each axis, from a sample of its points.
+
+Let S be the sum of a point's blocks, which is what a constant sees, and C the part of them that
+couples along one axis. An implicit step of diffusion has S = 1 and C = 2 D Δt / h². So the largest
+eigenvalue of S⁻¹ C is that axis's stiffness: 0 for a block diagonal, and about the condition
+number that block Jacobi leaves. It depends on the units of no row or unknown. The longest wave that
+fits the grid adds to S, so an elliptic problem's stiffness is finite, and grows with the grid.
+"""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from petsctorch.grid.layout import spread
+from petsctorch.solvers.mat.stencil.product import Stencil
+
+_MOST_POINTS, _FEWEST_POINTS, _ENTRIES = 64, 8, 2000
+# A stiff region that holds a smaller share of the points costs a Krylov method little.
+_SHARE = 0.2
+
+
+class Survey(NamedTuple):
+    """The same on all ranks. `stiffness` is along x, y and z."""
+
+    stiffness: tuple[float, ...]
+    # Whether each unknown is coupled only to itself at neighbours, with the centre's opposite sign.
+    is_monotone: bool
+    # Whether constants grow far faster than the longest waves decay, as in Helmholtz's equation.
+    is_indefinite: bool
+    offsets: int
+    reach: int
+    # Whether it is a star of reach 1, which couples no unknown to another at a neighbour.
+    is_plain_star: bool
+    bytes_per_point: float
+
+
+def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
+    """Collective."""
+    layout = stencil.layout
+    count = min(max(_ENTRIES // stencil.dof**2, _FEWEST_POINTS), _MOST_POINTS)
+    points = spread(count, layout.points)
+    by_offset = stencil.blocks_at(points)
+    offsets, blocks = np.array(list(by_offset)), torch.stack(list(by_offset.values())).cpu().numpy()
+    sizes = np.array(layout.sizes)
+    neighbours = offsets[:, None] + np.stack(layout.coordinates(points), axis=-1)
+    blocks[(((neighbours < 0) | (neighbours >= sizes)) & ~np.array(layout.periodic)).any(-1)] = 0
+    # What a wave of four points to a period feels, less what a constant does.
+    phases = (np.exp(0.5j * np.pi * offsets) - 1) * (sizes > 1)
+    is_centre = ~offsets.any(axis=1)
+    diagonals = np.einsum("opii->opi", blocks).real
+    stiffness, is_indefinite = np.zeros(len(sizes)), False
+    with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+        couplings = np.einsum("oa,opij->apij", phases, blocks)
+        longest = np.einsum("a,apij->pij", (math.pi / sizes) ** 2 / 2, couplings)
+        ratios = np.linalg.eigvals(np.linalg.solve(blocks.sum(axis=0) + longest, couplings))
+        stiffness = np.quantile(abs(ratios).max(axis=-1), 1 - _SHARE, axis=-1)
+        # A negative S amounts to a wavelength, and several of those fit into the grid.
+        lowest = np.median(ratios.real.min(axis=-1).sum(axis=0))
+        is_indefinite = -((sizes.max() / (4 * math.pi)) ** 2) < lowest < -0.25
+    signs = np.sign(diagonals)
+    is_coupled = np.count_nonzero(blocks[~is_centre]) > np.count_nonzero(diagonals[~is_centre])
+    is_alike = (signs[~is_centre] * signs[is_centre] > 0).any()
+    size = stencil.nbytes / layout.points
+    found = np.nan_to_num([*stiffness, is_alike, is_indefinite, is_coupled, size])
+    comm.Allreduce(MPI.IN_PLACE, found, MPI.MAX)
+    *along, is_alike, is_indefinite, is_coupled, size = found.tolist()
+    return Survey(
+        # Near a resonance the sample may show more than any grid of this size can have.
+        stiffness=tuple(min(each, float(sizes.max()) ** 2) for each in along),
+        is_monotone=not (is_alike or is_coupled),
+        is_indefinite=bool(is_indefinite),
+        offsets=len(offsets),
+        reach=int(abs(offsets).max()),
+        is_plain_star=not is_coupled and abs(offsets).sum(axis=1).max() <= 1,
+        bytes_per_point=size,
+    )
+
+
+def is_hermitian(matrix: PETSc.Mat, row_factors: PETSc.Vec) -> bool:
+    """Say whether each row equals its column, to rounding, given 1 / its size. Collective."""
+    probe, image = matrix.createVecs()
+    other = image.duplicate()
+    probe.setRandom()
+    matrix.mult(probe, image)
+    probe.conjugate()
+    matrix.multTranspose(probe, other)
+    other.conjugate()
+    image.axpy(-1.0, other)
+    image.pointwiseMult(image, row_factors)
+    difference = image.norm(PETSc.NormType.INFINITY)
+    for vector in (probe, image, other):
+        vector.destroy()
+    return bool(difference <= np.finfo(PETSc.RealType).eps ** 0.75)
