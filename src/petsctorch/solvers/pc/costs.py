@@ -49,22 +49,21 @@ def costs(
     ranks, is_cpu = math.prod(map(len, layout.splits)), stencil.device.type == "cpu"
     points = math.prod(layout.sizes) / ranks / (1 if is_cpu else _GPU_SPEED)
     digits = -math.log(min(max(rtol, 1e-16), 0.5))
-    iteration = 6 * stencil.dof + 0.07 * survey.bytes_per_point
+    calls = _CALLS_NS / points
+    iteration = calls + 6 * stencil.dof + 0.07 * survey.bytes_per_point
     found = {}
-    for candidate, set_up, apply, left in _one_level(stencil, survey, must_be_symmetric):
+    for candidate, set_up, apply, left in _one_level(stencil, survey, calls, must_be_symmetric):
         # Where it is nearly exact, a factorisation inherits the matrix's zero pivot.
         if candidate.kind is BlockJacobi or not (is_singular and left < 1):
             applies = 1 + 1.3 * digits / math.acosh(1 + 1 / max(left, 1e-30))
-            found[candidate] = Cost(
-                points * set_up, _CALLS_NS + points * (iteration + apply), applies
-            )
+            found[candidate] = Cost(points * set_up, points * (iteration + apply), applies)
     return found
 
 
 def _one_level(
-    stencil: Stencil, survey: Survey, must_be_symmetric: bool
+    stencil: Stencil, survey: Survey, calls: float, must_be_symmetric: bool
 ) -> Iterator[tuple[Candidate, float, float, float]]:
-    """Yield each with its times for a point, and the stiffness that it leaves."""
+    """Yield each with its times for a point, and the stiffness it leaves. `calls` is Python's."""
     n, stiffness = stencil.dof, survey.stiffness
     inverting, total = 1.5 * n**2 + 0.2 * n**3, sum(stiffness)
     yield Candidate(BlockJacobi), 5 + inverting, 0.6 * n**2, total
@@ -88,8 +87,11 @@ def _one_level(
     fill = sum(a * b for a, b in itertools.combinations(stiffness, 2)) / (2 * pivot)
     lost = sum(2 * s / (20 + math.sqrt(s)) for s in cut)
     yield Candidate(BlockILU), set_up, apply, 0.6 * fill + lost
-    if survey.is_monotone and not (cut and must_be_symmetric):
-        settings = (("modified", _MODIFIED), *[("overlap", _OVERLAP)] * bool(cut))
-        left = 0.5 * math.sqrt(fill) * fill / (1 + fill) + 0.02 * fill + lost / _OVERLAP
-        more = 1.2 if cut else 1
-        yield Candidate(BlockILU, settings), 1.2 * more * set_up, more * apply, left
+    if survey.is_monotone:
+        modified = (("modified", _MODIFIED),)
+        left = 0.5 * math.sqrt(fill) * fill / (1 + fill) + 0.02 * fill
+        yield Candidate(BlockILU, modified), 1.2 * set_up, apply, left + lost
+        if cut and not must_be_symmetric:
+            widened = Candidate(BlockILU, (*modified, ("overlap", _OVERLAP)))
+            set_up, apply = 1.5 * set_up + 50 * calls, 1.2 * apply + 2 * calls
+            yield widened, set_up, apply, left + lost / _OVERLAP
