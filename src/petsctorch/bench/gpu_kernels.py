@@ -24,7 +24,7 @@ def seconds_per_call(call: Callable[[], object], calls: int) -> float:
     return start.elapsed_time(stop) / 1e3 / calls
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def median_seconds(call: Callable[[], object]) -> float:
     """Return the median time on the device, after calls that compile and capture graphs."""
     timed = functools.partial(seconds_per_call, call)
     timed(2)
@@ -34,7 +34,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 def _copy_rate(nbytes: int) -> float:
     source, target = torch.ones(2, nbytes // 8, dtype=torch.float64, device="cuda")
-    return 2 * nbytes / _seconds(lambda: target.copy_(source))
+    return 2 * nbytes / median_seconds(lambda: target.copy_(source))
 
 
 def run(quick: bool) -> list[Table]:
@@ -51,9 +51,9 @@ def run(quick: bool) -> list[Table]:
     )
     for name, build in workloads(side, torch.device("cuda")).items():
         work = build()
-        ours = _seconds(work.ours)
+        ours = median_seconds(work.ours)
         with forced("torch"):
-            theirs = _seconds(work.stock or build().ours)
+            theirs = median_seconds(work.stock or build().ours)
         table.rows.append(
             {
                 "kernel": name,

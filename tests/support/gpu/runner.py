@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from petsctorch.codegen.backends import forced
-from support.gpu import functions, operators, programs, sparse, streams
+from support.gpu import claw_sweeps, functions, operators, programs, sparse, streams
 from support.gpu.trial import Trial
 
 _MODULES = (functions, operators, sparse)
@@ -42,9 +42,10 @@ def jobs(mode, sizes=None):
         for module in _MODULES
         for check in module.CHECKS
     ]
-    listed += [Job(mode, check.__name__, "float64", 3) for check in programs.CHECKS_IN_FLOAT64]
+    in_float64 = (*programs.CHECKS_IN_FLOAT64, *claw_sweeps.CHECKS_IN_FLOAT64)
+    listed += [Job(mode, check.__name__, "float64", 3) for check in in_float64]
     if mode in ("cuda", "interpret"):
-        others = [check for module in _MODULES for check in module.CHECKS_AT_ONE_SIZE]
+        others = [check for m in (*_MODULES, claw_sweeps) for check in m.CHECKS_AT_ONE_SIZE]
         listed += [Job(mode, check.__name__, "float64", 3) for check in others]
     if mode == "interpret" and not sizes:  # Above 8 rows, loops and layouts change.
         listed += [Job(mode, name, "float64", 9) for name in ("block_factors", "sweeps")]
@@ -75,7 +76,7 @@ def _launches_into(launched):
 
 
 def _attempt(job, launched, binaries):
-    modules = (*_MODULES, programs, streams)
+    modules = (*_MODULES, programs, streams, claw_sweeps)
     check = next(getattr(m, job.check) for m in modules if hasattr(m, job.check))
     dtype = getattr(torch, job.dtype)
     if job.mode == "cuda":

@@ -127,7 +127,7 @@ class Call:
     def _vector(self, vector: Any, size: int, like: torch.Tensor, what: str) -> torch.Tensor:
         count = like.shape[1]
         is_tensor = isinstance(vector, torch.Tensor)
-        if vector.ndim == 2 if is_tensor else isinstance(vector, list | tuple):
+        if vector.ndim == 2 if is_tensor else _holds_reals(vector):
             entries = [torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in vector]
             shapes = [entry.shape for entry in entries]
             if len(entries) == size and set(shapes) <= {(), (1,), (count,), (1, count)}:
@@ -148,6 +148,11 @@ def _making_float64() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def _holds_reals(vector: object) -> bool:
+    kinds = torch.Tensor | numbers.Real | np.ndarray
+    return isinstance(vector, list | tuple) and all(isinstance(each, kinds) for each in vector)
 
 
 def _described(value: object) -> str:

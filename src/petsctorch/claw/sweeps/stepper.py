@@ -9,7 +9,6 @@ from petsctorch.claw.riemann.calling import Data, as_reals
 from petsctorch.claw.riemann.contract import RiemannSolver
 from petsctorch.claw.riemann.tracing import TracedSolver
 from petsctorch.claw.sweeps import classic, sharpclaw
-from petsctorch.claw.sweeps.fused import Fused
 from petsctorch.claw.sweeps.methods import Classic, SharpClaw
 from petsctorch.claw.sweeps.problem import Problem
 from petsctorch.claw.sweeps.reuse import with_reuse
@@ -158,6 +157,8 @@ class Sweeps:
             self._has_warned = True
         runner: Runner
         if backend_for(q) == "cpu" and not is_eager:
+            from petsctorch.claw.sweeps.fused import Fused  # A GPU needs no LLVM.
+
             sizes = {Q: len(q), AUX: traced.num_aux, RESULT: len(q)}
             runner = Fused(scheduled(stencil, with_reuse(stencil)), num_dim, sizes)
         else:
