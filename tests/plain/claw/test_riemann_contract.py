@@ -32,7 +32,12 @@ def advecting(speed):
 def test_new_values_need_no_new_trace_and_other_entries_are_ignored():
     sweeps = advecting(lambda data: data["u"] * data["factors"][1] - data.get("drift", 0))
     with mock.patch.object(tracing, "trace", wraps=tracing.trace) as trace:
-        for u, factor in ((0, 1), (1, np.float32(1)), (0.3, -2.0), (np.int64(2), torch.tensor(0.5))):
+        for u, factor in (
+            (0, 1),
+            (1, np.float32(1)),
+            (0.3, -2.0),
+            (np.int64(2), torch.tensor(0.5)),
+        ):
             data = {"u": u, "factors": [0, factor], "label": object(), "large": np.empty(10**6)}
             assert_advects(sweeps, float(u * factor), data)
         assert trace.call_count == 1

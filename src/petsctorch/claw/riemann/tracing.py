@@ -99,7 +99,7 @@ class TracedSolver:
 
     def __init__(self, solver: RiemannSolver, q: torch.Tensor, aux: torch.Tensor) -> None:
         self.solver, self.num_eqn, self.num_aux = solver, len(q), len(aux)
-        middle = (slice(None), *(size // 2 for size in q.shape[1:]))
+        middle: tuple[slice | int, ...] = (slice(None), *(size // 2 for size in q.shape[1:]))
         self._q, self._aux = q[middle].clone(), aux[middle].clone() if len(aux) else q.new_empty(0)
         self.calls: dict[Call, TracedCall] = {}
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from petsctorch.claw.riemann.contract import Role
 from petsctorch.claw.sweeps.limiters import LIMITERS
 from petsctorch.claw.sweeps.methods import Classic
 from petsctorch.claw.sweeps.problem import Problem, combined
@@ -125,7 +126,7 @@ def _transverse_gains(
         below, above = (problem.stencil.shifted(aux, axis, by) for by in (-1, 1))
         arrays = {"left": face.left, "right": face.right, "fluctuation": fluctuation}
         arrays |= {"aux_below": below, "aux": aux, "aux_above": above}
-        role = "double_transverse" if moved_by else "transverse"
+        role: Role = "double_transverse" if moved_by else "transverse"
         return problem.call(role, arrays, axis=axis, normal_axis=normal, side=side)
 
     def entering(side: int, corrections: int) -> Terms:
@@ -139,13 +140,14 @@ def _transverse_gains(
         yield start, down - up
         yield moved(start, along(axis, 1)), up
 
+    # The factors 1/2 and 1/6 are those of the cross terms in the Taylor series of a step.
     for axis in others if single else ():
-        parts = sum(np.array(split(s, entering(s, 2 * (single - 1)), axis)) for s in (0, 1))
+        parts = np.add(*(split(side, entering(side, 2 * (single - 1)), axis) for side in (0, 1)))
         yield from carried(parts * (-0.5 * ratio * rates[axis]), axis, HERE)
     for first, second in itertools.permutations(others, 2) if double else ():
         once = [split(side, entering(side, 3 * (double - 1)), first) for side in (0, 1)]
         for way, by in enumerate((-1, 1)):
-            parts = sum(np.array(split(s, once[s][way], second, (first, by))) for s in (0, 1))
+            parts = np.add(*(split(side, once[side][way], second, (first, by)) for side in (0, 1)))
             parts = parts * (ratio * (rates[first] * rates[second] * (by / 6)))
             yield from carried(parts, second, HERE)
             yield from carried(-parts, second, along(first, by))

@@ -84,7 +84,8 @@ class Problem:
         return self._inlined(call.trace, {**arrays, **data})
 
     def _inlined(self, trace: Trace, arrays: Mapping[str, Terms]) -> list[Terms]:
-        graph, new = self.stencil.graph, {}
+        graph = self.stencil.graph
+        new: dict[int, int] = {}
         for name, nodes in trace.inputs.items():
             new.update(zip(flat([nodes]), nodes_of(arrays[name]), strict=True))
         for node in trace.graph.needed_by(flat(trace.results)):

@@ -22,11 +22,11 @@ _ROWS = 30
 
 
 class Ring(NamedTuple):
-    """`depth` rows of `count` entries, after `start` entries of other rings."""
+    """`depth` rows of `size` entries, after `start` entries of other rings."""
 
     start: int
     depth: int
-    count: int
+    size: int
 
 
 class Layout:
@@ -47,7 +47,7 @@ class Layout:
         self.inner, self.outer = (2, 1) if halo[2] and not halo[1] else (1, 2)
         self.rows = _ROWS
         # The result goes through a row too, and entries that nobody reads go nowhere else.
-        depths = {(s.name, entry): 1 for s in schedule.stages for entry in range(s.count)}
+        depths = {(s.name, entry): 1 for s in schedule.stages for entry in range(s.size)}
         for stage in schedule.stages:
             for read in (read for _, reads in stage.reads for read in reads):
                 depth = max(self.age(stage, read) + 1, depths.get(read[:2], 0))

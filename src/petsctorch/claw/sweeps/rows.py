@@ -29,11 +29,12 @@ class _Rows(NamedTuple):
         return self._replace(starts=tuple(start + cells for start in self.starts))
 
     def __getitem__(self, place: int) -> Value:  # type: ignore[override]
-        starts, places = self
-        return starts[places[place][0]].load(places[place][1], _VECTOR)
+        row, distance = self.places[place]
+        return self.starts[row].load(distance, _VECTOR)
 
     def __setitem__(self, place: int, value: Value) -> None:
-        self.starts[self.places[place][0]].store(self.places[place][1], value.to(_VECTOR))
+        row, distance = self.places[place]
+        self.starts[row].store(distance, value.to(_VECTOR))
 
 
 class _Global(NamedTuple):
@@ -43,7 +44,9 @@ class _Global(NamedTuple):
     strides: tuple[int, Value, Value]
 
     def distance(self, offset: Sequence[Index]) -> Index:
-        return sum(n * stride for n, stride in zip(offset, self.strides, strict=True))
+        return (
+            offset[0] * self.strides[0] + offset[1] * self.strides[1] + offset[2] * self.strides[2]
+        )
 
     def at(self, cell: Sequence[Index]) -> Pointer:
         return self.corner + self.distance(cell)
@@ -136,7 +139,7 @@ class _Kernel:
             ring, at = self._layout.homes[field, entry]
             places.append((rows.setdefault((ring, age), len(rows)), at * pitch + offset))
         starts = (
-            self._workspace + (ring.start + (self._step - age) % ring.depth * ring.count) * pitch
+            self._workspace + (ring.start + (self._step - age) % ring.depth * ring.size) * pitch
             for ring, age in rows
         )
         return _Rows(tuple(starts), tuple(places))
@@ -163,7 +166,8 @@ class _Kernel:
         target, size = self._globals[RESULT].at(cell), self._globals[RESULT].strides[0]
         rows = self._rows([(RESULT, entry, 0, -self._origin) for entry in range(size)])
         for x, live in self._runs(self._width):
-            vectors = [rows.moved(x)[entry] for entry in range(size)]
+            own: Array = rows.moved(x)
+            vectors = [own[entry] for entry in range(size)]
             interleaving.store(target + x * size, size, range(size), vectors, live)
 
     def _compute(self, stage: Stage, coming: dict[str, Pointer]) -> None:
@@ -174,7 +178,7 @@ class _Kernel:
             field: self._rows([(field, r.entry, age(stage, r), r.offset[0]) for r in reads])
             for field, reads in stage.reads
         }
-        arrays[STORED] = self._rows([(stage.name, entry, 0, 0) for entry in range(stage.count)])
+        arrays[STORED] = self._rows([(stage.name, entry, 0, 0) for entry in range(stage.size)])
         start = stage.margins.lower[0] - self._origin
         stop = self._width + (stage.margins.upper[0] - self._origin)
         peak = code.tile(_VECTOR, 1)

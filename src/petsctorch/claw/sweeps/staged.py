@@ -52,7 +52,7 @@ class Staged:
                 if stage.name not in kernels:
                     kernels[stage.name] = self._bound(stage, arrays, extent)
                 if stage.name != RESULT:
-                    tensors[stage.name] = like.new_empty((stage.count, *shape))
+                    tensors[stage.name] = like.new_empty((stage.size, *shape))
                 outputs = {STORED: tensors[stage.name]}
                 if PEAK in stage.program.outputs:
                     outputs[PEAK] = like.new_empty(shape)
@@ -84,7 +84,7 @@ class Staged:
             return memory.as_strided(shape, array.strides[::-1], start + array.distance(corner))
 
         views = {field: list(map(view, reads)) for field, reads in stage.reads}
-        views[STORED] = [view(Read(stage.name, entry, HERE)) for entry in range(stage.count)]
+        views[STORED] = [view(Read(stage.name, entry, HERE)) for entry in range(stage.size)]
         views[PEAK] = [memory[: math.prod(shape)].view(shape)]
         return Boxwise(stage.program, views)
 

@@ -20,13 +20,13 @@ STORED, PEAK = "stored", "peak"
 
 
 class Stage(NamedTuple):
-    """Computes the `count` entries of the field `name`, by its `function` if it has one.
+    """Computes the `size` entries of the field `name`, by its `function` if it has one.
 
     The program has an input for each field that it `reads`, and one for each number.
     """
 
     name: str
-    count: int
+    size: int
     margins: Margins
     program: Program
     reads: tuple[tuple[str, tuple[Read, ...]], ...]
@@ -63,9 +63,9 @@ def scheduled(stencil: Stencil, fields: Mapping[str, Field]) -> Schedule:
     boxes = {RESULT: Margins(), **peaks}
     for name in reversed(order):
         assert boxes[name] == peaks.get(name, boxes[name]), "a peak is taken over its stage's box"
-        for field, offset in {(read.field, read.offset) for read in reads[name].values()}:
+        for source, offset in {(read.field, read.offset) for read in reads[name].values()}:
             needed = boxes[name].shifted(offset)
-            boxes[field] = hull([needed, boxes.get(field, needed)])
+            boxes[source] = hull([needed, boxes.get(source, needed)])
 
     numbers = {f"number{at}": [node] for at, node in enumerate(stencil.numbers)}
     stages = []
@@ -79,8 +79,8 @@ def scheduled(stencil: Stencil, fields: Mapping[str, Field]) -> Schedule:
         # Fused products would round otherwise than torch and Clawpack, and break symmetries.
         program = Program(stencil.graph, inputs | numbers, outputs, may_fuse=False)
         listed = tuple((f, tuple(stencil.reads[n] for n in nodes)) for f, nodes in inputs.items())
-        count = field.count or len(field.nodes)
-        stages.append(Stage(name, count, boxes[name], program, listed, field.function))
+        size = field.size or len(field.nodes)
+        stages.append(Stage(name, size, boxes[name], program, listed, field.function))
     sources = tuple((name, boxes[name]) for name in SOURCES if name in boxes)
     return Schedule(tuple(stages), sources, tuple(numbers))
 

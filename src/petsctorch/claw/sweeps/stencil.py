@@ -65,12 +65,12 @@ class Peak(NamedTuple):
 
 
 class Field(NamedTuple):
-    """What one stage stores: its `nodes`, or the `count` results of a `function` of them."""
+    """What one stage stores: its `nodes`, or the `size` results of a `function` of them."""
 
     nodes: Sequence[int]
     peak: Peak | None = None
     function: Eager | None = None
-    count: int = 0
+    size: int = 0
 
 
 class Stencil:
