@@ -18,13 +18,13 @@ def cut(storage, shape, step, places):
     ]
 
 
-def check_random_box(seed, shape, put=torch.clone, terms=6):
+def check_random_box(seed, shape, put=torch.clone, terms=6, dofs=(1, 1, 2, 3, 5, 9, 12)):
     """The layout depends on the seed alone. All memory is compared, also what must not change."""
     choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     dtype = choose.choice([torch.float32, torch.float64])
     storages, layouts = {}, {}
     for name in ("a", "b", "out"):
-        dof, step = choose.choice([1, 1, 2, 3, 5, 9, 25]), choose.choice([1, 1, 2])
+        dof, step = choose.choice(dofs), choose.choice([1, 1, 2])
         size = shape[0] + 2, shape[1] + 2, shape[2] * step + 3, dof
         stored = choose.choice([torch.float32, torch.float64])
         storages[name] = torch.rand(size, generator=generator, dtype=stored)

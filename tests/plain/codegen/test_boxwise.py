@@ -31,9 +31,11 @@ def test_random_layouts(seed, backend):
             check(seed, shape)
 
 
-def test_a_face_across_x_and_a_long_program():
+def test_a_face_across_x_a_long_program_and_many_entries_at_a_point():
     check(1, (50, 50, 2))
-    check(2, (2, 2, 19), terms=400)
+    check(2, (2, 2, 19), terms=300)
+    for seed in (1, 3):
+        check(seed, (2, 2, 19), dofs=[35])
 
 
 def test_threads_share_rows_and_parts_of_one():

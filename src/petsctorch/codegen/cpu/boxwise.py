@@ -24,6 +24,8 @@ _MASKS_ARE_FREE = VECTOR_BYTES == 64
 _MANY_ROWS = 2048
 # In a row of so many vectors, one more is a fair price for stores that cross no cache line.
 _LONG_ROW = 32
+# A stream of more entries moves in a loop, since its shuffles would be slow to compile.
+_MOST_UNROLLED = 32
 
 
 def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
@@ -49,39 +51,82 @@ def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> R
 
 
 class _Streams:
-    """Loads each stream where it is first needed, so that few vectors are alive at once."""
+    """Moves a plan's streams. Those that are written wait in a tile until all has been read.
+
+    Others are loaded where they are first needed, so that few vectors are alive at once.
+    """
 
     def __init__(self, plan: Plan, width: int) -> None:
-        self.plan, self._width = plan, width
-        self._entries = plan.entries()
+        self._plan, self._width, self._entries = plan, width, plan.entries()
+        self._streams = plan.reads + plan.writes
         self._loaded: dict[tuple[Any, int], list[Value]] = {}
+        self._long = {
+            number
+            for number, (_, _, positions) in enumerate(self._streams)
+            if len(positions) > _MOST_UNROLLED
+            and width > 1
+            and positions == (*range(len(positions)),)
+        }
+        # Where each stream that passes through a tile begins there. FLAG comes first.
+        self._slots: dict[int, int] = {}
+        self.slots = [1, 0]
+        for number, stream in enumerate(self._streams):
+            if number >= len(plan.reads) or number in self._long:
+                is_long = number in self._long
+                self._slots[number] = self.slots[is_long]
+                self.slots[is_long] += len(stream.places) + width * is_long
+
+    def _located(self, run: "_Run", number: int) -> tuple[Pointer, int, tuple[int, ...]]:
+        group, _, positions = self._streams[number]
+        return run.starts[group] + run.offsets[number], self._plan.groups[group].step, positions
+
+    def _part(self, run: "_Run", number: int) -> Tile:
+        tile = run.long if number in self._long else run.short
+        return Tile(tile.pointer + self._slots[number] * self._width, tile.kind)
+
+    def begin(self, run: "_Run") -> None:
+        for number in range(len(self._plan.reads)):
+            if number in self._long:
+                start, step, positions = self._located(run, number)
+                interleaving.load_rows(
+                    start, step, len(positions), self._part(run, number), run.live
+                )
 
     def read(self, run: "_Run", name: str, place: int) -> Value:
-        number, group, position = self._entries["read", name, place]
-        positions = self.plan.reads[number].positions
-        key, step = (run.offsets.code.builder.block, number), self.plan.groups[group].step
+        number, _, position = self._entries["read", name, place]
+        if number in self._slots:
+            return self._part(run, number)[position]
+        key = run.offsets.code.builder.block, number
         if key not in self._loaded:
-            start = run.starts[group] + run.offsets[number]
+            start, step, positions = self._located(run, number)
             if step and self._width > 1:
                 interleaving.prefetch(start, step, positions, self._width)
                 found = interleaving.loaded(start, step, positions, self._width, run.live)
             else:
                 found = [start[position] for position in positions]
             self._loaded[key] = found
-        return self._loaded[key][positions.index(position)]
+        return self._loaded[key][self._streams[number].positions.index(position)]
 
-    def write(self, run: "_Run", results: dict[str, Tile]) -> None:
-        for number, (group, places, positions) in enumerate(self.plan.writes, len(self.plan.reads)):
-            name, _, step = self.plan.groups[group]
-            start = run.starts[group] + run.offsets[number]
-            values = [results[name][place] for place in places]
-            if self._width > 1:
-                step = max(step, 1)  # A row of one point may have any.
+    def write(self, run: "_Run", name: str, place: int, value: Value) -> None:
+        if name == FLAG:
+            run.short[0] = value
+        else:
+            number, _, position = self._entries["write", name, place]
+            self._part(run, number)[self._streams[number].positions.index(position)] = value
+
+    def end(self, run: "_Run") -> None:
+        for number in range(len(self._plan.reads), len(self._streams)):
+            (start, step, positions), part = self._located(run, number), self._part(run, number)
+            step = max(step, 1)  # A row of one point may have any.
+            if number in self._long:
+                interleaving.store_rows(start, step, len(positions), part, run.live)
+            elif self._width > 1:
                 interleaving.prefetch(start, step, positions, self._width)
+                values = [part[at] for at in range(len(positions))]
                 interleaving.store(start, step, positions, values, run.live)
             else:
-                for position, value in zip(positions, values, strict=True):
-                    start.store(position, value)
+                for at, position in enumerate(positions):
+                    start.store(position, part[at])
 
 
 class _Run(NamedTuple):
@@ -93,22 +138,23 @@ class _Run(NamedTuple):
     starts: tuple[Pointer, ...]
     offsets: Pointer
     live: interleaving.Live
+    # Only the first is indexed by constants alone, and so may live in registers.
+    short: Tile
+    long: Tile
 
 
 class _Array(NamedTuple):
-    """An array of the program on a run. What is written waits in `results` until all is read."""
+    """An array of the program, on a run."""
 
     streams: _Streams
     run: _Run
     name: str
-    results: Tile | None
 
     def __getitem__(self, place: int) -> Value:  # type: ignore[override]
         return self.streams.read(self.run, self.name, place)
 
     def __setitem__(self, place: int, value: Value) -> None:
-        assert self.results is not None
-        self.results[place] = value
+        self.streams.write(self.run, self.name, place, value)
 
 
 @traced
@@ -130,23 +176,24 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
             origins[name] = code.pointer(dtypes[name])
         else:
             code.integer()
-    origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None)
+    tiles = (code.tile(kind, slots) for slots in streams.slots)
+    origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None, *tiles)
     for name in plan.shared:
         shared[name] = code.scratch(program.inputs[name], plan.dtype)
         for place in program.places_read[name]:
             shared[name][place] = streams.read(origin, name, place)
     emit = Emitter(code, program, kind, list(shared))
     emit.prepare(shared)
-    results = {name: code.tile(kind, length) for name, length in program.outputs.items()}
     is_flagged = code.variable(False)
 
     def compute(starts: tuple[Pointer, ...], live: interleaving.Live) -> None:
-        run = _Run(starts, offsets, live)
+        run = origin._replace(starts=starts, live=live)
+        streams.begin(run)
         names = [name for name in program.inputs | program.outputs if name not in shared]
-        emit(shared | {name: _Array(streams, run, name, results.get(name)) for name in names})
-        streams.write(run, results)
-        if FLAG in results:
-            holds, lanes = results[FLAG][0].differs(0), code.lane_numbers(width)
+        emit(shared | {name: _Array(streams, run, name) for name in names})
+        streams.end(run)
+        if FLAG in program.outputs:
+            holds, lanes = run.short[0].differs(0), code.lane_numbers(width)
             holds = holds & (lanes >= live[0]) & (lanes < live[1]) if live else holds
             is_flagged.value |= holds.any()
 

@@ -1,9 +1,9 @@
 """Move entries that alternate in memory to and from vectors that each hold one kind of them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from petsctorch.codegen.cpu.memory import Pointer
+from petsctorch.codegen.cpu.memory import Pointer, Tile
 from petsctorch.codegen.cpu.values import Index, Kind, Value
 
 # For each lane of a vector, the distance in memory of what it holds, or None for anything.
@@ -49,6 +49,45 @@ def store(
     for (first, labels), vector in zip(windows, routed, strict=True):
         is_whole = live is None and None not in labels
         start.store(first, vector, None if is_whole else _mask(start, labels, step, live))
+
+
+def load_rows(start: Pointer, step: int, length: int, tile: Tile, live: Live = None) -> None:
+    """Do as `loaded` for the first `length` positions, in a loop whose code does not grow.
+
+    `tile` has room for `length` rounded up to whole vectors.
+    """
+    for first, rows in _squares(start, step, length, tile.kind.width, live):
+        kind = tile.kind.of(start.dtype)
+        for at, vector in enumerate(_transposed([row.load(0, kind, mask) for row, mask in rows])):
+            tile[first + at] = vector
+
+
+def store_rows(start: Pointer, step: int, length: int, tile: Tile, live: Live = None) -> None:
+    """Do the reverse of `load_rows`."""
+    for first, rows in _squares(start, step, length, tile.kind.width, live):
+        vectors = _transposed([tile[first + at] for at in range(len(rows))])
+        for (row, mask), vector in zip(rows, vectors, strict=True):
+            row.store(0, vector, mask)
+
+
+def _squares(
+    start: Pointer, step: int, length: int, width: int, live: Live
+) -> Iterator[tuple[Value, list[tuple[Pointer, Value]]]]:
+    """Loop over runs of `width` positions. Yield the first, and each lane's place and mask."""
+    code = start.code
+    low, high = (code.value(end) for end in live or (0, width))
+    for first in code.loop(0, length, width):
+        exists = code.lane_numbers(width).to("int32") < (length - first).to("int32")
+        rows = [start + (first + lane * step) for lane in range(width)]
+        for row in rows:
+            row.prefetch(width * step, soon=False)
+        yield first, [(row, exists & (low <= at) & (high > at)) for at, row in enumerate(rows)]
+
+
+def _transposed(vectors: Sequence[Value]) -> list[Value]:
+    n = len(vectors)
+    sources = [(vector, range(at * n, at * n + n)) for at, vector in enumerate(vectors)]
+    return _routed(sources, [range(at, n * n, n) for at in range(n)], n)
 
 
 def prefetch(start: Pointer, step: int, positions: Sequence[int], width: int) -> None:
