@@ -17,6 +17,7 @@ from .models.boundaries import Neumann as Neumann
 from .models.boundaries import Robin as Robin
 from .models.cells.integrator import CellsFailedError as CellsFailedError
 from .models.cells.integrator import integrate_cells as integrate_cells
+from .models.pde.model import PDE as PDE
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
 from .solvers.differentiable import solve_stencil as solve_stencil
 from .solvers.mat.operator_matrix import as_mat as as_mat

@@ -55,3 +55,42 @@ def real_tensor(values: Any, name: str) -> torch.Tensor:
     if tensor.is_complex():
         raise TypeError(f"{name} must be real, not {tensor.dtype}")
     return tensor.to(torch.float64)
+
+
+def species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
+    """Return a number, one per species, or values at `points`, as (points or ones, species)."""
+    values = real_tensor(given, name)
+    if species > 1 and values.shape == points == (species,) and hasattr(given, "dtype"):
+        raise ValueError(
+            f"{name} has shape ({species},), which fits both the species and this rank's cells; "
+            f"give it shape (1, {species}) for species, or ({species}, 1) for cells"
+        )
+    if values.ndim <= 1 and values.shape in ((), (species,)):
+        return values.expand(*(1 for _ in points), species)
+    if values.shape == points:
+        values = values[..., None]
+    if values.ndim != len(points) + 1 or any(
+        size not in (1, full) for size, full in zip(values.shape, (*points, species), strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; it must be a number, or of shape "
+            f"({species},), {points} or {(*points, species)}"
+        )
+    return values.expand(*values.shape[:-1], species)
+
+
+def evaluated(given: Any, name: str, species: int, x: torch.Tensor, *time: float) -> torch.Tensor:
+    """As `species_values`, after calling `given` at the points `x` if it is a function."""
+    points = tuple(x.shape[:-1])
+    if callable(given):
+        given = real_tensor(given(x, *(x.new_tensor(t) for t in time)), name)
+        # One value a point, even on a line with as many points as there are species.
+        given = given[..., None] if given.shape == points else given
+    return species_values(given, name, points, species)
+
+
+def require_not_negative(values: torch.Tensor, name: str, *, finite: bool = True) -> torch.Tensor:
+    bad = ~(values >= 0) | (values.isinf() & finite)
+    if bad.any():
+        raise ValueError(f"{name} must be finite and not negative, but has {values[bad][0]:g}")
+    return values

@@ -4,7 +4,6 @@ A value is a number, one for each species, or a function `(x, t)` of points (...
 time that returns (...) or (..., species). With n the outward normal, D ∂u/∂n is the inflow.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,15 +28,3 @@ class Robin:
 
     transfer: Any
     value: Any = 0.0
-
-
-def general_form(condition: Any) -> tuple[Any, Any, Any]:
-    """Return transfer, value and flux such that the inflow is transfer (value - u) + flux."""
-    match condition:
-        case Dirichlet(value):
-            return math.inf, value, 0.0
-        case Neumann(flux):
-            return 0.0, 0.0, flux
-        case Robin(transfer, value):
-            return transfer, value, 0.0
-    raise TypeError(f"a boundary condition is a Dirichlet, Neumann or Robin, not {condition!r}")

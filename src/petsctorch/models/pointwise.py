@@ -78,7 +78,7 @@ class Pointwise:
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
         if not callable(function):
             raise TypeError(f"the reaction must be a function, not {function!r}")
-        self._function, self._needs_widening, self._needs_copies = function, False, False
+        self._function, self.needs_widening, self._needs_copies = function, False, False
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             self._arguments = list(signature.parameters)
@@ -94,7 +94,7 @@ class Pointwise:
         """Return the function's value, (cells, n)."""
         keywords = inputs | ({"t": t} if self.takes("t") else {})
         try:
-            rates = self._called(y, keywords)
+            rates = self.called(y, keywords)
         except (RuntimeError, ValueError, IndexError) as error:
             if self._is_for_one_cell(y, keywords):
                 raise ValueError(MIXES_CELLS) from error
@@ -118,12 +118,14 @@ class Pointwise:
             )
         return rates.to(y.dtype)
 
-    def _called(self, y: torch.Tensor, keywords: Inputs) -> Any:
+    def called(self, y: torch.Tensor, keywords: Inputs) -> Any:
+        """Return whatever the function does, on copies of its arguments."""
+
         def call() -> Any:
             # The copies let a function change its arguments in place without harm.
             return self._function(y.clone(), **{k: value.clone() for k, value in keywords.items()})
 
-        if not self._needs_widening:  # It would slow every operation of the others.
+        if not self.needs_widening:  # It would slow every operation of the others.
             try:
                 return call()
             except RuntimeError as error:
@@ -131,19 +133,19 @@ class Pointwise:
                     raise
         with Widening():
             rates = call()
-        self._needs_widening = True
+        self.needs_widening = True
         return rates
 
     def _is_for_one_cell(self, y: torch.Tensor, keywords: Inputs) -> bool:
         """Recognise SciPy's habit, of taking the species as y[0], y[1] and so on."""
         with contextlib.suppress(Exception):
             own = {name: value[0] for name, value in keywords.items()}
-            if self._called(y[0], own).shape != y.shape[1:]:
+            if self.called(y[0], own).shape != y.shape[1:]:
                 return False
             # With only the parameters as for one cell, a missing k[..., None] would do no harm.
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 cells = y[[0] * (y.shape[1] + 1)]
-                return self._called(cells, own).shape != cells.shape
+                return self.called(cells, own).shape != cells.shape
             return True
         return False
 

@@ -1,95 +1,46 @@
-"""Reaction and diffusion on a Grid, stepped by PETSc's TS."""
+"""Reaction and diffusion: a PDE whose rate is `d.diffusion`, with a reaction beside it."""
 
-import numbers
-import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any, Literal
 
 import torch
-from petsc4py import PETSc
 
-from petsctorch.bridge.devices import HOST, device_in_options
-from petsctorch.bridge.scalars import require_real_doubles
-from petsctorch.bridge.tensor_field import TensorField
-from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
-from petsctorch.grid.labels import Axis, Labels
-from petsctorch.models.arguments import finite_number, positive_number, species_tolerances
-from petsctorch.models.diffusion import Diffusion, evaluated
-from petsctorch.models.equations import Equations
+from petsctorch.models.arguments import evaluated, require_not_negative, species_values
 from petsctorch.models.mechanism import Tracer
-from petsctorch.models.mesh import Mesh
-from petsctorch.models.output.recording import Recording
-from petsctorch.models.output.results import Results
+from petsctorch.models.pde.equations import Terms
+from petsctorch.models.pde.function import Function
+from petsctorch.models.pde.inputs import Inputs
+from petsctorch.models.pde.model import PDE
+from petsctorch.models.pde.operators import Operators, Sides
 from petsctorch.models.pointwise import Pointwise, per_cell, uniform_among
 from petsctorch.models.reaction import Reaction
-from petsctorch.models.stepping.march import March, Request
-from petsctorch.models.stepping.monitors import monitors
-from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
-from petsctorch.models.stepping.time_stepper import time_stepper
-from petsctorch.runtime.together import (
-    failing_together,
-    require_same,
-)
-from petsctorch.solvers.database import as_options, with_defaults
-
-StrPath = str | os.PathLike[str]
-
-# Arguments that are read once, and that look as if they could be set later.
-_FIXED = {
-    "reaction",
-    "diffusion",
-    "boundaries",
-    "initial",
-    "lengths",
-    "origin",
-    "scheme",
-    "options",
-}
+from petsctorch.runtime.partition import AXIS_NAMES
+from petsctorch.runtime.together import failing_together, require_same
 
 
-@dataclass(frozen=True)
-class SolveStatistics:
-    """The work of one `solve`."""
-
-    steps: int
-    rejected_steps: int
-    nonlinear_iterations: int
-    linear_iterations: int
-    seconds: float
+def _diffusion(u: torch.Tensor, d: Operators, **k: torch.Tensor) -> torch.Tensor:
+    """`k` has, for each axis, values in cells as k_x, or on their faces as lower_x and upper_x."""
+    by_axis = {
+        axis: k[f"k_{axis}"] if f"k_{axis}" in k else Sides(k[f"lower_{axis}"], k[f"upper_{axis}"])
+        for axis in {name[-1] for name in k}
+    }
+    return d.diffusion(by_axis, u)
 
 
-class ReactionDiffusion(Results):
+class ReactionDiffusion(PDE):
     """∂u/∂t = ∇·(D ∇u) + reaction(u) on a box, second order in space. Collective.
 
     Args:
-        grid: Its periodic axes have points at i h, and the others at cell centres (i + ½) h.
         reaction: A pure torch function from (..., species) to the same shape, or None. It gets
             each parameter as a keyword, and the time `t`, (...), and position `x`, (..., dim), if
             it has arguments of those names. A parameter called `x` takes the position's place.
-        species: Their names, or their number.
         diffusion: A number, one for each species, a function of `x`, or values in this rank's
             cells; or one of those for each axis, under the keys "x", "y" and "z".
-        initial: The state at `time`, in any of the forms of one axis's diffusion.
-        lengths, origin: The box, as one number or one for each axis.
-        boundaries: A Dirichlet, Neumann or Robin condition, or one for each species; or those by
-            face, under "x-", "x+", "y-" and so on. By default nothing crosses a face.
-        parameters: By name, a number or a tensor whose shape starts with `grid.shape`.
         scheme: "implicit", or "imex" for an explicit reaction.
-        options: PETSc options for this model. The options database overrides them.
-        prefix: The prefix of its options in the database.
         compile: Compile the reaction and its Jacobian, where that is possible.
-        device: "cuda" keeps the state and the whole solve on each rank's GPU, as -vec_type cuda
-            and -dm_vec_type cuda do. The reaction and boundary values then get CUDA tensors.
 
-    Attributes:
-        state: The Field of the last accepted step. On a GPU it is a TensorField.
-        time: The time of `state`.
-        step_size: The length that the next step will try, or None before the first.
-        parameters: A dict. It and the three above may be changed between solves and in `on_step`.
+    The other arguments, and the attributes, are `PDE`'s.
     """
 
     def __init__(
@@ -111,153 +62,57 @@ class ReactionDiffusion(Results):
         compile: bool = True,
         device: torch.device | str | None = None,
     ) -> None:
-        if not isinstance(grid, Grid):
-            raise TypeError(f"grid must be a petsctorch.Grid, not {grid!r}")
-        require_real_doubles("ReactionDiffusion")
+        super().__init__(
+            grid,
+            Function(_diffusion, is_constant=True),  # type: ignore[arg-type]
+            species=species,
+            initial=initial,
+            time=time,
+            lengths=lengths,
+            origin=origin,
+            boundaries=boundaries,
+            parameters=parameters,
+            scheme=scheme,
+            options=options,
+            prefix=prefix,
+            device=device,
+        )
+        axes = AXIS_NAMES[: grid.dim]
         with failing_together(grid.comm):
-            self._mesh = Mesh(grid, lengths, origin)
-            self.species = _species_names(species)
             self._tracer = (
                 None if reaction is None else Tracer(Pointwise(reaction), compile=compile)
             )
-            self.parameters = dict(parameters or {})
-            per_cell(self.parameters, grid.shape)
-            self._options = as_options(options)
-            with with_defaults(prefix, self._options):
-                device = device_in_options(prefix, device, f"device={device!r}")
-            self.time = finite_number("time", time)
-            if scheme not in ("implicit", "imex"):
-                raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
-            start = evaluated(initial, "initial", len(self.species), self._mesh.points())
-        require_same(
-            grid.comm,
-            "ReactionDiffusion",
-            grid=repr(grid),
-            species=self.species,
-            lengths=self._mesh.lengths,
-            origin=self._mesh.origin,
-            time=self.time,
-            scheme=scheme,
-            options=self._options,
-            prefix=prefix,
-            has_reaction=reaction is not None,
-            device=device.type,
-        )
-        self.grid = grid
-        count = len(self.species)
-        self.state = (
-            grid.field(count) if device == HOST else TensorField(grid, count, device=device)
-        )
-        axes = tuple(map(Axis, grid.sizes, self._mesh.first_point, self._mesh.spacing))
-        self._labels = self.state._labels = Labels(self.species, axes)
-        self.state.array = start.cpu().numpy()
-        self.step_size: float | None = None
-        self._default_options: Mapping[str, Any] = {}
-        self._diffusion = Diffusion(self._mesh, count, diffusion, boundaries, device)
-        self._imex, self._prefix, self._is_built = scheme == "imex", prefix, True
+            by_axis = (
+                diffusion if isinstance(diffusion, Mapping) else dict.fromkeys(axes, diffusion)
+            )
+            if set(by_axis) != set(axes):
+                raise ValueError(f"diffusion must have the keys {list(axes)}, not {list(by_axis)}")
+            k = {n: v for axis in axes for n, v in self._coefficients(axis, by_axis[axis]).items()}
+        kinds = {f"callable(diffusion along {axis})": callable(by_axis[axis]) for axis in axes}
+        require_same(grid.comm, "ReactionDiffusion", has_reaction=reaction is not None, **kinds)
+        self._diffusivities = Inputs(self._mesh, len(self.species), self._conditions, k, tuple(k))
 
-    def coordinates(self) -> torch.Tensor:
-        """Return this rank's points, (nz, ny, nx, dim), with x first along the last axis."""
-        return self._mesh.points()
+    def _coefficients(self, axis: str, given: Any) -> dict[str, torch.Tensor]:
+        name, count, number = f"diffusion along {axis}", len(self.species), AXIS_NAMES.index(axis)
+        if not callable(given):
+            values = species_values(given, name, self.grid.shape, count)
+            return {f"k_{axis}": _compact(require_not_negative(values, name))}
+        values = evaluated(given, name, count, self._mesh.points(faces_along=number))
+        values, along = _compact(require_not_negative(values, name)), self._mesh.array_axis(number)
+        cells = max(values.shape[along] - 1, 1)
+        lower, upper = values.narrow(along, 0, cells), values.narrow(along, -cells, cells)
+        return {f"lower_{axis}": lower, f"upper_{axis}": upper}
 
-    def solve(
-        self,
-        end_time: float,
-        *,
-        dt: float | None = None,
-        rtol: float = 1e-6,
-        atol: Any = None,
-        max_step: float | None = None,
-        switch_times: Any = None,
-        on_step: Callable[["ReactionDiffusion"], object] | None = None,
-        output: StrPath | None = None,
-        output_times: Any = None,
-        progress: bool | None = None,
-    ) -> SolveStatistics:
-        """Advance `state` to `end_time`. Collective.
+    def _inputs(self) -> Inputs:
+        return self._diffusivities
 
-        After any error, which is raised on all ranks, `state` and `time` are the last good ones.
-
-        Args:
-            dt: The first step, or every step for a method with no error estimate.
-            atol: A number, or one for each species. By default it follows each species' largest
-                value on the grid, so that no result depends on the units.
-            max_step: The longest step. Events that last 2% of the solve are seen without it.
-            switch_times: Times at which the reaction or a boundary value jumps; steps end there.
-            on_step: Gets the model after each accepted step, on the ranks that give one. The solve
-                goes on from what it changes, or stops there if it returns True on any rank.
-            output: A netCDF file, *.nc, that gets a frame at each of `output_times`; by default,
-                at the start and the end. It keeps the frames that it has from before `time`.
-            progress: By default a long solve shows a bar on a terminal. True prints lines where
-                there is no terminal, and False shows nothing.
-        """
-        started, count = perf_counter(), len(self.species)
+    def _terms(self) -> Terms:
         with failing_together(self.grid.comm):
-            reaction = self._bound_reaction()
-            end_time = finite_number("end_time", end_time)
-            if end_time < self.time:
-                raise ValueError(f"end_time is {end_time}, but the model is at t = {self.time}")
-            if not (on_step is None or callable(on_step)):
-                raise TypeError(f"on_step must be a function, not {on_step!r}")
-            request = Request(
-                end_time,
-                self.step_size if dt is None else positive_number("dt", dt),
-                positive_number("rtol", rtol),
-                None if atol is None else tuple(species_tolerances(atol, count).ravel().tolist()),
-                checked_max_step(max_step),
-                checked_switch_times(switch_times),
-            )
-        require_same(self.grid.comm, "solve", time=self.time, **vars(request))
-        recording = Recording(self, end_time, output, output_times, progress)
-        request = replace(request, switch_times=request.switch_times + recording.times)
+            y = self._checked_state()
+            reaction = self._bound_reaction(y)
+        return Terms(self._discretised_for(self._diffusivities, y), reaction)
 
-        equations = Equations(self._mesh, count, self._diffusion, reaction, self._imex)
-        settings = self._prefix, self._options, self._default_options
-        with time_stepper(equations, self.grid, count, *settings) as ts:
-            march = March(self, ts, equations, request)
-            with failing_together(self.grid.comm):
-                if self._imex and ts.getType() != PETSc.TS.Type.ARKIMEX:
-                    raise ValueError(f'scheme="imex" needs -ts_type arkimex, not {ts.getType()}')
-            with (
-                monitors(ts, self._mesh, self.state, self.species) as shown,
-                recording.watching(shown),
-            ):
-                march.run(shown, on_step)
-            return SolveStatistics(
-                march.steps,
-                ts.getStepRejections(),
-                ts.getSNESIterations(),
-                ts.getKSPIterations(),
-                perf_counter() - started,
-            )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_is_built" in vars(self):
-            warnings.warn(
-                f"setting {name} changes nothing; make a new model with initial=model.state.array "
-                "and time=model.time, or vary a value through model.parameters",
-                stacklevel=2,
-            )
-        super().__setattr__(name, value)
-
-    def _adopt_changes(self, system: Equations) -> None:
-        system.reaction = self._bound_reaction()
-
-    def _bound_reaction(self) -> Reaction | None:
-        """Check the attributes that users may change, and read the parameters."""
-        self.time = finite_number("time", self.time)
-        if self.step_size is not None:
-            self.step_size = positive_number("step_size", self.step_size)
-        shape = (*self.grid.shape, len(self.species))
-        if not isinstance(self.state, Field) or tuple(self.state.array.shape) != shape:
-            raise TypeError(
-                f"state must be a Field of shape {shape}, not {self.state!r}; "
-                "assign new values to state.array"
-            )
-        y = torch.as_tensor(self.state.array, device=self._diffusion.device).flatten(0, -2)
-        if not y.sum().isfinite() and len(bad := (~y.isfinite().all(dim=1)).nonzero()):
-            cell = self._mesh.cell_name(int(bad[0]))
-            raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
+    def _bound_reaction(self, y: torch.Tensor) -> Reaction | None:
         if self._tracer is None:
             return None
         function, inputs = self._tracer.function, per_cell(self.parameters, self.grid.shape)
@@ -274,11 +129,9 @@ class ReactionDiffusion(Results):
         return Reaction(function, mechanism, y, flat)
 
 
-def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:
-    if isinstance(species, numbers.Integral):
-        names = tuple(f"u{index}" for index in range(species))
-    else:
-        names = (species,) if isinstance(species, str) else tuple(species)  # type: ignore[arg-type]
-    if not names or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
-        raise ValueError(f"species must be a positive number or distinct names, not {species!r}")
-    return names
+def _compact(values: torch.Tensor) -> torch.Tensor:
+    """Return a copy with length 1 along each axis of the grid on which `values` is constant."""
+    for axis in range(values.ndim - 1):
+        if (values == (first := values.narrow(axis, 0, 1))).all():
+            values = first
+    return values.clone(memory_format=torch.contiguous_format)

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # These hand values to other code without passing through an operator.
-_EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
+EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
 _EXPORTED = (
     "the function passes its arguments to NumPy or into a list, where they have no derivative; "
     "use torch's functions, and torch.as_tensor on constant arrays"
@@ -42,6 +42,11 @@ def with_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+def writes_first(name: str) -> bool:
+    """Say whether torch's function of this name changes its first argument."""
+    return name.startswith(("__i", "__set")) or name.rstrip("_") + "_" == name
+
+
 def _builds_from_tensors(func: Any, args: Any) -> bool:
     """Recognise `torch.tensor([a, b])` for tensors a and b."""
     is_constructor = getattr(func, "__name__", "") in _CONSTRUCTORS
@@ -68,9 +73,8 @@ class Widening(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if any(tensor.dtype == torch.float64 for tensor in tensors_in((args, kwargs))):
-            name = getattr(func, "__name__", "")
-            writes_first = name.startswith(("__i", "__set")) or name.rstrip("_") + "_" == name
-            args = (*args[:writes_first], *with_tensors(_widened, args[writes_first:]))
+            written = writes_first(getattr(func, "__name__", ""))
+            args = (*args[:written], *with_tensors(_widened, args[written:]))
             kwargs = with_tensors(_widened, kwargs)
         return func(*args, **kwargs or {})
 
@@ -94,7 +98,7 @@ class NoExport(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _EXPORTS and self._is_variable(args[0]):
+        if name in EXPORTS and self._is_variable(args[0]):
             raise TypeError(_EXPORTED)
         if name in ("__float__", "__int__", "__index__"):
             self.has_read_number |= self._is_variable(args[0])
@@ -113,7 +117,7 @@ class Unbroken(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, is_export = kwargs or {}, getattr(func, "__name__", "") in _EXPORTS
+        kwargs, is_export = kwargs or {}, getattr(func, "__name__", "") in EXPORTS
         if _builds_from_tensors(func, args) and not _is_in_custom_function():
             with torch.inference_mode(False), torch.enable_grad():
                 return _built_by_operators(func, args, kwargs)

@@ -45,7 +45,7 @@ class _Model(Protocol):
     step_size: float | None
 
     def _adopt_changes(self, system: Any) -> None:
-        """Check what `on_step` has left, and hand `system` the parameters. Not collective."""
+        """Check what `on_step` has left, and hand `system` the parameters. Collective."""
 
 
 class March:
@@ -120,6 +120,8 @@ class March:
         is_watched = lowest_rank(self._comm, on_step is not None) is not None
         model.time = float(self._start)
         stepper.load(self._values(), self._start)
+        if self._system.inertia is not None:
+            stepper.store(self._values())
         stepper.proposal = self._first_step or math.nan
         wants_stop = False
         while not (reason := self._reason(wants_stop)):
@@ -153,7 +155,7 @@ class March:
         before, rates = (model.time, model.step_size), stepper.rates()
         with failing_together(comm):
             wants_stop = on_step is not None and _is_true(on_step(model))
-            model._adopt_changes(self._system)
+        model._adopt_changes(self._system)
         # The rates show a change in anything that they depend on, a boundary's closure too.
         is_same = stepper.rates().allclose(rates, rtol=0, atol=0, equal_nan=True)
         is_same &= stepper.holds(self._values()) and before == (model.time, model.step_size)

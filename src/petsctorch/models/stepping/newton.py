@@ -67,6 +67,8 @@ class Newton:
             return reason
 
         tests = [(residual_norm, self._ts.getTimeStep(), snes.getFunction()[0])]
+        if self._is_newton and self._system.inertia is not None:
+            tests = []  # The residual of an algebraic equation bounds nothing.
         if iteration and self._is_newton and (self._depletion.is_settled or not is_depleting):
             tests.append((update_norm, 1.0, snes.getSolutionUpdate()))
         allowed = _SHARE * math.sqrt(snes.getSolution().getSize())

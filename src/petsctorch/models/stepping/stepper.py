@@ -101,6 +101,11 @@ class Stepper:
         self._tolerances.observe(*extremes(self._comm, by_cell(self._v, "r")))
         self._enter_segment()
         self._change_units(self._tolerances.units(self._units, exactly=True))
+        # The first solve finds the sizes of the algebraic unknowns, in which the second is exact.
+        for _ in range(2 * (self._system.inertia is not None)):
+            self._system.settle(self._time_at(0.0), self._v, self._span or 1.0)
+            self._tolerances.observe(*extremes(self._comm, self._physical(self._v)))
+            self._change_units(self._tolerances.units(self._units, exactly=True))
 
     def store(self, state: torch.Tensor) -> None:
         state.copy_(self._physical(self._v).view(state.shape))
@@ -305,6 +310,8 @@ class Stepper:
             self._newton.atol = atol
         if self._is_adaptive:
             by_cell(self._atol, "w").copy_(torch.from_numpy(atol))
+            if (inertia := self._system.inertia) is not None:  # They have no error of their own.
+                by_cell(self._atol, "rw").masked_fill_(inertia == 0, math.inf)
             self._ts.setTolerances(atol=self._atol)
 
     def _change_units(self, units: np.ndarray) -> None:

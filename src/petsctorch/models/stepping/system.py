@@ -32,6 +32,13 @@ class System(Protocol):
     stage_time: float
     solves_for_slope: bool
 
+    @property
+    def inertia(self) -> torch.Tensor | None:
+        """(cells or 1, species): 0 where 0 = f takes the place of u' = f, if any rank has such."""
+
+    def settle(self, time: float, v: PETSc.Vec, span: float) -> None:
+        """Solve those algebraic equations for their unknowns, in a solve of this `span`."""
+
     def forget_fault(self) -> None:
         """Drop what went wrong in the tries before an accepted step, unless it ends the solve."""
 
@@ -49,7 +56,7 @@ class System(Protocol):
     def destroy(self) -> None: ...
 
     def rates(self, time: float, v: PETSc.Vec, out: PETSc.Vec) -> None:
-        """Write the whole of v' into `out`. Collective."""
+        """Write the whole of v' into `out`, and 0 for algebraic unknowns. Collective."""
 
     def local_rates(self, time: float, v: torch.Tensor) -> torch.Tensor:
         """Return the part of v' that couples no cells; NaN, and no fault, where it has none."""

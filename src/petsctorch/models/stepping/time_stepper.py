@@ -103,7 +103,9 @@ def time_stepper(
         method = database.getString("ts_type")
         with failing_together(grid.comm):
             if method in _UNFIT_METHODS:
-                raise ValueError(f"-ts_type {method} does not apply to reaction and diffusion")
+                raise ValueError(f"-ts_type {method} does not apply to a model")
+            if method in EXPLICIT_METHODS and system.inertia is not None:
+                raise ValueError(f"-ts_type {method} is explicit, and cannot meet a capacity of 0")
         dmda = stack.enter_context(dm_if_needed(grid, species, prefix, system.device))
         ts = PETSc.TS().create(grid.comm)
         stack.callback(ts.destroy)

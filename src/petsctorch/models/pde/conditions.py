@@ -1,0 +1,217 @@
+"""Boundary conditions: their values on each face, and the state that they imply beyond it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from petsctorch.codegen.terms import Term
+from petsctorch.models.arguments import evaluated, require_not_negative
+from petsctorch.models.boundaries import Dirichlet, Neumann, Robin
+from petsctorch.models.mesh import Mesh, points_of
+from petsctorch.models.pde.setting import Condition, Face, Spec
+from petsctorch.models.stepping.forcing import is_rough
+from petsctorch.runtime.together import failing_together
+
+Real = TypeVar("Real", Term, torch.Tensor)
+
+
+def ghost(
+    condition: Condition,
+    image: Real,
+    distance: Real,
+    given: Callable[[str], Real],
+    where: Callable[[Real, Real, Real], Real],
+) -> Real:
+    """Return a species beyond a face, from its mirror `image` at `distance` on the inside.
+
+    `given` returns the condition's "value", "flux" or "transfer", or the species' "diffusivity".
+    """
+    if condition is Condition.DIRICHLET:
+        return 2 * given("value") - image
+    if condition is Condition.NEUMANN:
+        k = given("diffusivity")
+        return where(abs(k) > 0, image + distance * given("flux") / k, image)
+    if condition is Condition.ROBIN:
+        share = 1 / (given("diffusivity") / (given("transfer") * distance) + 0.5)
+        return where(given("transfer") > 0, image + share * (given("value") - image), image)
+    return image
+
+
+def _parts(condition: Any) -> tuple[Condition, dict[str, Any]]:
+    match condition:
+        case Dirichlet(value):
+            return Condition.DIRICHLET, {"value": value}
+        case Neumann(flux):
+            return Condition.NEUMANN, {"flux": flux}
+        case Robin(transfer, value):
+            return Condition.ROBIN, {"transfer": transfer, "value": value}
+    raise TypeError(f"a boundary condition is a Dirichlet, Neumann or Robin, not {condition!r}")
+
+
+@dataclass
+class _Values:
+    """One input of one face: what was given for some or all species."""
+
+    face: Face
+    what: str
+    given: list[tuple[slice, Any]]
+
+    @property
+    def moves(self) -> bool:
+        return self.what != "transfer" and any(callable(each) for _, each in self.given)
+
+
+class Conditions:
+    """The `boundaries` of a model. Creation is collective, and nothing else.
+
+    Attributes:
+        kinds: By face, the condition of each species.
+        specs: The inputs that hold their values.
+        moving: Those of the inputs that may change with the time.
+    """
+
+    def __init__(self, mesh: Mesh, species: int, boundaries: Any, device: torch.device) -> None:
+        self._mesh, self._species, self._device = mesh, species, device
+        self._values: dict[str, _Values] = {}
+        self._points: dict[tuple[Face, tuple[int, ...]], torch.Tensor] = {}
+        grid, varying = mesh.grid, set()
+        with failing_together(grid.comm):
+            kinds = {face: self._read(face, each) for face, each in self._by_face(boundaries)}
+            for name, values in self._values.items():
+                for _, each in values.given:
+                    if callable(each) or self._evaluated(values, each).numel() > species:
+                        varying.add(name)
+                if values.what == "transfer":  # Ranks that do not use it check it too.
+                    self._written(values, self._zeros(values.face), 0.0)
+        # Ranks may give different values, and only those along a face count.
+        own = {face: kinds[face] for face in kinds if self.is_own(face)}
+        moving = {name for name, values in self._values.items() if values.moves}
+        everyones = grid.comm.allreduce([(own, varying, moving, list(self._values))], op=_distinct)
+        self.kinds = {
+            face: _agreed(face, [each[0][face] for each in everyones if face in each[0]])
+            for face in kinds
+        }
+        self.moving: set[str] = set().union(*(each[2] for each in everyones))
+        varying = varying.union(*(each[1] for each in everyones))
+        self.specs = {
+            name: Spec(
+                (species,),
+                torch.float64,
+                tuple(a for a in range(grid.dim) if a != face.axis and name in varying),
+            )
+            for face in kinds
+            for name in map(face.input, ("transfer", "value", "flux"))
+            if any(name in each[3] for each in everyones)
+        }
+
+    def is_own(self, face: Face) -> bool:
+        return self._mesh.grid.neighbour(face.axis, face.side) is None
+
+    def write(self, name: str, out: torch.Tensor, time: float) -> None:
+        """Fill an input, (nz, ny, nx, species) with 1 across its face and perhaps along it.
+
+        Along the face, it may be wider than this rank's cells by the same number each way.
+        """
+        values = self._values.get(name)
+        if values is not None and self.is_own(values.face):
+            self._written(values, out, time)
+            if values.what != "transfer" and not out.isfinite().all():
+                raise FloatingPointError(f"{name} is not finite at t = {time:g}")
+
+    def has_events(self, times: torch.Tensor) -> bool:
+        """Say whether a value on this rank is rough at these evenly spaced times."""
+        for values in self._values.values():
+            for species, each in values.given if values.moves and self.is_own(values.face) else ():
+                if callable(each):
+                    found = [self._evaluated(values, each, time).cpu() for time in times.tolist()]
+                    samples = torch.stack(torch.broadcast_tensors(*found))[..., species]
+                    if is_rough(samples.reshape(len(times), 1, -1), times):
+                        return True
+        return False
+
+    def _by_face(self, boundaries: Any) -> list[tuple[Face, Any]]:
+        grid = self._mesh.grid
+        faces = [Face(a, side) for a in range(grid.dim) if not grid.periodic[a] for side in (-1, 1)]
+        names = list(map(str, faces))
+        if not isinstance(boundaries, Mapping):
+            boundaries = {} if boundaries is None else dict.fromkeys(names or ["x-"], boundaries)
+        for name in boundaries:
+            if name not in names:
+                raise ValueError(f"{name!r} is not among the faces that are not periodic: {names}")
+        return [(face, boundaries.get(str(face))) for face in faces]
+
+    def _read(self, face: Face, given: Any) -> list[Condition]:
+        shares, kinds = [(slice(None), given)], [Condition.WALL] * self._species
+        if isinstance(given, Sequence) and not isinstance(given, str):
+            if len(given) != self._species:
+                raise ValueError(
+                    f"face {face} has {len(given)} conditions for {self._species} species"
+                )
+            shares = [(slice(at, at + 1), each) for at, each in enumerate(given)]
+        for species, condition in shares:
+            kind, parts = (Condition.WALL, {}) if condition is None else _parts(condition)
+            for what, each in parts.items():
+                values = self._values.get(face.input(what)) or _Values(face, what, [])
+                if what == "flux" and not (callable(each) or self._evaluated(values, each).any()):
+                    kind = Condition.OPEN
+                else:
+                    values.given.append((species, each))
+                    self._values[face.input(what)] = values
+            kinds[species] = [kind] * len(kinds[species])
+        return kinds
+
+    def _zeros(self, face: Face) -> torch.Tensor:
+        x = self._points_on(face, (0,) * self._mesh.grid.dim)
+        return x.new_zeros((*x.shape[:-1], self._species))
+
+    def _written(self, values: _Values, out: torch.Tensor, time: float) -> None:
+        shape = self._mesh.grid.shape
+        reach = tuple(max(n - own, 0) // 2 for n, own in zip(out.shape, shape, strict=False))[::-1]
+        for species, each in values.given:
+            found = self._evaluated(values, each, time, reach if callable(each) else None)
+            if found.numel() > self._species and not callable(each) and any(reach):
+                raise ValueError(
+                    f"{values.face.input(values.what)} is read beside this rank's cells too, so it "
+                    "must be a function of x and t, not an array"
+                )
+            out[..., species] = found[..., species].to(out.device)
+        if values.what == "transfer":
+            require_not_negative(out, values.face.input(values.what), finite=False)
+
+    def _evaluated(
+        self, values: _Values, given: Any, time: float = 0.0, reach: tuple[int, ...] | None = None
+    ) -> torch.Tensor:
+        x = self._points_on(values.face, reach or (0,) * self._mesh.grid.dim)
+        name = values.face.input(values.what)
+        if values.what == "transfer":  # It is read on the host, as the diffusivity is.
+            return evaluated(given, name, self._species, x.cpu())
+        return evaluated(given, name, self._species, x, time)
+
+    def _points_on(self, face: Face, reach: tuple[int, ...]) -> torch.Tensor:
+        """Round a corner, a function is asked for its values on the face, in mirror image."""
+        if (face, reach) not in self._points:
+            mesh = self._mesh
+            lines = [
+                mesh.centres(axis, mesh.mirrored(axis, mesh.indices(axis, width)))
+                for axis, width in enumerate(reach)
+            ]
+            lines[face.axis] = mesh.faces(face.axis)[[-(face.side > 0)]]
+            self._points[face, reach] = points_of(lines).to(self._device)
+        return self._points[face, reach]
+
+
+def _distinct(first: list[Any], second: list[Any]) -> list[Any]:
+    return first + [each for each in second if each not in first]
+
+
+def _agreed(face: Face, by_rank: list[list[Condition]]) -> tuple[Condition, ...]:
+    kinds = [set(each) for each in zip(*by_rank, strict=True)]
+    for each in kinds:
+        if len(each) > 1 and not each <= {Condition.WALL, Condition.OPEN, Condition.NEUMANN}:
+            raise ValueError(
+                f"the ranks along face {face} give different kinds of condition; where it changes, "
+                "use Robin with a transfer that is 0 or infinite"
+            )
+    return tuple(max(each, key=lambda kind: kind.value) for each in kinds)

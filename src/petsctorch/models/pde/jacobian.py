@@ -1,0 +1,121 @@
+"""The matrix of a rate's Jacobian, of which only what has changed is written again."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import torch
+from petsc4py import PETSc
+from torch import Tensor
+
+from petsctorch.models.pde.discretisation import Discretisation
+from petsctorch.models.pde.setting import INERTIA, MASK, SHIFT, WEIGHTS
+from petsctorch.runtime.together import lowest_rank
+from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
+from petsctorch.solvers.mat.stencil.product import Stencil
+
+# Takes v, what belongs on the diagonal, (cells or 1, n), and the cells' own blocks, to fill.
+BlockWriter = Callable[[Tensor, Tensor, Tensor], bool]
+
+
+class Jacobian:
+    """Creation, `finish`, `become` and `destroy` are collective.
+
+    Args:
+        has_blocks: Leave the cells' own blocks to a reaction. The rate must then be linear, and
+            couple no species.
+
+    Attributes:
+        matrix: The stencil matrix, or its AIJ copy if `assembled`.
+        entries: Views of the stencil's entries.
+    """
+
+    def __init__(self, terms: Discretisation, *, assembled: bool, has_blocks: bool = False) -> None:
+        self._evaluator = evaluator = terms.evaluator
+        self._grid, n = terms.inputs.mesh.grid, terms.inputs.setting.species
+        grid, like, pattern = self._grid, evaluator.windows[SHIFT], dict(evaluator.pattern)
+        self._on_diagonal = [((0,) * grid.dim, i, i) for i in range(n)]
+        # A linear rate's diagonal is kept, so that a new shift costs one sum.
+        shape = pattern[self._on_diagonal[0]]
+        self._diagonal = like.new_empty((*shape, n)) if evaluator.is_linear else None
+        if has_blocks:
+            pattern |= dict.fromkeys(
+                itertools.product([(0,) * grid.dim], *[range(n)] * 2), grid.shape
+            )
+        stencil = Stencil.from_pattern(grid._layout, n, pattern, like.device)
+        self._stencil = stencil.become_context_of(StencilMatrix(), grid.comm)
+        self.entries = targets = stencil.entries()
+        self._blocks = stencil.coefficients[(0,) * grid.dim].view(-1, n, n) if has_blocks else None
+        if self._diagonal is not None:
+            targets = targets | dict(zip(self._on_diagonal, self._diagonal.unbind(-1), strict=True))
+        self._write = evaluator.jacobian_writer(targets)
+        self._outside = None
+        if MASK in terms.inputs.setting.inputs:
+            self._outside = ~terms.inputs.owned(MASK).view(grid.shape).to(like.device)
+        self.matrix: PETSc.Mat = self._stencil.to_aij() if assembled else self._stencil
+        self._shift, self._version, self._state, self._has_changed = math.nan, -1, -1, True
+
+    @property
+    def needs_state(self) -> bool:
+        return not self._evaluator.is_linear
+
+    def destroy(self) -> None:
+        self.matrix.destroy()
+        self._stencil.destroy()
+
+    def write(self, v: Tensor, shift: float, blocks: BlockWriter | None = None) -> bool:
+        """Write the entries for what the evaluator has loaded; return False if one isn't finite."""
+        windows, diagonal = self._evaluator.windows, self._diagonal
+        # Methods may scale or shift the matrix that they were given, as ARKIMEX does at its start.
+        is_intact = (windows.version, self.matrix.stateGet()) == (self._version, self._state)
+        is_same = is_intact and shift == self._shift and diagonal is not None and blocks is None
+        self._has_changed, self._version = not is_same, -1
+        is_finite = True
+        if not is_same:
+            windows[SHIFT].fill_(shift)
+            self._write(v, is_intact)
+        if diagonal is not None and not is_same:
+            diagonal = torch.addcmul(diagonal, windows[WEIGHTS], windows[INERTIA], value=shift)
+            if blocks is not None and self._blocks is not None:
+                rows = (
+                    diagonal
+                    if diagonal[..., 0].numel() == 1
+                    else diagonal.expand(*self._grid.shape, -1)
+                )
+                is_finite = blocks(v, rows.reshape(-1, v.shape[1]), self._blocks)
+            else:
+                for entry, values in zip(self._on_diagonal, diagonal.unbind(-1), strict=True):
+                    self.entries[entry].copy_(values)
+        if self._outside is not None and not shift:  # Any row will do where the rate is always 0.
+            for entry in self._on_diagonal:
+                self.entries[entry].masked_fill_(self._outside, 1.0)
+        self._shift, self._version = shift, windows.version
+        return is_finite
+
+    def add_to_blocks(self, blocks: Tensor) -> None:
+        """Add (cells, n, n) to the cells' own entries, where the pattern has them."""
+        for (offset, row, column), entry in self.entries.items():
+            if not any(offset) and entry.numel() == len(blocks):
+                entry += blocks[:, row, column].view(entry.shape)
+        self._has_changed, self._shift = True, math.nan
+
+    def spoil(self) -> None:
+        """Fill the diagonal with NaN, so that the solve fails on all ranks."""
+        for entry in self._on_diagonal:
+            self.entries[entry].fill_(math.nan)
+        self._has_changed, self._version = True, -1
+
+    def finish(self) -> None:
+        """Tell PETSc of the new entries. An unchanged matrix keeps its preconditioner."""
+        if self.needs_state or lowest_rank(self._grid.comm, self._has_changed) is not None:
+            self._stencil.assemble()
+            if self.matrix is not self._stencil:
+                self._stencil.to_aij(out=self.matrix)
+        self._state = self.matrix.stateGet()
+
+    def become(self, multiple: float) -> None:
+        """Make the matrix a multiple of the identity."""
+        self._stencil.zeroEntries()
+        self._stencil.shift(multiple)
+        self._has_changed, self._version = True, -1
+        self.finish()
