@@ -142,12 +142,14 @@ def _transverse_gains(
 
     # The factors 1/2 and 1/6 are those of the cross terms in the Taylor series of a step.
     for axis in others if single else ():
-        parts = np.add(*(split(side, entering(side, 2 * (single - 1)), axis) for side in (0, 1)))
+        parts = np.sum([split(side, entering(side, 2 * (single - 1)), axis) for side in (0, 1)], 0)
         yield from carried(parts * (-0.5 * ratio * rates[axis]), axis, HERE)
     for first, second in itertools.permutations(others, 2) if double else ():
         once = [split(side, entering(side, 3 * (double - 1)), first) for side in (0, 1)]
         for way, by in enumerate((-1, 1)):
-            parts = np.add(*(split(side, once[side][way], second, (first, by)) for side in (0, 1)))
+            parts = np.sum(
+                [split(side, once[side][way], second, (first, by)) for side in (0, 1)], 0
+            )
             parts = parts * (ratio * (rates[first] * rates[second] * (by / 6)))
             yield from carried(parts, second, HERE)
             yield from carried(-parts, second, along(first, by))
