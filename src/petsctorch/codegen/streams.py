@@ -83,7 +83,9 @@ def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan,
             for place in places:
                 view = views[name][place]
                 assert view is not None, f"the program uses entry {place} of {name!r}"
-                members.setdefault(_strides(view, shape), []).append((view.storage_offset(), place))
+                members.setdefault(_strides(view, shape), []).append(
+                    (int(view.storage_offset()), place)
+                )
             for strides, entries in members.items():
                 if written and any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
                     raise ValueError(f"the output {name!r} must not be broadcast to {shape}")

@@ -73,9 +73,10 @@ class Solver:
         stack: contextlib.ExitStack,
     ) -> None:
         self._system, self._device, self._stack = system, device, stack
+        self._given = dict(zip(system.offsets, values, strict=True))
         self._matrix = StencilMatrix(
             system.grid,
-            dict(zip(system.offsets, values, strict=True)),
+            self._given,
             dof=system.dof,
             device=device,
             null_space=system.null_space,
@@ -97,7 +98,7 @@ class Solver:
         rhs = self._without(self._right, rhs) if transpose else self._consistent(rhs)
         solution = torch.zeros(rhs.shape, dtype=rhs.dtype, device=rhs.device)
         x, b, prefix = self._vec(solution), self._vec(rhs), self._system.prefix
-        scaling, columns = _scaling_of(self._stack, self._matrix, of_columns=transpose)
+        scaling, columns = self._scaling(of_columns=transpose)
         is_symmetric = is_hermitian(self._matrix, scaling.factors)
         failures: list[tuple[Verdict, tuple[str, str]]] = []
         for defaults in _defaults_in_turn(prefix, is_symmetric):
@@ -137,6 +138,23 @@ class Solver:
                         "is constant, subtract the mean over all ranks"
                     )
         return kept
+
+    def _scaling(self, *, of_columns: bool) -> tuple[RowScaling, PETSc.Vec | None]:
+        """Return the scaling by sums of magnitudes, and if asked, that of the scaled columns."""
+        matrix, own = self._matrix, self._matrix.coefficients
+        # The matrix holds its magnitudes for a moment, which spares a copy of it.
+        for values in own.values():
+            values.copy_(values.abs()) if values.is_complex() else values.abs_()
+        columns, rows = matrix.createVecs()
+        _owned(self._stack, columns).set(1)
+        matrix.mult(columns, rows)
+        scaling = _owned(self._stack, RowScaling(matrix, rows))
+        if of_columns:
+            matrix.multTranspose(scaling.factors, columns)
+            invert(columns)
+        for offset, values in self._given.items():
+            own[offset if isinstance(offset, tuple) else (offset,)].copy_(values.detach())
+        return scaling, columns if of_columns else None
 
     def _attempt(
         self, equations: Equations, b: PETSc.Vec, x: PETSc.Vec, is_symmetric: bool
@@ -203,22 +221,6 @@ def _defaults_in_turn(prefix: str, is_symmetric: bool) -> list[dict[str, Any]]:
     plain = choice.options_for("gmres", BlockILU)
     chosen = choice.defaults(prefix, "gmres", BlockILU, is_symmetric=is_symmetric)
     return [plain] if chosen == plain else [chosen | {"ksp_max_it": _MOST_ITERATIONS}, plain]
-
-
-def _scaling_of(
-    stack: contextlib.ExitStack, matrix: StencilMatrix, *, of_columns: bool
-) -> tuple[RowScaling, PETSc.Vec | None]:
-    """Return the scaling by sums of magnitudes, and if asked, the same for the scaled columns."""
-    magnitudes = matrix._stencil.absolute(matrix)
-    columns, rows = matrix.createVecs()
-    _owned(stack, columns).set(1)
-    magnitudes.mult(columns, rows)
-    scaling = _owned(stack, RowScaling(matrix, rows))
-    if of_columns:
-        magnitudes.multTranspose(scaling.factors, columns)
-        invert(columns)
-    magnitudes.destroy()
-    return scaling, columns if of_columns else None
 
 
 def _smoothers_with_a_transpose(prefix: str) -> dict[str, str]:

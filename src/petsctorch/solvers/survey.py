@@ -16,12 +16,14 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.bridge.tensor import export
 from petsctorch.grid.layout import spread
 from petsctorch.solvers.mat.stencil.product import Stencil
 
 _MOST_POINTS, _FEWEST_POINTS, _ENTRIES = 64, 8, 2000
 # A stiff region that holds a smaller share of the points costs a Krylov method little.
 _SHARE = 0.2
+_PERIOD = 65521
 
 
 class Survey(NamedTuple):
@@ -85,9 +87,13 @@ def is_hermitian(matrix: PETSc.Mat, row_factors: PETSc.Vec) -> bool:
     """Say whether each row equals its column, to rounding, given 1 / its size. Collective."""
     probe, image = matrix.createVecs()
     other = image.duplicate()
-    probe.setRandom()
+    values = export(probe, "w")
+    pattern = torch.from_numpy(
+        np.random.default_rng(matrix.comm.rank).random(min(_PERIOD, len(values)))
+    ).to(values)
+    for part in values.split(_PERIOD):  # Many times faster than PETSc's random numbers.
+        part.copy_(pattern[: len(part)])
     matrix.mult(probe, image)
-    probe.conjugate()
     matrix.multTranspose(probe, other)
     other.conjugate()
     image.axpy(-1.0, other)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from petsctorch.codegen.cpu import interleaving
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Pointer, Tile
@@ -204,12 +205,17 @@ def _set_chunk(code: Code, row: _Row, at: Value, stop: Value, chunk: int) -> Non
 
     for form in (_ONE_NUMBER, _ONE_DIAGONAL, _NUMBERS, _DIAGONALS)[:: 1 if n > 1 else 2]:
         for term, a, x in row.terms_of(form):
+            interleaving.prefetch(x + at * n, n, range(n), chunk)
+            if form in (_NUMBERS, _DIAGONALS):
+                each = n if form == _DIAGONALS else 1
+                interleaving.prefetch(a + at * each, each, range(each), chunk)
             for window in cases(term[_X0], term[_X1]):
                 weights = _weights(form, a, at, n, chunk, window)
                 for (top, kind), weight in zip(parts, weights.parts, strict=True):
                     live, before = window.mask(top, kind, n), total.pointer.load(top, kind)
                     after = before + weight * (x + at * n).load(top, kind, live)
                     total.pointer.store(top, after if live is None else where(live, after, before))
+    interleaving.prefetch(row.out + at * n, n, range(n), chunk)
     for window in cases(at, stop):
         for (top, kind), part in zip(parts, total[0].parts, strict=True):
             (row.out + at * n).store(top, part, window.mask(top, kind, n))

@@ -95,6 +95,7 @@ def _multiply_entries(code: Code, dtype: str, n: int, patterns: tuple[Pattern, .
             for pattern, begin, end in zip(patterns, ends, ends[1:], strict=False):
                 for line in code.loop(begin, end, _ENTRIES + len(pattern)):
                     _add_block(code, selected + line, pattern, at, n, totals)
+            interleaving.prefetch(out + (row * nx + at) * n, n, range(n), kind.width)
             for is_whole in code.either(at + kind.width <= stop):
                 live = None if is_whole else (0, stop - at)
                 results = [totals[i] for i in range(n)]
@@ -143,6 +144,7 @@ def _add_block(
             lanes = code.lane_numbers(kind.width)
             live, mask = (low, high), (lanes >= low) & (lanes < high)
         inputs = Pointer.at(line[_INPUT], kind.dtype) + at * n
+        interleaving.prefetch(inputs, n, columns, kind.width)
         x = dict(
             zip(columns, interleaving.loaded(inputs, n, columns, kind.width, live), strict=True)
         )

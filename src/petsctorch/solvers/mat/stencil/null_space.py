@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def checked_basis(given: NullSpace, name: str, shape: tuple[int, ...], dof: int)
         return None
     if given is True or (isinstance(given, str) and given == "constant"):
         return "constant"
-    vectors = given if isinstance(given, list | tuple) else [given]
+    vectors: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not vectors or not all(isinstance(each, torch.Tensor | np.ndarray) for each in vectors):
         raise TypeError(f'{name} must be "constant", a tensor or a list of tensors, not {given!r}')
     tensors = [torch.tensor(v) if isinstance(v, np.ndarray) else v.detach() for v in vectors]
@@ -97,7 +97,7 @@ class NullSpaces:
 
             right = holding(self._right, "null_space", transpose=False)
             if self._left is None:
-                guesses = (self._right, "constant")
+                guesses: tuple[Basis, ...] = (self._right, "constant")
                 found = (holding(basis, transpose=True) for basis in guesses if right)
                 left = next((each for each in found if len(each) == len(right)), [])
             else:
