@@ -1,20 +1,16 @@
-"""Run a program on every cell: in one CPU kernel, or in one Triton launch."""
+"""Run a program on every cell of arrays that have a row for each: a box of one line."""
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
 from petsctorch.codegen.backends import backend_for
-from petsctorch.codegen.program import FLAG, Layout, Program
+from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.program import FLAG, Program
 
 Array = torch.Tensor | float
-# Takes the count of cells, the constants with the inputs and outputs, and the flags.
-Runner = Callable[[int, Sequence[Array], torch.Tensor | None], bool]
 
-
-class NotCompiled(Exception):
-    """The function must run eagerly after all. A warning has said why."""
+_MOST_KEPT = 8
 
 
 def can_run(like: torch.Tensor) -> bool:
@@ -23,13 +19,13 @@ def can_run(like: torch.Tensor) -> bool:
 
 
 class Cellwise:
-    """A program, bound to the device of `like`. It is compiled for each layout on first use."""
+    """A program, which is compiled for each layout of its arrays on first use."""
 
-    def __init__(self, program: Program, like: torch.Tensor) -> None:
-        self._program, self._constants = program, program.constants.to(like.device)
-        backend = "triton" if backend_for(like) == "triton" else "cpu"
-        self._backend = importlib.import_module(f"petsctorch.codegen.{backend}.cellwise")
-        self._runners: dict[tuple[Layout, ...], Runner] = {}
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._lengths = program.inputs | program.outputs
+        self._lengths.pop(FLAG, None)
+        self._boxes: dict[tuple[int, ...], Boxwise] = {}
 
     def __call__(
         self, cells: int, arrays: Mapping[str, Array], flags: torch.Tensor | None = None
@@ -37,20 +33,20 @@ class Cellwise:
         """Write the outputs among `arrays`, and return whether the program's FLAG held in any cell.
 
         Arrays are contiguous float64, with a row for each cell. An output may be the very memory
-        of an input. An input may also be a float, or a vector that all cells share.
-
-        On Triton the host does not wait, so the result is False: a flagged cell has its byte set
-        in `flags` instead. If Triton fails, this raises NotCompiled and writes nothing.
+        of an input. An input may also be a float, or a vector that all cells share. `flags` is as
+        for `Boxwise`.
         """
-        inputs = [arrays[name] for name in self._program.inputs]
-        outputs = [arrays[name] for name in self._program.outputs if name != FLAG]
-        layouts = tuple(map(_layout, inputs))
-        if layouts not in self._runners:
-            self._runners[layouts] = self._backend.runner(self._program, layouts)
-        return self._runners[layouts](cells, [self._constants, *inputs, *outputs], flags)
-
-
-def _layout(array: Array) -> Layout:
-    if isinstance(array, torch.Tensor):
-        return "shared" if array.ndim == 1 else "rows"
-    return "number"
+        axes = {name: getattr(arrays[name], "ndim", 0) for name in self._lengths}
+        key = cells, *axes.values()
+        if key not in self._boxes:
+            if len(self._boxes) == _MOST_KEPT:
+                del self._boxes[next(iter(self._boxes))]
+            shapes = {
+                name: (cells, n)[-axes[name] :] for name, n in self._lengths.items() if axes[name]
+            }
+            views = {
+                name: torch.empty(shape, dtype=torch.float64, device="meta").unbind(-1)
+                for name, shape in shapes.items()
+            }
+            self._boxes[key] = Boxwise(self._program, views)
+        return self._boxes[key](flags, **arrays)

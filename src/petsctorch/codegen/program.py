@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,9 +13,6 @@ from petsctorch.codegen.graph import ONE, ZERO, Graph
 CONSTANTS = "constants"
 # The name of an output of one entry that says whether something is amiss in a cell.
 FLAG = "flag"
-
-# How an input comes when many cells are run: a row for each, one row for all, or one float.
-Layout = Literal["rows", "shared", "number"]
 
 
 class Step(NamedTuple):

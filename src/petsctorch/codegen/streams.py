@@ -67,7 +67,7 @@ class Box(NamedTuple):
 def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan, Box]:
     """Gather the views that `program` uses into streams: first those read, then those written."""
     shape = _shape_of(views)
-    outputs = {name: range(n) for name, n in program.outputs.items() if name != FLAG}
+    outputs = {name: range(n) for name, n in program.outputs.items() if n and name != FLAG}
     numbers = tuple(name for name in program.inputs if name not in views)
     for name, length in (program.inputs | program.outputs).items():
         given = 1 if name in numbers else len(views.get(name, ()))

@@ -29,8 +29,8 @@ class Mechanism:
         signal_count: The terms through which the time can make an event, such as sin t and t > 2.
     """
 
-    def __init__(self, traced: Trace, like: torch.Tensor) -> None:
-        self._graph, self._like, inputs = traced.graph, like.new_empty(0), dict(traced.inputs)
+    def __init__(self, traced: Trace) -> None:
+        self._graph, inputs = traced.graph, dict(traced.inputs)
         self._y, (self._t,) = flat([inputs.pop(_STATE)]), flat([inputs.pop("t")])
         self._inputs = {"y": self._y, "t": [self._t], "inputs": flat(inputs.values())}
         self._f = flat(traced.results)
@@ -59,7 +59,7 @@ class Mechanism:
 
     @cached_property
     def signals(self) -> Cellwise:
-        return Cellwise(Program(self._graph, self._inputs, {"out": self._signals}), self._like)
+        return Cellwise(Program(self._graph, self._inputs, {"out": self._signals}))
 
     @cached_property
     def adding(self) -> Cellwise:
@@ -97,7 +97,7 @@ class Mechanism:
             {name: [term.node for term in terms] for name, terms in arrays.items()}
             for arrays in (inputs, outputs)
         )
-        return Cellwise(Program(self._graph, self._inputs | given, wanted), self._like)
+        return Cellwise(Program(self._graph, self._inputs | given, wanted))
 
 
 class Tracer:
@@ -144,7 +144,7 @@ class Tracer:
     def _traced(self, cell: Tensors, uniform: Collection[str]) -> Mechanism | None:
         try:
             with compiling("the reaction"):
-                return Mechanism(trace(self._call, cell, uniform), cell[_STATE])
+                return Mechanism(trace(self._call, cell, uniform))
         except MixesCells:
             raise ValueError(MIXES_CELLS) from None
         except Untraceable as reason:

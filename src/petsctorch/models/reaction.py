@@ -1,12 +1,9 @@
 """A reaction's part of the residual and the Jacobian, on all of a rank's cells."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 
 from petsctorch.codegen.backends import backend_for
-from petsctorch.codegen.cellwise import Array, Cellwise, NotCompiled
+from petsctorch.codegen.cellwise import Array, Cellwise
 from petsctorch.models.mechanism import Mechanism
 from petsctorch.models.pointwise import Inputs, Pointwise, as_columns
 from petsctorch.models.stepping.forcing import is_rough
@@ -44,8 +41,7 @@ class Reaction:
     ) -> bool:
         """Add `factor` times the rates to `out`, (cells, n)."""
         if self._mechanism:
-            with self._or_eagerly():
-                return self._run(self._mechanism.adding, v, units, time, out, factor=factor)
+            return self._run(self._mechanism.adding, v, units, time, out, factor=factor)
         with torch.no_grad():
             t = v.new_full((), time).expand(len(v))
             rates = self._function.rates(v * units, t, self._inputs)
@@ -62,9 +58,8 @@ class Reaction:
     ) -> bool:
         """Write `diagonal`, (cells or 1, n), less the Jacobian into `out`, (cells, n, n)."""
         if self._mechanism:
-            with self._or_eagerly():
-                own = diagonal.squeeze(0)
-                return self._run(self._mechanism.blocks, v, units, time, out, diagonal=own)
+            own = diagonal.squeeze(0)
+            return self._run(self._mechanism.blocks, v, units, time, out, diagonal=own)
         with torch.no_grad():
             t = v.new_full((len(v),), time)
             jacobian = self._function.linearised(v * units, t, self._inputs)[1]
@@ -102,8 +97,7 @@ class Reaction:
         pieces = (slice(first, min(first + most, count)) for first in range(0, count, most))
         last = v if last_v is None else last_v
         samples = (self._sampled(v[at] * units, last[at] * units, times, at) for at in pieces)
-        rough = torch.cat([is_rough(each, times) for each in samples])
-        return rough if mechanism is self._mechanism else self.has_events(v, units, times, last_v)
+        return torch.cat([is_rough(each, times) for each in samples])
 
     def _sampled(
         self, y: torch.Tensor, last_y: torch.Tensor, times: torch.Tensor, cells: slice
@@ -114,9 +108,8 @@ class Reaction:
             arrays = {"y": y, "inputs": self.columns[cells]}
             arrays = {name: rows.repeat(len(times), 1) for name, rows in arrays.items()}
             arrays |= {"t": each_time.contiguous(), "out": out}
-            with self._or_eagerly():
-                self._mechanism.signals(each_time.numel(), arrays)
-                return out
+            self._mechanism.signals(each_time.numel(), arrays)
+            return out
         own = {name: tensor[cells] for name, tensor in self._inputs.items()}
         return self._function.sampled(y, last_y, each_time, own)
 
@@ -131,10 +124,3 @@ class Reaction:
     ) -> bool:
         arrays = {"v": v, "units": units, "inputs": self.columns, "before": out, "out": out}
         return not kernel(len(v), {**arrays, "t": time, **more}, self.flags)
-
-    @contextlib.contextmanager
-    def _or_eagerly(self) -> Iterator[None]:
-        try:
-            yield
-        except NotCompiled:
-            self._mechanism = None

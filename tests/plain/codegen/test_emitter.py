@@ -26,7 +26,7 @@ def compiled(program, cells, **inputs):
     like = torch.empty(0, dtype=torch.float64)
     guarded = {name: like.new_full((cells + 2, n), 7) for name, n in program.outputs.items()}
     outputs = {name: tensor[1:-1] for name, tensor in guarded.items()}
-    Cellwise(program, like)(cells, inputs | outputs)
+    Cellwise(program)(cells, inputs | outputs)
     assert all((tensor[[0, -1]] == 7).all() for tensor in guarded.values())
     return outputs
 
@@ -91,7 +91,7 @@ def test_shared_inputs_numbers_flags_and_an_output_in_place(cells):
     wave = graph.multiply(k, graph.apply("sin", t))
     outputs = {"out": [graph.multiply(b, wave), a], FLAG: [graph.apply("gt", a, t)]}
     y = torch.arange(2.0 * cells, dtype=torch.float64).view(cells, 2)
-    run = Cellwise(Program(graph, {"y": [a, b], "k": [k], "t": [t]}, outputs), y)
+    run = Cellwise(Program(graph, {"y": [a, b], "k": [k], "t": [t]}, outputs))
     for t, flagged in ((2 * cells - 2.5, True), (2 * cells - 1.5, False)):
         own = y.clone()
         assert run(cells, {"y": own, "k": y.new_tensor([3]), "t": t, "out": own}) == flagged

@@ -14,7 +14,7 @@ from support.launch import ROOT, launch
 
 SOURCES = (ROOT / "src/petsctorch/kernels").rglob("*.py")
 KERNELS = {name for path in SOURCES for name in re.findall(r"@Kernel\ndef (\w+)", path.read_text())}
-KERNELS |= {"over_cells", "over_box"}  # The compiler writes these.
+KERNELS.add("over_box")  # The compiler writes this one.
 ARCHITECTURES = ["sm_80", "sm_90"]
 
 

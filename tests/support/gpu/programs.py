@@ -18,7 +18,7 @@ def expression(t):
     given = {"y": t.put(y), "weights": t.put(weights)}
     program = expressions.program_of(function, given["y"])
     found = {name: t.put(torch.zeros(len(y), n)) for name, n in program.outputs.items()}
-    Cellwise(program, given["y"])(len(y), given | found)
+    Cellwise(program)(len(y), given | found)
     if t.compares:
         expressions.assert_agree(found, expressions.eager_derivatives(function, y, weights))
 

@@ -2,7 +2,7 @@
 
 import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -59,7 +59,6 @@ class _Streams:
     def __init__(self, plan: Plan, width: int) -> None:
         self._plan, self._width, self._entries = plan, width, plan.entries()
         self._streams = plan.reads + plan.writes
-        self._loaded: dict[tuple[Any, int], list[Value]] = {}
         self._long = {
             number
             for number, (_, _, positions) in enumerate(self._streams)
@@ -96,16 +95,15 @@ class _Streams:
         number, _, position = self._entries["read", name, place]
         if number in self._slots:
             return self._part(run, number)[position]
-        key = run.offsets.code.builder.block, number
-        if key not in self._loaded:
-            start, step, positions = self._located(run, number)
-            if step and self._width > 1:
-                interleaving.prefetch(start, step, positions, self._width)
-                found = interleaving.loaded(start, step, positions, self._width, run.live)
-            else:
-                found = [start[position] for position in positions]
-            self._loaded[key] = found
-        return self._loaded[key][self._streams[number].positions.index(position)]
+        found = run.offsets.code.once((self, number), lambda: self._load(run, number))
+        return found[self._streams[number].positions.index(position)]
+
+    def _load(self, run: "_Run", number: int) -> list[Value]:
+        start, step, positions = self._located(run, number)
+        if not step or self._width == 1:
+            return [start[position] for position in positions]
+        interleaving.prefetch(start, step, positions, self._width)
+        return interleaving.loaded(start, step, positions, self._width, run.live)
 
     def write(self, run: "_Run", name: str, place: int, value: Value) -> None:
         if name == FLAG:
@@ -172,10 +170,8 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
         if name in plan.numbers:
             shared[name] = code.scratch(1, plan.dtype)
             shared[name][0] = code.real()
-        elif name in dtypes:
-            origins[name] = code.pointer(dtypes[name])
         else:
-            code.integer()
+            origins[name] = code.pointer(dtypes[name])
     tiles = (code.tile(kind, slots) for slots in streams.slots)
     origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None, *tiles)
     for name in plan.shared:

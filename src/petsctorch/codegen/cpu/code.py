@@ -5,14 +5,16 @@ Python's own loops and branches thus unroll and choose while the kernel is writt
 carries it out.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 
 from petsctorch.codegen.cpu.memory import Pointer, Tile, Variable
 from petsctorch.codegen.cpu.values import INDEX, TRUTH, Index, Kind, Number, Value
+
+Result = TypeVar("Result")
 
 OUT_OF_MEMORY = -(1 << 63)
 
@@ -48,6 +50,7 @@ class Code:
         # Whether a product and a sum may round as one.
         self.may_fuse = True
         self.loops: list[Loop] = []
+        self._known: dict[Any, Any] = {}
         self._subroutines: dict[Any, ir.Function] = {}
         self._begin(ir.Function(self.module, ir.FunctionType(INDEX.llvm, [_BYTES]), name))
         self._arguments = self.builder.function.args[0]
@@ -91,6 +94,13 @@ class Code:
             kind = Kind("float64") if is_real else TRUTH if isinstance(number, bool) else INDEX
         element = Kind(kind.dtype).llvm(float(number) if kind.is_real else int(number))
         return Value(self, element if kind.width == 1 else kind.llvm([element] * kind.width), kind)
+
+    def once(self, key: Hashable, write: Callable[[], Result]) -> Result:
+        """Return what `write` does, and write it only once in each stretch with no branch."""
+        key = self.builder.block, key
+        if key not in self._known:
+            self._known[key] = write()
+        return self._known[key]
 
     def variable(self, first: Number, kind: Kind | None = None) -> Variable:
         return Variable(self.value(first, kind))

@@ -112,11 +112,15 @@ def _windows(step: int, positions: tuple[int, ...], width: int) -> list[tuple[in
 
 
 def _mask(start: Pointer, labels: Labels, step: int, live: Live) -> Value:
-    kind = Kind("int32", len(labels))
+    code, kind = start.code, Kind("int32", len(labels))
     numbers = [kind.width if at is None else at // step for at in labels]
-    lanes = Value(start.code, kind.llvm(numbers), kind)
-    low, high = (start.code.value(end, kind) for end in live or (0, kind.width))
-    return (lanes >= low) & (lanes < high)
+    ends = live or (0, kind.width)
+
+    def write() -> Value:
+        lanes, (low, high) = Value(code, kind.llvm(numbers), kind), ends
+        return (lanes >= code.value(low, kind)) & (lanes < code.value(high, kind))
+
+    return code.once((_mask, *numbers, *(getattr(end, "raw", end) for end in ends)), write)
 
 
 def _routed(

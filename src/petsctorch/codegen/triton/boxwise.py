@@ -9,9 +9,9 @@ import torch
 
 from petsctorch.codegen.boxwise import Argument, Runner, stepwise
 from petsctorch.codegen.notice import compiling
-from petsctorch.codegen.program import FLAG, Layout, Program, Step
+from petsctorch.codegen.program import FLAG, Program, Step
 from petsctorch.codegen.streams import Box, Plan
-from petsctorch.codegen.triton.emitter import CELLS_IN_A_PROGRAM, argument, emitted
+from petsctorch.codegen.triton.emitter import CELLS_IN_A_PROGRAM, Layout, argument, emitted
 from petsctorch.codegen.triton.launch import Kernel, or_else, programs_for
 
 

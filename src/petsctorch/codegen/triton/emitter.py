@@ -3,16 +3,19 @@
 import linecache
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from petsctorch.codegen.program import CONSTANTS, FLAG, Layout, Program, Step
+from petsctorch.codegen.program import CONSTANTS, FLAG, Program, Step
 from petsctorch.codegen.triton.launch import Kernel
 
 CELLS_IN_A_PROGRAM = 128
+
+# How an input comes: an entry for each cell, one for all, or one float.
+Layout = Literal["rows", "shared", "number"]
 
 # Other functions are CUDA's own, under the same names.
 _FORMS = {
