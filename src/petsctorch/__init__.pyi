@@ -26,4 +26,5 @@ from .solvers.pc.block_ilu import BlockILU as BlockILU
 from .solvers.pc.block_jacobi import BlockJacobi as BlockJacobi
 from .solvers.pc.line.preconditioner import Line as Line
 from .solvers.pc.low_rank import LowRank as LowRank
+from .solvers.pc.multigrid.preconditioner import Multigrid as Multigrid
 from .solvers.stencil_system import NotConvergedError as NotConvergedError

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from mpi4py import MPI
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from petsctorch.bridge.messages import Route, Swap
 from petsctorch.grid.exchange_plan import ExchangePlan, Message, extents
-from petsctorch.grid.halo import Halo
 
 
 def _swap_for(
@@ -21,10 +21,22 @@ def _swap_for(
     return Swap(routes(plan.sends), routes(plan.receives), dtype, device)
 
 
+class Channel(Protocol):
+    """What a TensorHalo takes from a Halo."""
+
+    @property
+    def plan(self) -> ExchangePlan: ...
+
+    @property
+    def tag(self) -> int: ...
+
+    def open_comm(self) -> MPI.Intracomm: ...
+
+
 class TensorHalo:
     """Stands in for a Halo on one tensor, of which it keeps views. The methods are collective."""
 
-    def __init__(self, halo: Halo, ghosted: Tensor, device: torch.device) -> None:
+    def __init__(self, halo: Channel, ghosted: Tensor, device: torch.device) -> None:
         self.plan = plan = halo.plan
         self._open_comm = halo.open_comm
         self._sent = [ghosted[message.box] for message in plan.sends]

@@ -112,6 +112,25 @@ class Layout:
             box_points = box_points * extent
         return before + inside
 
+    def coordinates_of(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """Return the coordinates of any block rows, which undoes `numbers`."""
+        corners, extents, box_points = [], [], 1
+        for axis in reversed(range(len(self.splits))):
+            starts, per_layer = (
+                np.array(self.starts[axis]),
+                box_points * math.prod(self.sizes[:axis]),
+            )
+            owner = np.searchsorted(starts, numbers // per_layer, side="right") - 1
+            numbers = numbers - starts[owner] * per_layer
+            corners.append(starts[owner])
+            extents.append(starts[owner + 1] - starts[owner])
+            box_points = box_points * extents[-1]
+        found = []
+        for corner, extent in zip(corners[::-1], extents[::-1], strict=True):
+            numbers, within = np.divmod(numbers, extent)
+            found.append(corner + within)
+        return found
+
     def coordinates(self, owned_points: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the global coordinates of some owned points, or as an open mesh those of all."""
         if owned_points is None:

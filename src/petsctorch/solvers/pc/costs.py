@@ -14,7 +14,7 @@ from petsctorch.solvers.mat.stencil.product import Stencil
 from petsctorch.solvers.pc.base import Preconditioner
 from petsctorch.solvers.pc.block_ilu import BlockILU
 from petsctorch.solvers.pc.block_jacobi import BlockJacobi
-from petsctorch.solvers.pc.line.grid import AXES
+from petsctorch.solvers.pc.grid import AXES
 from petsctorch.solvers.pc.line.preconditioner import Line
 from petsctorch.solvers.survey import Survey
 

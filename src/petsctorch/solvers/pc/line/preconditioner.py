@@ -15,9 +15,8 @@ from petsctorch.kernels.narrow import describe_storage
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
-from petsctorch.solvers.pc.line import grid as line_grid
+from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, axis_numbers, find_layout
 from petsctorch.solvers.pc.line.blocks import LineBlocks, is_ring
-from petsctorch.solvers.pc.line.grid import AXES, WholePlanes, axis_numbers, find_layout
 from petsctorch.solvers.pc.line.segments import segments_along
 from petsctorch.solvers.pc.options import Option
 
@@ -46,7 +45,7 @@ class Line(Preconditioner):
     BAIJ and stencil matrices. With several axes, each corrects the residual that the last left.
     """
 
-    _options = (_AXIS, line_grid.GRID, line_grid.PERIODIC, line_grid.BLOCK_SIZE)
+    _options = (_AXIS, *GRID_OPTIONS)
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -65,10 +64,8 @@ class Line(Preconditioner):
         entries = mat if stencil_of(mat) else with_sparse_rows(mat, "Line")
         if not same_pattern:
             self.destroy(pc)
-            self._layout, self._size = find_layout(pc, mat, self._settings)
-            rows = self._layout.points * self._size
-            moves = any(comm.allgather(rows != mat.getLocalSize()[0]))
-            self._planes = WholePlanes(mat, rows) if moves else None
+            self._layout, self._size = find_layout(pc, mat, self._settings, self._name)
+            self._planes = WholePlanes.if_needed(mat, self._layout.points * self._size)
         if self._planes:
             entries = self._planes.matrix(entries)
         blocks = LineBlocks(entries, self._layout, self._size, self._device)

@@ -48,9 +48,12 @@ def _sizes(value: Any) -> tuple[int, ...]:
 GRID = Option("grid", None, _sizes, "points along x,y,z if no DMDA is in reach; rows go x first")
 PERIODIC = Option("periodic", (), axis_numbers, "the periodic axes of that grid, such as x,y")
 BLOCK_SIZE = Option("block_size", None, positive_integer, "rows at each point of that grid")
+GRID_OPTIONS = GRID, PERIODIC, BLOCK_SIZE
 
 
-def find_layout(pc: PETSc.PC, mat: PETSc.Mat, settings: Mapping[str, Any]) -> tuple[Layout, int]:
+def find_layout(
+    pc: PETSc.PC, mat: PETSc.Mat, settings: Mapping[str, Any], reader: str
+) -> tuple[Layout, int]:
     """Return the grid and the rows at each point. Collective; errors are the same on all ranks.
 
     A grid from the options gives each rank whole planes, which need not be the matrix's split.
@@ -67,8 +70,8 @@ def find_layout(pc: PETSc.PC, mat: PETSc.Mat, settings: Mapping[str, Any]) -> tu
     flag = GRID.flag(prefix)
     if sizes is None:
         raise ValueError(
-            f"Line finds no grid for this matrix of {rows} rows: no DMDA of that size is in reach. "
-            f"Give {flag} NX,NY,NZ for rows in natural order; the last size may be -1"
+            f"{reader} finds no grid for this matrix of {rows} rows: no DMDA of that size is in "
+            f"reach. Give {flag} NX,NY,NZ for rows in natural order; the last size may be -1"
         )
     if stencil := stencil_of(mat):
         raise ValueError(f"{flag} is {sizes}, but the stencil's grid is {stencil.layout.sizes}")
@@ -107,6 +110,12 @@ class WholePlanes:
         wanted = np.arange(*self._ours.getOwnershipRange(), dtype=PETSc.IntType)
         self._rows = PETSc.IS().createGeneral(wanted, comm=mat.comm)
         self._scatter = PETSc.Scatter().create(self._theirs, self._rows, self._ours, self._rows)
+
+    @classmethod
+    def if_needed(cls, mat: PETSc.Mat, rows: int) -> "WholePlanes | None":
+        """Return None if all ranks have their `rows` already. Collective."""
+        differs = rows != mat.getLocalSize()[0]
+        return cls(mat, rows) if any(mat.comm.tompi4py().allgather(differs)) else None
 
     def destroy(self) -> None:
         for held in (self._scatter, self._rows, self._ours, self._theirs):

@@ -1,0 +1,100 @@
+"""Bring rows that state a boundary condition to the scale of the rows that read them.
+
+A row such as u₀ − u₁ = 0 may have any size, but Pᵀ A P adds it to its neighbours, where one of size
+1 is lost beside theirs of 1 / h². Such a row gets the size at which its links are symmetric. A row
+with no links to its own kind fixes a value, and becomes a penalty.
+"""
+
+from collections import defaultdict
+
+import torch
+
+from petsctorch.codegen.program import FLAG
+from petsctorch.codegen.terms import Term
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
+from petsctorch.kernels.multigrid._planes import Planes, Step
+
+_PENALTY = 1e4
+
+
+class RowScales:
+    """A factor for each row of an operator that is not folded, and whose ghosts are filled."""
+
+    def __init__(self, operator: Operator) -> None:
+        space, self._pattern = operator.space, operator.pattern
+        self._box, self.factors = (
+            space.box,
+            space.planes(self._pattern.size, (0, 0, 0), torch.float32),
+        )
+        self._steps: list[Step] = []
+        if all(box := space.box):
+            factors, rows = self.factors.at(box), operator.at(box)
+            scaled = {f"scaled {name}": source for name, source in rows.items()}
+            self._steps = [
+                bind(_factors, self._pattern, out=factors, **rows),
+                bind(_scaled_rows, self._pattern, factors=factors, **rows, **scaled),
+            ]
+
+    @staticmethod
+    def are_needed(operator: Operator) -> bool:
+        """Say whether this rank has a row to scale."""
+        box = operator.space.box
+        return all(box) and bind(_is_scaled, operator.pattern, **operator.at(box))()
+
+    def scale_matrix(self) -> None:
+        for step in self._steps:
+            step()
+
+    def scaling(self, vector: Planes) -> list[Step]:
+        """Return the steps that scale a vector in place."""
+        if not all(box := self._box):
+            return []
+        values, factors = vector.at(box), self.factors.at(box)
+        return [bind(_scaled_vector, self._pattern.size, factors=factors, x=values, out=values)]
+
+
+def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
+    entries = Entries(read, pattern)
+    links = entries.links(i, i)
+    if not links:
+        return read.zero + 1
+    incoming = {
+        key.offset: entries.link_back(key)
+        for key in (Key(offset, i, i).mirrored for offset in links)
+    }
+    size, centre = read.total(map(abs, links.values())), entries.sum(i, i)
+    penalty = -_PENALTY * read.total(incoming.values()) / centre
+    factor = (size.equals(0) * (abs(penalty) > 0) * penalty.is_finite()).where(penalty, 1.0)
+    rays = defaultdict(list)
+    for offset in links:
+        if offset.count(0) == 2:
+            rays[tuple((steps > 0) - (steps < 0) for steps in offset)].append(offset)
+    for ray, offsets in rays.items():
+        on_ray = read.total(abs(links[offset]) for offset in offsets)
+        ratio = incoming.get(ray, read.zero) / read.total(links[offset] for offset in offsets)
+        is_one_sided = (on_ray >= size) * (abs(ratio) > 0) * ratio.is_finite()
+        factor = is_one_sided.where(ratio, factor)
+    return factor
+
+
+def _factors(read: Reader, pattern: Pattern) -> Results:
+    return {("out", i): _factor(read, pattern, i) for i in range(pattern.size)}
+
+
+def _is_scaled(read: Reader, pattern: Pattern) -> Results:
+    factors = _factors(read, pattern).values()
+    return {(FLAG, 0): read.total(abs(factor - 1) > 0.5 for factor in factors)}
+
+
+def _scaled_rows(read: Reader, pattern: Pattern) -> Results:
+    rows = {("links", plane): key.row for key, plane in pattern.link_planes.items()}
+    rows |= {("sums", plane): pair[0] for pair, plane in pattern.sum_planes.items()}
+    return {
+        (f"scaled {name}", plane): read(name, plane) * read("factors", i)
+        for (name, plane), i in rows.items()
+    }
+
+
+def _scaled_vector(read: Reader, size: int) -> Results:
+    return {("out", i): read("x", i) * read("factors", i) for i in range(size)}

@@ -1,0 +1,67 @@
+"""Turn a formula for one point into a kernel on views of planes."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import torch
+
+from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.graph import ZERO, Graph
+from petsctorch.codegen.program import FLAG, Program
+from petsctorch.codegen.terms import Term
+from petsctorch.kernels.multigrid._planes import HERE, Source, Triple
+
+_Places = dict[str, list[tuple[int, Triple]]]
+# What a formula gives for each output and plane.
+Results = Mapping[tuple[str, int], Term]
+
+
+class Reader:
+    """Gives a formula the planes of its inputs, at its own point or at an offset."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.zero = Term(self.graph, ZERO)
+        self.nodes: dict[str, dict[tuple[int, Triple], int]] = defaultdict(dict)
+
+    def __call__(self, name: str, plane: int = 0, at: Triple = HERE) -> Term:
+        known = self.nodes[name]
+        if (plane, at) not in known:
+            known[plane, at] = self.graph.input()
+        return Term(self.graph, known[plane, at])
+
+    def total(self, terms: Iterable[Term]) -> Term:
+        """Add in pairs, so that the additions need not wait for each other."""
+        terms = list(terms)
+        while len(terms) > 1:
+            terms = [sum(terms[at : at + 2], self.zero) for at in range(0, len(terms), 2)]
+        return terms[0] if terms else self.zero
+
+
+def bind(formula: Callable[..., Results], *constants: Hashable, **sources: Source) -> Boxwise:
+    """Return the kernel of `formula(reader, *constants)`, whose arrays come from `sources`."""
+    program, places = _traced(formula, constants)
+    views = {name: [sources[name](*place) for place in some] for name, some in places.items()}
+    return Boxwise(program, views, torch.float64)
+
+
+@functools.lru_cache(maxsize=4096)
+def _traced(
+    formula: Callable[..., Results], constants: tuple[Hashable, ...]
+) -> tuple[Program, _Places]:
+    read = Reader()
+    outputs: dict[str, list[int]] = defaultdict(list)
+    places: _Places = defaultdict(list)
+    for (name, plane), term in formula(read, *constants).items():
+        outputs[name].append(term.node)
+        if name != FLAG:
+            places[name].append((plane, HERE))
+    needed = set(read.graph.needed_by(node for nodes in outputs.values() for node in nodes))
+    inputs: dict[str, list[int]] = defaultdict(list)
+    for name, nodes in read.nodes.items():
+        for place, node in nodes.items():
+            if node in needed:
+                inputs[name].append(node)
+                places[name].append(place)
+    return Program(read.graph, inputs, outputs), dict(places)

@@ -1,0 +1,179 @@
+"""Interpolation from every second point along one axis, with weights that follow the matrix.
+
+The even points are the coarse ones. An odd line's weights are its solution when the line on one
+side holds 1 and that on the other 0. Links along the third axis are taken as if they had no length.
+Each unknown is interpolated from its own kind, and restriction is the transpose.
+
+Weights lie on the coarse grid: point I has those of the fine point 2 I + 1, and zeros if there is
+none. So a periodic axis of odd length needs no case of its own here.
+"""
+
+import torch
+
+from petsctorch.codegen.terms import Term
+from petsctorch.kernels.lines import LineSolver
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
+from petsctorch.kernels.multigrid._planes import (
+    HERE,
+    Planes,
+    Points,
+    Space,
+    Step,
+    Triple,
+    along,
+    every,
+    in_planes,
+    replaced,
+    shape_of,
+)
+from petsctorch.kernels.pages import allocate
+
+# A row with no link along the axis still follows its neighbours, by this share of its other links.
+_FAINT = 1e-10
+
+
+def weight(read: Reader, unknown: int, side: int, at: Triple) -> Term:
+    """Return the weight of the lower (0) or upper (1) neighbour in the odd point after `at`."""
+    return read("weights", 2 * unknown + side, at)
+
+
+def doubled(points: Points, axis: int, plus: int = 0) -> Points:
+    """Return the fine points 2 I + `plus` for the coarse points I."""
+    coarse = points[axis]
+    return replaced(points, axis, range(2 * coarse.start + plus, 2 * coarse.stop + plus - 1, 2))
+
+
+class Interpolation:
+    """The weights from `coarse` to `fine` for a matrix of `pattern`, and their kernels."""
+
+    def __init__(
+        self, fine: Space, coarse: Space, axis: int, pattern: Pattern, dtype: torch.dtype
+    ) -> None:
+        self.fine, self.coarse, self.axis = fine, coarse, axis
+        self._size, reach = pattern.size, pattern.reach
+        widths = replaced(reach, axis, reach[axis] // 2 + 1)
+        self.weights = coarse.planes(2 * self._size, widths, dtype)
+
+    def restriction(self, fine: Planes, coarse: Planes) -> list[Step]:
+        """Return the steps that set `coarse` from `fine`, which needs one ghost."""
+        points = self.coarse.box
+        if not all(points):
+            return []
+        kernel = bind(
+            *(_restricted, self._size, self.axis),
+            weights=self.weights.at(points),
+            fine=fine.at(doubled(points, self.axis)),
+            out=coarse.at(points),
+        )
+        return [*fine.exchanges, kernel]
+
+    def prolongation(self, coarse: Planes, fine: Planes, *, adds: bool) -> list[Step]:
+        """Return the steps that set `fine` from `coarse`, which needs one ghost, or add to it."""
+        box, axis, steps = self.fine.box, self.axis, list(coarse.exchanges)
+        for parity in (0, 1):
+            among = every(2, parity, box[axis])
+            if all(points := replaced(box, axis, among)):
+                first = among.start // 2
+                parents = replaced(box, axis, range(first, first + len(among)))
+                sources = {"weights": self.weights.at(parents), "coarse": coarse.at(parents)}
+                constants = self._size, axis, parity, adds
+                rows = fine.at(points)
+                steps.append(bind(_prolonged, *constants, fine=rows, out=rows, **sources))
+        return steps
+
+
+def _restricted(read: Reader, size: int, axis: int) -> Results:
+    before, after = along(axis, -1), along(axis, 1)
+    return {
+        ("out", i): read("fine", i)
+        + weight(read, i, 1, before) * read("fine", i, before)
+        + weight(read, i, 0, HERE) * read("fine", i, after)
+        for i in range(size)
+    }
+
+
+def _prolonged(read: Reader, size: int, axis: int, parity: int, adds: bool) -> Results:
+    results = {}
+    for i in range(size):
+        value = read("coarse", i)
+        if parity:
+            upper = read("coarse", i, along(axis, 1))
+            value = weight(read, i, 0, HERE) * value + weight(read, i, 1, HERE) * upper
+        results["out", i] = value + read("fine", i) if adds else value
+    return results
+
+
+class Weighing:
+    """Finds an interpolation's weights from `fine`, whose ghosts are filled. Collective."""
+
+    def __init__(self, fine: Operator, interpolation: Interpolation) -> None:
+        space, axis, box = fine.space, interpolation.axis, interpolation.coarse.box
+        self._weights, self._unknowns = interpolation.weights, []
+        with_odd_point = range(box[axis].start, min(box[axis].stop, space.sizes[axis] // 2))
+        if not all(points := replaced(box, axis, with_odd_point)):
+            return
+        odd, shape = doubled(points, axis, 1), shape_of(points)
+        onward = torch.arange(odd[axis].start + 1, odd[axis].stop + 1, 2, device=space.device)
+        onward = ((onward < space.sizes[axis]) | space.periodic[axis]).double()
+        self._system = allocate((5, *shape), torch.float64, space.device)
+        self._solver = LineSolver(shape, 2, 1, periodic=space.periodic[0])
+        sources = fine.at(odd) | {
+            "onward": in_planes(onward.view(1, -1, *(1,) * axis)),
+            "out": in_planes(self._system),
+        }
+        results = self._weights.at(points)
+        self._unknowns = [
+            (
+                bind(_odd_line, fine.pattern, axis, i, **sources),
+                [results(2 * i + side, HERE) for side in (0, 1)],
+            )
+            for i in range(fine.pattern.size)
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return self._system.nbytes + self._solver.nbytes if self._unknowns else 0
+
+    def __call__(self) -> None:
+        for write_system, results in self._unknowns:
+            write_system()
+            self._solver.factor(*self._system[:3])
+            self._solver.join()
+            sides = self._system[3:].flatten(1).T
+            self._solver.solve(sides, sides, False)
+            for result, side in zip(results, self._system[3:], strict=True):
+                result.copy_(side)
+        self._weights.exchange()
+
+
+def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
+    """Return an M-matrix along the line, and the pulls of its two neighbours.
+
+    Links of the wrong sign are left out, which keeps all weights between 0 and 1.
+    """
+    entries = Entries(read, pattern)
+    others = [j for row, j in pattern.pairs if row == i != j]
+    foreign = [(o, abs(link)) for j in others for o, link in entries.links(i, j).items()]
+    size = read.total(magnitude for _, magnitude in foreign)
+    leak = read.zero
+    if own := entries.links(i, i):
+        sign = (entries.centre(i, i) < 0).where(-1.0, 1.0)
+        pulls = [(offset, -sign * link) for offset, link in own.items()]
+        size += read.total([*map(abs, own.values()), *(abs(entries.sum(i, j)) for j in others)])
+        # What a reaction takes from one unknown it may give to another, so that is no leak.
+        if (i, i) not in pattern.local_pairs:
+            leak = (sign * entries.sum(i, i)).call("maximum", 0.0)
+    else:
+        pulls, size = foreign, size if foreign else size + 1
+
+    def pull(direction: int, side: int) -> Term:
+        chosen = (p for o, p in pulls if o[direction] * side > 0 and (direction or not o[axis]))
+        return read.total(chosen).call("maximum", 0.0)
+
+    behind, ahead = pull(0, -1), pull(0, 1)
+    lower = pull(axis, -1) + _FAINT * size
+    upper = pull(axis, 1) + _FAINT * size * read("onward")
+    diagonal = (size > 0).where(behind + ahead + lower + upper + leak, 1.0)
+    terms = -behind, diagonal, -ahead, lower, upper
+    return {("out", plane): term for plane, term in enumerate(terms)}

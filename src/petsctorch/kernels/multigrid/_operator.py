@@ -1,0 +1,148 @@
+"""A level's matrix: which entries it has, where they are stored, and how a formula reads them.
+
+In place of the entry that couples two unknowns of one point, the sum of all their entries is kept,
+always in float64. The *links* to other points can then be rounded to float32 without making a
+source of every point, which a jump of 1e8 in the coefficients would not survive.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+
+from petsctorch.codegen.terms import Term
+from petsctorch.kernels.multigrid._formulas import Reader
+from petsctorch.kernels.multigrid._planes import HERE, Points, Source, Space, Triple
+
+Pair = tuple[int, int]
+
+
+class Key(NamedTuple):
+    """The entries from unknown `row` of each point to unknown `column` of a neighbour."""
+
+    offset: Triple
+    row: int
+    column: int
+
+    @property
+    def mirrored(self) -> "Key":
+        """The same entries, seen in the transpose."""
+        return Key(tuple(-steps for steps in self.offset), self.column, self.row)
+
+    def turned(self, order: Triple) -> "Key":
+        """Return the same entries on a grid whose axis k is axis `order[k]` of this one."""
+        return self._replace(offset=tuple(self.offset[axis] for axis in order))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The entries of a stencil with `size` unknowns at a point.
+
+    If `folded`, the links are symmetric, and only one of each two is stored.
+    """
+
+    size: int
+    links: tuple[Key, ...]
+    pairs: tuple[Pair, ...]
+    folded: bool = False
+
+    @classmethod
+    def of(cls, size: int, keys: Iterable[Key], *, folded: bool = False) -> Self:
+        keys = set(keys)
+        pairs = {key[1:] for key in keys} | {(i, i) for i in range(size)}
+        links = sorted((key for key in keys if key.offset != HERE), key=_in_memory_order)
+        return cls(size, tuple(links), tuple(sorted(pairs)), folded)
+
+    @property
+    def keys(self) -> set[Key]:
+        return {*self.links, *(Key(HERE, *pair) for pair in self.pairs)}
+
+    @functools.cached_property
+    def link_planes(self) -> dict[Key, int]:
+        stored = (key for key in self.links if not self.folded or key.offset[::-1] > HERE)
+        return {key: plane for plane, key in enumerate(stored)}
+
+    @functools.cached_property
+    def sum_planes(self) -> dict[Pair, int]:
+        return {pair: plane for plane, pair in enumerate(self.pairs)}
+
+    @functools.cached_property
+    def offsets(self) -> dict[Pair, list[Triple]]:
+        """The offsets of each pair's links."""
+        found: dict[Pair, list[Triple]] = {pair: [] for pair in self.pairs}
+        for offset, *pair in self.links:
+            found[pair[0], pair[1]].append(offset)
+        return found
+
+    @functools.cached_property
+    def reach(self) -> Triple:
+        return tuple(max((abs(key.offset[a]) for key in self.links), default=0) for a in range(3))
+
+    @functools.cached_property
+    def local_pairs(self) -> set[Pair]:
+        """The pairs of reactions: unknowns that meet only within a point, and each with itself."""
+        across = {(i, j) for i, j in self.pairs if i != j and not self.offsets[i, j]}
+        return across | {(i, i) for pair in across for i in pair}
+
+
+def _in_memory_order(key: Key) -> tuple[Triple, int, int]:
+    return key.offset[::-1], key.row, key.column
+
+
+class Operator:
+    """A matrix on a rank's box, all zero at first, with the ghosts that coarsening reads."""
+
+    def __init__(self, space: Space, pattern: Pattern, dtype: torch.dtype) -> None:
+        self.space, self.pattern = space, pattern
+        # Coarsening reads one row beyond the box, and a folded link lies with its other end.
+        beyond = (0, *(int(size > 1) for size in space.sizes[1:]))
+        widths = tuple(
+            more + reach if pattern.folded else max(more, reach)
+            for more, reach in zip(beyond, pattern.reach, strict=True)
+        )
+        self.links = space.planes(len(pattern.link_planes), widths, dtype)
+        self.sums = space.planes(len(pattern.pairs), beyond, torch.float64)
+
+    @property
+    def nbytes(self) -> int:
+        return self.links.data.nbytes + self.sums.data.nbytes
+
+    def exchange(self) -> None:
+        self.links.exchange()
+        self.sums.exchange()
+
+    def at(self, points: Points) -> dict[str, Source]:
+        """Return the sources that `Entries` reads."""
+        return {"links": self.links.at(points), "sums": self.sums.at(points)}
+
+
+class Entries:
+    """An Operator in a formula. `at` is the offset of the row's point from the formula's."""
+
+    def __init__(self, read: Reader, pattern: Pattern) -> None:
+        self._read, self._pattern = read, pattern
+
+    def link(self, key: Key, at: Triple = HERE) -> Term:
+        if key in self._pattern.link_planes:
+            return self._read("links", self._pattern.link_planes[key], at)
+        return self.link_back(key, at) if self._pattern.folded else self._read.zero
+
+    def link_back(self, key: Key, at: Triple = HERE) -> Term:
+        """Return the transpose's link."""
+        if (plane := self._pattern.link_planes.get(key.mirrored)) is None:
+            folded = self._pattern.folded and key in self._pattern.link_planes
+            return self.link(key, at) if folded else self._read.zero
+        return self._read("links", plane, tuple(map(sum, zip(at, key.offset, strict=True))))
+
+    def links(self, row: int, column: int, at: Triple = HERE) -> dict[Triple, Term]:
+        offsets = self._pattern.offsets.get((row, column), ())
+        return {offset: self.link(Key(offset, row, column), at) for offset in offsets}
+
+    def sum(self, row: int, column: int, at: Triple = HERE) -> Term:
+        plane = self._pattern.sum_planes.get((row, column))
+        return self._read.zero if plane is None else self._read("sums", plane, at)
+
+    def centre(self, row: int, column: int) -> Term:
+        return self.sum(row, column) - self._read.total(self.links(row, column).values())

@@ -1,0 +1,189 @@
+"""Gauss-Seidel by lines, in colours, so that the result does not depend on ranks or threads.
+
+A line is replaced by T⁻¹ (b − O x), with T its own matrix and O its links to other lines. The
+residual needs no product with T either: it is the change in b − O x since the line was solved. So
+a cycle cancels nothing large, and factors and links may be narrow.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._lines import Lines, grouping
+from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
+from petsctorch.kernels.multigrid._planes import Points, Source, Step, Triple, every, one_ghost
+from petsctorch.kernels.pages import allocate
+
+_Colour = tuple[int, int]
+_Result = Literal["right side", "right side, kept", "residual", "residual, of kept"]
+
+
+class Smoother:
+    """The vectors of a level, and the steps that relax `x`. Those are collective.
+
+    Args:
+        refined: The axes that were halved on the way here.
+        coarsened: The axes that the next level halves. Their odd lines come last, which leaves
+            them no residual.
+
+    Attributes:
+        x, b, residual: Each has a plane for each unknown.
+        colours: This rank's lines, which `LineBlocks` factors.
+    """
+
+    def __init__(self, operator: Operator, refined: Triple, coarsened: Triple) -> None:
+        self._operator, space, pattern = operator, operator.space, operator.pattern
+        across = [key.offset for key in pattern.links if any(key.offset[1:])]
+        beside = one_ghost(refined)
+        widths = tuple(max([beside[a], *(abs(offset[a]) for offset in across)]) for a in range(3))
+        self.x = space.planes(pattern.size, widths, torch.float64)
+        self.b = space.planes(pattern.size, (0, 0, 0), torch.float64)
+        self.residual = space.planes(pattern.size if coarsened else 0, one_ghost(coarsened), torch.float64)
+
+        self._periods = [reach + 1 for reach in pattern.reach[1:]]
+        # Round such an axis a colour meets itself, and its lines there take a Jacobi step.
+        self._has_seam = any(
+            periodic and size % period
+            for size, periodic, period in zip(
+                space.sizes[1:], space.periodic[1:], self._periods, strict=True
+            )
+        )
+        self._order = sorted(
+            itertools.product(*map(range, self._periods)),
+            key=functools.partial(_turn, coarsened, not any(all(o[1:]) for o in across)),
+        )
+        own = {colour: self._points(colour) for colour in self._order}
+        own = {colour: points for colour, points in own.items() if all(points)}
+        most = max((math.prod(map(len, points[1:])) for points in own.values()), default=0)
+        rows = most * grouping(operator)[2] * pattern.size
+        self._scratch = allocate((rows,), torch.float64, space.device)
+        self._lines = {colour: Lines(operator, at, self._scratch) for colour, at in own.items()}
+        self.colours = list(self._lines.values())
+
+    @property
+    def nbytes(self) -> int:
+        held = self.x.data, self.b.data, self.residual.data, self._scratch
+        return sum(each.nbytes for each in held) + sum(c.solver.nbytes for c in self.colours)
+
+    def solving(self, transpose: bool) -> list[Step]:
+        """Return the steps that solve a level of one line."""
+        return self._sweep(self._order, "right side", transpose, from_zero=True)
+
+    def before(self, sweeps: int, transpose: bool, *, from_zero: bool) -> list[Step]:
+        """Return the steps that sweep forwards and leave the residual."""
+        steps: list[Step] = []
+        if from_zero and self._has_seam:
+            steps, from_zero = [self.x.data.zero_], False
+        for _ in range(sweeps - 1):
+            steps += self._sweep(self._order, "right side", transpose, from_zero=from_zero)
+            from_zero = False
+        result: _Result = "right side" if from_zero else "right side, kept"
+        steps += self._sweep(self._order, result, transpose, from_zero=from_zero)
+        steps += self.x.exchanges
+        for turn, colour in enumerate(self._order):
+            later = self._links(colour, transpose, self._order[turn + 1 :])
+            if colour not in self._lines:
+                continue
+            out = self.residual.at(self._lines[colour].points)
+            if from_zero and later:
+                steps.append(self._kernel(colour, later, transpose, "residual", out))
+            elif not from_zero:
+                links = self._links(colour, transpose, self._order)
+                steps.append(self._kernel(colour, links, transpose, "residual, of kept", out))
+        return steps
+
+    def after(self, sweeps: int, transpose: bool) -> list[Step]:
+        """Return the steps that sweep backwards."""
+        return self._sweep(self._order[::-1], "right side", transpose, from_zero=False) * sweeps
+
+    def _sweep(
+        self, order: list[_Colour], result: _Result, transpose: bool, *, from_zero: bool
+    ) -> list[Step]:
+        steps: list[Step] = []
+        stale = set() if from_zero else set(order)  # the colours whose ghosts are out of date
+        for turn, colour in enumerate(order):
+            if self._has_seam or self._links(colour, transpose, stale):
+                steps += self.x.exchanges
+                stale = set()
+            stale.add(colour)
+            if lines := self._lines.get(colour):
+                links = self._links(colour, transpose, order[:turn] if from_zero else order)
+                steps += [
+                    self._kernel(colour, links, transpose, result, lines.source),
+                    functools.partial(lines.solve, transpose),
+                    copying(self._operator.pattern.size, lines.source, self.x.at(lines.points)),
+                ]
+        return steps
+
+    def _points(self, colour: _Colour) -> Points:
+        line, *others = self._operator.space.box
+        return line, *map(every, self._periods, colour, others)
+
+    def _links(self, colour: _Colour, transpose: bool, to: Iterable[_Colour]) -> tuple[Key, ...]:
+        return _links_between(
+            self._operator.pattern, transpose, tuple(self._periods), colour, frozenset(to)
+        )
+
+    def _kernel(
+        self, colour: _Colour, links: tuple[Key, ...], transpose: bool, result: _Result, out: Source
+    ) -> Step:
+        points = self._lines[colour].points
+        kept = self.residual.at(points)
+        return bind(
+            *(_remainder, self._operator.pattern, links, transpose, result),
+            **self._operator.at(points),
+            x=self.x.at(points), b=self.b.at(points), kept=kept, keep=kept,
+            out=out,
+        )
+
+
+def _turn(coarsened: tuple[int, ...], is_star: bool, colour: _Colour) -> tuple[int, ...]:
+    odd = [colour[axis - 1] % 2 for axis in coarsened]
+    return sum(odd) % 2 if is_star else 0, *odd[::-1], *colour
+
+
+@functools.lru_cache(maxsize=4096)
+def _links_between(
+    pattern: Pattern,
+    transpose: bool,
+    periods: tuple[int, ...],
+    colour: _Colour,
+    to: frozenset[_Colour],
+) -> tuple[Key, ...]:
+    keys = (key.mirrored for key in pattern.links) if transpose else pattern.links
+    return tuple(
+        key
+        for key in keys
+        if any(key.offset[1:])
+        and tuple((c + o) % p for c, o, p in zip(colour, key.offset[1:], periods, strict=True))
+        in to
+    )
+
+
+def _remainder(
+    read: Reader, pattern: Pattern, links: tuple[Key, ...], transpose: bool, result: _Result
+) -> Results:
+    entries, results = Entries(read, pattern), {}
+    link = entries.link_back if transpose else entries.link
+    for i in range(pattern.size):
+        own = (key for key in links if key.row == i)
+        value = -read.total(link(key) * read("x", key.column, key.offset) for key in own)
+        if result != "residual":
+            value += read("b", i)
+        if result == "right side, kept":
+            results["keep", i] = value
+        results["out", i] = value - read("kept", i) if result == "residual, of kept" else value
+    return results
+
+
+def copying(count: int, source: Source, target: Source) -> Step:
+    return bind(_copied, count, source=source, out=target)
+
+
+def _copied(read: Reader, count: int) -> Results:
+    return {("out", plane): read("source", plane) for plane in range(count)}

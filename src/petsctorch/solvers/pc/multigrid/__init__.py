@@ -1,0 +1,1 @@
+"""The Multigrid preconditioner: its levels, where they lie among the ranks, and its cycle."""

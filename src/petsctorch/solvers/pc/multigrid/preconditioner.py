@@ -1,0 +1,143 @@
+"""The Multigrid preconditioner."""
+
+from typing import Any
+
+import torch
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from petsctorch.bridge.mat import with_sparse_rows
+from petsctorch.bridge.messages import new_tag
+from petsctorch.bridge.scalars import SCALAR
+from petsctorch.kernels.multigrid import Step
+from petsctorch.kernels.narrow import describe_storage
+from petsctorch.solvers.mat.stencil.product import stencil_of
+from petsctorch.solvers.pc.base import Preconditioner
+from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
+from petsctorch.solvers.pc.multigrid.cycle import cycle, visited_twice
+from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
+from petsctorch.solvers.pc.options import Option, one_of, positive_integer
+
+_PRECISION = Option(
+    "precision",
+    "adaptive",
+    one_of("full", "single", "adaptive"),
+    "storage of the levels: full, or single where that has the range; arithmetic stays full",
+)
+_AXIS = Option("axis", "auto", one_of("auto", *AXES), "of the lines: auto, x, y or z")
+_CYCLE = Option("cycle", "v", one_of("v", "w"), "v, or w to visit coarse levels more often")
+_SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and after a coarse level")
+
+
+class Multigrid(Preconditioner):
+    """One multigrid cycle on a structured grid, whose levels come from the matrix alone.
+
+    The context of a Python PC: `-pc_type python -pc_python_type petsctorch.Multigrid`. It reads
+    AIJ, BAIJ and stencil matrices, and is symmetric if they are.
+    """
+
+    _options = (_PRECISION, _AXIS, _CYCLE, _SWEEPS, *GRID_OPTIONS)
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._hierarchy: Hierarchy | None = None
+        self._planes: WholePlanes | None = None
+        self._cycles: dict[bool, list[Step]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self._hierarchy.nbytes if self._hierarchy and self._hierarchy.levels else 0
+
+    @torch.inference_mode(False)  # Or the levels could not be written outside that mode.
+    def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
+        if SCALAR.is_complex:
+            raise TypeError("Multigrid needs a PETSc with real scalars; try Line or BlockILU")
+        entries = mat if stencil_of(mat) else with_sparse_rows(mat, self._name)
+        if not same_pattern:
+            self.destroy(pc)
+            self._layout, self._size = find_layout(pc, mat, self._settings, self._name)
+            self._planes = WholePlanes.if_needed(mat, self._layout.points * self._size)
+            if not mat.size[0]:  # The subdomain of a rank with no rows.
+                return
+            comm = pc.comm.tompi4py()
+            self._hierarchy = Hierarchy(self._layout, self._size, comm, new_tag(pc), self._device)
+        if (hierarchy := self._hierarchy) is None:
+            return
+        generation = hierarchy.generation
+        hierarchy.update(
+            self._planes.matrix(entries) if self._planes else entries,
+            self._line_axis(pc),
+            narrow=self._settings["precision"] != "full",
+            is_singular=any(each.getNullSpace().handle for each in pc.getOperators()),
+        )
+        if hierarchy.generation != generation:
+            self._cycles = {}
+
+    def destroy(self, pc: PETSc.PC) -> None:
+        # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
+        if self._planes:
+            self._planes.destroy()
+        self._hierarchy, self._planes, self._cycles = None, None, {}
+        self.reset(pc)
+
+    def _line_axis(self, pc: PETSc.PC) -> int | None:
+        if (choice := self._settings["axis"]) == "auto":
+            return None
+        if AXES.index(choice) >= len(sizes := self._layout.sizes):
+            flag = _AXIS.flag(pc.getOptionsPrefix() or "")
+            raise ValueError(f"{flag} names {choice}, but the grid is {sizes}")
+        return AXES.index(choice)
+
+    def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
+        if (hierarchy := self._hierarchy) is None:
+            return
+        given, result = (self._planes.fetch(x),) * 2 if self._planes else (x, out)
+        shape, top = (*hierarchy.given.layout.shape, self._size), hierarchy.levels[0].smoother
+        hierarchy.entry.forward(given.view(shape).permute(3, 0, 1, 2), top.b.owned)
+        for step in self._cycle(hierarchy, transpose):
+            step()
+        hierarchy.entry.back(result.view(shape).permute(3, 0, 1, 2), top.x.owned)
+        if self._planes:
+            self._planes.send_back(result, out)
+
+    def _cycle(self, hierarchy: Hierarchy, transpose: bool) -> list[Step]:
+        if transpose not in self._cycles:
+            steps = cycle(hierarchy.levels, self._settings["sweeps"], self._twice, transpose)
+            if scales := hierarchy.scales:
+                top = hierarchy.levels[0].smoother
+                steps = (
+                    steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
+                )
+            self._cycles[transpose] = steps
+        return self._cycles[transpose]
+
+    @property
+    def _twice(self) -> set[int]:
+        is_w = self._hierarchy and self._settings["cycle"] == "w"
+        return visited_twice(self._hierarchy.levels) if self._hierarchy and is_w else set()
+
+    def _describe(self, comm: MPI.Intracomm) -> list[str]:
+        if (hierarchy := self._hierarchy) is None:
+            return []
+        order, dim, settings = hierarchy.order, len(self._layout.sizes), self._settings
+        smoothed = f"lines along {AXES[order[0]]}" if order[0] < dim else "points"
+        stored = describe_storage(hierarchy.levels[0].operator.links.data.dtype)
+        lines = [
+            f"{settings['cycle'].upper()}-cycle, with {settings['sweeps']} sweep(s) of "
+            f"Gauss-Seidel by {smoothed} before and after",
+            f"{self._size} rows at each point; {'' if hierarchy.is_symmetric else 'un'}symmetric "
+            f"links between points, in {stored}",
+        ]
+        for depth, level in enumerate(hierarchy.levels):
+            sizes = (level.placement.layout.sizes[order.index(axis)] for axis in range(dim))
+            offsets = {key.offset for key in level.operator.pattern.keys}
+            lines.append(
+                f"level {depth}: {' x '.join(map(str, sizes))} points, {len(offsets)}-point "
+                f"stencil, on {level.placement.busy_ranks} rank(s)"
+                + (", visited twice" if depth in self._twice else "")
+            )
+        if hierarchy.scales:
+            lines.append("rows of boundary conditions are scaled to match their neighbours")
+        if self._planes or hierarchy.entry.sends_messages:
+            lines.append("the ranks do not own whole lines, so each apply moves its vectors")
+        return lines
