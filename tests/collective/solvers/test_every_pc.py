@@ -1,4 +1,4 @@
-"""What all four preconditioners promise, checked on each."""
+"""What all preconditioners promise, checked on each."""
 
 import gc
 import weakref
@@ -11,7 +11,7 @@ from support.matrices import gathered, scattered
 
 import petsctorch as pt
 
-NAMES = ["BlockJacobi", "LowRank", "Line", "BlockILU"]
+NAMES = ["BlockJacobi", "LowRank", "Line", "BlockILU", "Multigrid"]
 DOF = 3
 PC_FAILED = PETSc.KSP.ConvergedReason.DIVERGED_PCSETUP_FAILED
 every_pc = pytest.mark.parametrize("name", NAMES)

@@ -117,10 +117,10 @@ def floating_components(line: Operator, sizes: Tensor) -> list[int]:
     """
     pattern, found = line.pattern, []
     for i, size in enumerate(sizes.abs().tolist()):
-        sums = line.sums.owned[pattern.sum_planes[i, i]].abs()
+        sums = line.sums.owned[pattern.sum_planes[i, i]]
         planes = [plane for key, plane in pattern.link_planes.items() if key[1:] == (i, i)]
         if planes:
             sums = sums[line.links.owned[planes].any(0)]
-        if sums.numel() and sums.mean() <= _FLOATING * size:
+        if sums.numel() and sums.mean().abs() <= _FLOATING * size:
             found.append(i)
     return found

@@ -122,11 +122,12 @@ class Weighing:
             "onward": in_planes(onward.view(1, -1, *(1,) * axis)),
             "out": in_planes(self._system),
         }
-        results = self._weights.at(points)
+        results = {"found": in_planes(self._system[3:]), "out": self._weights.at(points)}
+        is_narrow = self._weights.data.dtype == torch.float32
         self._unknowns = [
             (
                 bind(_odd_line, fine.pattern, axis, i, **sources),
-                [results(2 * i + side, HERE) for side in (0, 1)],
+                bind(_stored, i, is_narrow, **results),
             )
             for i in range(fine.pattern.size)
         ]
@@ -136,15 +137,23 @@ class Weighing:
         return self._system.nbytes + self._solver.nbytes if self._unknowns else 0
 
     def __call__(self) -> None:
-        for write_system, results in self._unknowns:
+        for write_system, store in self._unknowns:
             write_system()
             self._solver.factor(*self._system[:3])
             self._solver.join()
             sides = self._system[3:].flatten(1).T
             self._solver.solve(sides, sides, False)
-            for result, side in zip(results, self._system[3:], strict=True):
-                result.copy_(side)
+            store()
         self._weights.exchange()
+
+
+def _stored(read: Reader, i: int, is_narrow: bool) -> Results:
+    lower, upper = read("found", 0), read("found", 1)
+    if is_narrow:
+        # Two that add up to 1 must still do so. An error is a leak, which grows fourfold a level.
+        lower, both = ((w * 2**23 + 0.5).call("floor") * 2**-23 for w in (lower, lower + upper))
+        upper = both - lower
+    return {("out", 2 * i): lower, ("out", 2 * i + 1): upper}
 
 
 def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
