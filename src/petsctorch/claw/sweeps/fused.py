@@ -22,7 +22,7 @@ class Fused:
     """A `Runner`, for arrays with these counts of entries in a cell."""
 
     def __init__(self, schedule: Schedule, num_dim: int, sizes: Mapping[str, int]) -> None:
-        self.reach, self._num_dim = schedule.reach, num_dim
+        self.reach, self._in_place, self._num_dim = schedule.reach, schedule.in_place, num_dim
         self._layout = Layout(schedule)
         self._names = [*(name for name, _ in schedule.sources), RESULT]
         self._kernel = over_tiles(schedule, tuple(sizes[name] for name in self._names))
@@ -46,10 +46,10 @@ class Fused:
             self._tiles[extent, threads] = x + -(x + halo[0]) % LANES, y, z
         return self._tiles[extent, threads]
 
-    def layers(self, extent: Offset, *, in_place: bool) -> int | None:
+    def layers(self, extent: Offset) -> int | None:
         # A tile has copied each row before it writes it, but its neighbours may not have.
         sizes = zip(self.reach.widths(), self._tile(extent), extent, strict=True)
-        if not (in_place and any(halo and tile < whole for halo, tile, whole in sizes)):
+        if not (self._in_place and any(halo and tile < whole for halo, tile, whole in sizes)):
             return None
         layer = math.prod(extent[: self._num_dim - 1])
         return max(_CELLS_IN_A_SLAB // layer, _THINNEST) * torch.get_num_threads()

@@ -62,7 +62,7 @@ class Layout:
             ring = Ring(start, depth, len(entries))
             self.homes |= {(field, entry): (ring, at) for at, entry in enumerate(entries)}
             start += depth * len(entries)
-        cells = min(_MOST_ENTRIES // start, _MOST_CELLS) if halo[0] else 0
+        cells = min(_MOST_ENTRIES // start, _MOST_CELLS) if halo[0] and schedule.in_place else 0
         self.pitch = max(cells - cells % _CELLS, _CELLS) + _LINE
         self.size = (start + 1) * self.pitch
         rows = self.rows - halo[1] if halo[1] and halo[2] else sys.maxsize

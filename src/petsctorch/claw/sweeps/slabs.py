@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from petsctorch.claw.riemann.calling import Data
@@ -40,13 +41,19 @@ class Runner(Protocol):
     def reach(self) -> Margins:
         """The box of q and aux that it reads."""
 
-    def layers(self, extent: Offset, *, in_place: bool) -> int | None:
+    def layers(self, extent: Offset) -> int | None:
         """Return the thickness of slabs along the last axis, or None to take the box as it is."""
 
     def __call__(
         self, arrays: Mapping[str, Array], extent: Offset, numbers: Sequence[float], data: Data
     ) -> torch.Tensor:
         """Write RESULT from Q and AUX, and return the largest peak without waiting for it."""
+
+
+def new_like(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Return an empty float64 tensor on the same device, for use at every step."""
+    # torch asks for aligned memory, which glibc does not fit into the hole that the last one left.
+    return torch.from_numpy(np.empty(shape)) if tensor.is_cpu else tensor.new_empty(shape)
 
 
 def run_on_box(
@@ -59,13 +66,13 @@ def run_on_box(
 ) -> torch.Tensor:
     """The result may be q itself. `axis` is the last."""
     q, in_place = arrays[Q], arrays[RESULT] is arrays[Q]
-    thickness = runner.layers(extent, in_place=in_place)
+    thickness = runner.layers(extent)
     if thickness is None:
         return runner(arrays, extent, numbers, data)
     layer, below, above = q.strides[axis], -runner.reach.lower[axis], runner.reach.upper[axis]
     slabs = -(-extent[axis] // max(thickness, 2 * below))
     thickness = -(-extent[axis] // slabs)
-    old = q.entries.new_empty((below + thickness + above) * layer if in_place else 0)
+    old = new_like(q.entries, [(below + thickness + above) * layer if in_place else 0])
     peaks = []
     for first in range(0, extent[axis], thickness):
         count = min(thickness, extent[axis] - first)

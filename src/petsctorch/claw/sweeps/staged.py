@@ -28,13 +28,14 @@ class Staged:
             field: stage.name for stage in schedule.stages for field, _ in stage.reads
         }
         last_reads = dict(schedule.stages[-1].reads).get(Q, ())
-        self._reads_own_cell = all(read.offset == HERE for read in last_reads)
+        self._needs_no_copy = not schedule.in_place or all(
+            read.offset == HERE for read in last_reads
+        )
         self._kernels: dict[object, dict[str, Boxwise]] = {}
 
-    def layers(self, extent: Offset, *, in_place: bool) -> int | None:
+    def layers(self, extent: Offset) -> int | None:
         layers = max(self._cells // math.prod(extent[: self._axis]), _THINNEST)
-        is_safe = self._reads_own_cell or not in_place
-        return None if is_safe and layers >= extent[self._axis] else layers
+        return None if self._needs_no_copy and layers >= extent[self._axis] else layers
 
     def __call__(
         self, arrays: Mapping[str, Array], extent: Offset, numbers: Sequence[float], data: Data

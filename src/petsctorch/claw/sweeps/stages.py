@@ -39,6 +39,8 @@ class Schedule(NamedTuple):
     stages: tuple[Stage, ...]
     sources: tuple[tuple[str, Margins], ...]
     numbers: tuple[str, ...]
+    # Whether the result overwrites q.
+    in_place: bool
 
     @property
     def reach(self) -> Margins:
@@ -46,7 +48,7 @@ class Schedule(NamedTuple):
         return hull([*(s.margins for s in self.stages), *(box for _, box in self.sources)])
 
 
-def scheduled(stencil: Stencil, fields: Mapping[str, Field]) -> Schedule:
+def scheduled(stencil: Stencil, fields: Mapping[str, Field], *, in_place: bool) -> Schedule:
     """Keep the fields that the result and the peaks need."""
     reads = {name: stencil.reads_of(outputs_of(field)) for name, field in fields.items()}
     order: list[str] = []
@@ -82,7 +84,7 @@ def scheduled(stencil: Stencil, fields: Mapping[str, Field]) -> Schedule:
         size = field.size or len(field.nodes)
         stages.append(Stage(name, size, boxes[name], program, listed, field.function))
     sources = tuple((name, boxes[name]) for name in SOURCES if name in boxes)
-    return Schedule(tuple(stages), sources, tuple(numbers))
+    return Schedule(tuple(stages), sources, tuple(numbers), in_place)
 
 
 def outputs_of(field: Field) -> list[int]:

@@ -12,7 +12,7 @@ from petsctorch.claw.sweeps import classic, sharpclaw
 from petsctorch.claw.sweeps.methods import Classic, SharpClaw
 from petsctorch.claw.sweeps.problem import Problem
 from petsctorch.claw.sweeps.reuse import with_reuse
-from petsctorch.claw.sweeps.slabs import Array, Runner, run_on_box
+from petsctorch.claw.sweeps.slabs import Array, Runner, new_like, run_on_box
 from petsctorch.claw.sweeps.staged import Staged
 from petsctorch.claw.sweeps.stages import scheduled
 from petsctorch.claw.sweeps.stencil import AUX, HERE, RESULT, Q
@@ -94,7 +94,7 @@ class Sweeps:
     ) -> tuple[Tensor, Tensor]:
         """Return dt times q's rate of change, new and without ghosts, and the Courant number."""
         cells = [max(size - 2 * method.num_ghost, 0) for size in q.shape[1:]]
-        change = q.new_empty((*cells[::-1], len(q))).permute(*reversed(range(q.ndim)))
+        change = new_like(q, (*cells[::-1], len(q))).permute(*reversed(range(q.ndim)))
         return change, self._run(method, None, q, aux, change, [dt, *delta], problem_data)
 
     def _run(
@@ -156,13 +156,18 @@ class Sweeps:
             traced.warn_of_eager_calls()
             self._has_warned = True
         runner: Runner
+        in_place = isinstance(method, Classic)
         if backend_for(q) == "cpu" and not is_eager:
             from petsctorch.claw.sweeps.fused import Fused  # A GPU needs no LLVM.
 
             sizes = {Q: len(q), AUX: traced.num_aux, RESULT: len(q)}
-            runner = Fused(scheduled(stencil, with_reuse(stencil)), num_dim, sizes)
+            runner = Fused(
+                scheduled(stencil, with_reuse(stencil), in_place=in_place), num_dim, sizes
+            )
         else:
-            runner = Staged(scheduled(stencil, stencil.fields), num_dim, q.device)
+            runner = Staged(
+                scheduled(stencil, stencil.fields, in_place=in_place), num_dim, q.device
+            )
         assert max(*runner.reach.upper, -min(runner.reach.lower)) <= method.num_ghost
         return _Compiled(runner, list(problem.variables))
 
