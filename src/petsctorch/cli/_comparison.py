@@ -41,7 +41,7 @@ def _candidates(matrix: PETSc.Mat) -> dict[str, dict[str, str]]:
     """List the likely winners first, so that they set the time limit for the rest."""
     block_size = matrix.getBlockSize()
     ilu = {"pc_type": "ilu" if matrix.comm.size == 1 else "bjacobi"}
-    found = {"ilu": ilu}
+    found = {"Multigrid": trial.python_pc("Multigrid"), "ilu": ilu}
     if block_size > 1:
         found["ilu on BAIJ"] = ilu | {"mat_type": "baij"}
     found["gamg"] = {"pc_type": "gamg"}

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 import petsctorch.bench
+from petsctorch.bench import multigrid
 from petsctorch.bench._launch import in_new_process, leave_job
 from petsctorch.bench._refusal import CannotRunHereError
 from petsctorch.bench._table import Table
@@ -55,7 +56,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--quick", action="store_true", help="use tiny sizes: checks that it runs, not its speed"
     )
+    parser.add_argument(
+        "--case", action="append", help="run only this case of multigrid; it may be repeated"
+    )
     arguments = parser.parse_args(argv)
+    if arguments.case and arguments.name != "multigrid":
+        parser.error("--case is for the benchmark multigrid")
+    if unknown := set(arguments.case or ()) - set(multigrid.CASES):
+        parser.error(f"--case must be among {', '.join(multigrid.CASES)}, not {min(unknown)}")
+    cases = {"cases": arguments.case} if arguments.case else {}
     if launcher_rank():
         return 0
     leave_job()
@@ -64,7 +73,7 @@ def main(argv: list[str]) -> int:
     for name in [arguments.name] if arguments.name else summaries:
         module = f"petsctorch.bench.{name.replace('-', '_')}"
         try:
-            results[name] = in_new_process(module, "run", quick=arguments.quick)
+            results[name] = in_new_process(module, "run", quick=arguments.quick, **cases)
         except CannotRunHereError as refusal:
             say_on_stderr(f"petsctorch bench: {name} cannot run here: {refusal}")
             if arguments.name:

@@ -24,9 +24,11 @@ from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 from petsctorch.solvers.mat.stencil.null_space import NullSpace
 from petsctorch.solvers.pc.automatic import Automatic
 from petsctorch.solvers.pc.block_ilu import BlockILU
+from petsctorch.solvers.pc.costs import suits_multigrid
+from petsctorch.solvers.pc.multigrid.preconditioner import Multigrid
 from petsctorch.solvers.refusals import abandoned_on_error, refusals_as_one_line
 from petsctorch.solvers.row_scaling import RowScaling, invert
-from petsctorch.solvers.survey import is_hermitian
+from petsctorch.solvers.survey import is_hermitian, surveyed
 from petsctorch.solvers.true_residual import Equations, Verdict, checked_solve
 
 _NEEDS_A_TRANSPOSE = "the backward pass needs a solver with a transpose, in each of its parts; "
@@ -34,6 +36,9 @@ _NEEDS_A_TRANSPOSE = "the backward pass needs a solver with a transpose, in each
 _MOST_ITERATIONS = 500
 # Subtracting its mean leaves this much of a right-hand side in the way.
 _ROUNDING = 1000 * float(np.finfo(PETSc.RealType).eps)
+
+# A verdict, with the Krylov method and the preconditioner that ran.
+_Attempt = tuple[Verdict, tuple[str, str]]
 
 
 class NotConvergedError(ArithmeticError):
@@ -100,8 +105,8 @@ class Solver:
         x, b, prefix = self._vec(solution), self._vec(rhs), self._system.prefix
         scaling, columns = self._scaling(of_columns=transpose)
         is_symmetric = is_hermitian(self._matrix, scaling.factors)
-        failures: list[tuple[Verdict, tuple[str, str]]] = []
-        for defaults in _defaults_in_turn(prefix, is_symmetric):
+        failures: list[_Attempt] = []
+        for defaults in self._defaults_in_turn(is_symmetric, failures):
             with with_defaults(prefix, defaults):
                 for is_scaled in scaling.attempts(prefix, is_symmetric=is_symmetric):
                     equations = Equations(self._matrix, scaling.factors, is_scaled, columns)
@@ -112,6 +117,21 @@ class Solver:
                     failures.append((verdict, names))
         with failing_together(self._system.grid.comm):
             raise NotConvergedError(self._account_of(failures, transpose))
+
+    def _defaults_in_turn(
+        self, is_symmetric: bool, failures: list[_Attempt]
+    ) -> Iterator[dict[str, Any]]:
+        """Yield the chosen solver's options, Multigrid's if that was not it, and the plain ones."""
+        plain = choice.options_for("gmres", BlockILU)
+        chosen = choice.defaults(self._system.prefix, "gmres", BlockILU, is_symmetric=is_symmetric)
+        if chosen != plain:
+            limit, stencil = {"ksp_max_it": _MOST_ITERATIONS}, self._matrix._stencil
+            yield chosen | limit
+            multigrid = choice.options_for(chosen["ksp_type"], Multigrid)
+            is_new = all(name != multigrid["pc_python_type"] for _, (_, name) in failures)
+            if is_new and suits_multigrid(stencil, surveyed(stencil, self._system.grid.comm)):
+                yield multigrid | limit
+        yield plain
 
     def _vec(self, tensor: torch.Tensor) -> PETSc.Vec:
         plain, system = tensor.detach().resolve_conj().contiguous(), self._system
@@ -158,7 +178,7 @@ class Solver:
 
     def _attempt(
         self, equations: Equations, b: PETSc.Vec, x: PETSc.Vec, is_symmetric: bool
-    ) -> tuple[Verdict, tuple[str, str]]:
+    ) -> _Attempt:
         grid, prefix = self._system.grid, self._system.prefix
         with contextlib.ExitStack() as stack:
             matrix = self._matrix
@@ -192,7 +212,7 @@ class Solver:
             coefficients[offset] = values * (rows if values.ndim == rows.ndim else rows[..., None])
         return StencilMatrix(grid, coefficients, dof=dof, null_space=self._system.null_space)
 
-    def _account_of(self, failures: list[tuple[Verdict, tuple[str, str]]], transpose: bool) -> str:
+    def _account_of(self, failures: list[_Attempt], transpose: bool) -> str:
         (_, reason, iterations, plain, scaled, _), names = failures[0]
         first = " with ".join(names)
         tried = list(dict.fromkeys(names for _, names in failures))
@@ -214,13 +234,6 @@ class Solver:
 def _owned(stack: contextlib.ExitStack, thing: Any) -> Any:
     stack.callback(thing.destroy)
     return thing
-
-
-def _defaults_in_turn(prefix: str, is_symmetric: bool) -> list[dict[str, Any]]:
-    """Return the chosen solver's options, and then those of GMRES with BlockILU."""
-    plain = choice.options_for("gmres", BlockILU)
-    chosen = choice.defaults(prefix, "gmres", BlockILU, is_symmetric=is_symmetric)
-    return [plain] if chosen == plain else [chosen | {"ksp_max_it": _MOST_ITERATIONS}, plain]
 
 
 def _smoothers_with_a_transpose(prefix: str) -> dict[str, str]:

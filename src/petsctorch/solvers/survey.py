@@ -34,6 +34,8 @@ class Survey(NamedTuple):
     is_monotone: bool
     # Whether constants grow far faster than the longest waves decay, as in Helmholtz's equation.
     is_indefinite: bool
+    # The largest standard deviation of the logarithm of a coupling, from point to point.
+    spread: float
     offsets: int
     reach: int
     # Whether it is a star of reach 1, which couples no unknown to another at a neighbour.
@@ -67,15 +69,18 @@ def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
     signs = np.sign(diagonals)
     is_coupled = np.count_nonzero(blocks[~is_centre]) > np.count_nonzero(diagonals[~is_centre])
     is_alike = (signs[~is_centre] * signs[is_centre] > 0).any()
+    logarithms = np.ma.log(abs(diagonals[~is_centre]))
+    deviation = np.ma.filled(logarithms.std(axis=1), 0).max(initial=0)
     size = stencil.nbytes / layout.points
-    found = np.nan_to_num([*stiffness, is_alike, is_indefinite, is_coupled, size])
+    found = np.nan_to_num([*stiffness, is_alike, is_indefinite, is_coupled, deviation, size])
     comm.Allreduce(MPI.IN_PLACE, found, MPI.MAX)
-    *along, is_alike, is_indefinite, is_coupled, size = found.tolist()
+    *along, is_alike, is_indefinite, is_coupled, deviation, size = found.tolist()
     return Survey(
         # Near a resonance the sample may show more than any grid of this size can have.
         stiffness=tuple(min(each, float(sizes.max()) ** 2) for each in along),
         is_monotone=not (is_alike or is_coupled),
         is_indefinite=bool(is_indefinite),
+        spread=deviation,
         offsets=len(offsets),
         reach=int(abs(offsets).max()),
         is_plain_star=not is_coupled and abs(offsets).sum(axis=1).max() <= 1,

@@ -72,6 +72,7 @@ def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, optio
     )
     assert run.returncode == 1
     assert "did not converge" in run.stdout and reason in run.stdout
+    assert "--compare tries" in run.stderr and re.search("[Tt]ry .*-(pc|ksp)_type", run.stderr)
     assert "x.mtx was not written" in run.stderr and output.read_text() == "earlier"
 
 
@@ -111,7 +112,7 @@ def test_the_options_that_compare_prints_repeat_its_result(bar):
     tried = {candidate["name"]: candidate for candidate in result["comparison"]}
     for name in "BlockJacobi", "BlockJacobi, adaptive", "BlockILU", "pbjacobi", "gamg":
         assert tried[name]["converged"] and tried[name]["relative_residual"] < 1e-9
-    assert "-pc_torch_" in tried["Line"]["error"]
+    assert all("-pc_torch_grid" in tried[name]["error"] for name in ("Line", "Multigrid"))
     assert result["iterations"] == result["comparison"][0]["iterations"]
     # ILU(0) holds a factor with the matrix's pattern, less the couplings between the ranks.
     assert 0.5 < tried["ilu"]["memory"] / (12 * result["nonzeros"]) < 2

@@ -9,6 +9,7 @@ from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Preconditioner
 from petsctorch.solvers.pc.block_jacobi import BlockJacobi
 from petsctorch.solvers.pc.costs import Candidate, Cost, costs
+from petsctorch.solvers.pc.multigrid.preconditioner import Multigrid
 from petsctorch.solvers.survey import surveyed
 
 # A survey takes about a millisecond. It is repeated after so much work, or such a change in it.
@@ -18,7 +19,9 @@ _WORTH_A_CHANGE = 0.8
 # A solve that failed counts as so many times longer.
 _FAILURE = 10
 _FOR_ANY_PRECONDITIONER = ("bcgs", "gmres", "fgmres", "gcr", "tfqmr", "lgmres", "bcgsl")
-_LAST_RESORT = Candidate(BlockJacobi)
+_LAST_RESORT, _MULTIGRID = Candidate(BlockJacobi), Candidate(Multigrid)
+# Multigrid that needs more iterations does not suit the matrix, and would take minutes to fail.
+_MOST_CYCLES = 200
 
 
 class Automatic:
@@ -28,7 +31,7 @@ class Automatic:
     has seen. All ranks choose alike.
 
     Attributes:
-        is_symmetric: What the owner has found, if it has, for `-ksp_view`.
+        is_symmetric: What the owner has found, if it has looked.
     """
 
     def __init__(self) -> None:
@@ -38,10 +41,10 @@ class Automatic:
         self._costs: dict[Candidate, Cost] = {}
         self._stiffness: tuple[float, ...] = ()
         # Applies seen over those predicted.
-        self._surprises: dict[Candidate, float] = {}
+        self._surprises: dict[Candidate | None, float] = {}
         self._applies = self._solves = 0.0  # since the last set-up
         self._usual_applies: float | None = None  # in a solve, just after the last survey
-        self._spent = 0.0
+        self._spent, self._most_iterations = 0.0, 0
 
     def setUp(self, pc: PETSc.PC) -> None:
         if self._is_survey_due():
@@ -80,6 +83,7 @@ class Automatic:
             database.getReal("ksp_rtol", 1e-5),
             must_be_symmetric=database.getString("ksp_type", "gmres")
             not in _FOR_ANY_PRECONDITIONER,
+            is_symmetric=bool(self.is_symmetric),
             is_singular=bool(mat.getNullSpace()),
         )
         best = min(self._costs, key=self._total)
@@ -112,13 +116,19 @@ class Automatic:
     def applyTranspose(self, pc: PETSc.PC, x: PETSc.Vec, y: PETSc.Vec) -> None:
         self._ready(pc).applyTranspose(pc, x, y)
 
-    def preSolve(self, pc: PETSc.PC, *others: Any) -> None:
-        self._inner.preSolve(pc, *others)
+    def preSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *others: Any) -> None:
+        self._most_iterations = ksp.max_it
+        is_trusted = self._chosen == _MULTIGRID and self._surprises.get(_MULTIGRID, 1) < _FAILURE
+        if is_trusted and not PETSc.Options(pc.getOptionsPrefix()).hasName("ksp_max_it"):
+            ksp.max_it = min(ksp.max_it, _MOST_CYCLES)
+        self._inner.preSolve(pc, ksp, *others)
 
     def postSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *others: Any) -> None:
+        ksp.max_it = self._most_iterations
         reasons, reason = PETSc.KSP.ConvergedReason, ksp.getConvergedReason()
         if reason < 0 and reason != reasons.DIVERGED_NANORINF and not self._inner.has_failed:
             self._applies *= _FAILURE
+            self._surprises.pop(self._chosen, None)
             self._usual_applies, self._spent = None, math.inf
         self._solves += 1
         self._inner.postSolve(pc, ksp, *others)

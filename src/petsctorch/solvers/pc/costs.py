@@ -10,18 +10,22 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from petsctorch.bridge.scalars import SCALAR
 from petsctorch.solvers.mat.stencil.product import Stencil
 from petsctorch.solvers.pc.base import Preconditioner
 from petsctorch.solvers.pc.block_ilu import BlockILU
 from petsctorch.solvers.pc.block_jacobi import BlockJacobi
 from petsctorch.solvers.pc.grid import AXES
 from petsctorch.solvers.pc.line.preconditioner import Line
+from petsctorch.solvers.pc.multigrid.preconditioner import Multigrid
 from petsctorch.solvers.survey import Survey
 
 # What Python adds to each iteration, and what a GPU gains on a core.
 _CALLS_NS, _GPU_SPEED = 40e3, 30
 # At 1, rows that add up to zero would leave a zero pivot.
 _MODIFIED, _OVERLAP = 0.99, 4
+# Beyond these, Multigrid's kernels take long to compile.
+_LARGEST_BLOCK, _LONGEST_REACH = 8, 2
 
 
 class Candidate(NamedTuple):
@@ -42,7 +46,13 @@ class Cost(NamedTuple):
 
 
 def costs(
-    stencil: Stencil, survey: Survey, rtol: float, *, must_be_symmetric: bool, is_singular: bool
+    stencil: Stencil,
+    survey: Survey,
+    rtol: float,
+    *,
+    must_be_symmetric: bool,
+    is_singular: bool,
+    is_symmetric: bool,
 ) -> dict[Candidate, Cost]:
     """Return the preconditioners that suit the matrix. The result is the same on all ranks."""
     layout = stencil.layout
@@ -51,13 +61,29 @@ def costs(
     digits = -math.log(min(max(rtol, 1e-16), 0.5))
     calls = _CALLS_NS / points
     iteration = calls + 6 * stencil.dof + 0.07 * survey.bytes_per_point
+    # Only where rows have no scale of their own do their sizes show a contrast.
+    contrast = math.exp(min(survey.spread, 4) ** 2 / 2) if is_symmetric else 1
     found = {}
     for candidate, set_up, apply, left in _one_level(stencil, survey, calls, must_be_symmetric):
         # Where it is nearly exact, a factorisation inherits the matrix's zero pivot.
         if candidate.kind is BlockJacobi or not (is_singular and left < 1):
+            left *= min(contrast, 1 + left)
             applies = 1 + 1.3 * digits / math.acosh(1 + 1 / max(left, 1e-30))
             found[candidate] = Cost(points * set_up, points * (iteration + apply), applies)
+    if suits_multigrid(stencil, survey):
+        n, levels = stencil.dof, math.log2(max(layout.sizes))
+        weight = max(survey.offsets, 5) / 5
+        set_up = 1e6 * levels * (1 + n / 2) + points * weight * (60 * n + 30 * n**2)
+        apply = 1e5 * levels + points * (iteration + weight * (20 * n + 3 * n**2))
+        found[Candidate(Multigrid)] = Cost(
+            set_up, apply, 1 + digits * (0.4 + math.log(contrast) / 10)
+        )
     return found
+
+
+def suits_multigrid(stencil: Stencil, survey: Survey) -> bool:
+    is_small = stencil.dof <= _LARGEST_BLOCK and survey.reach <= _LONGEST_REACH
+    return is_small and not (survey.is_indefinite or SCALAR.is_complex)
 
 
 def _one_level(
