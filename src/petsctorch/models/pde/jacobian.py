@@ -49,15 +49,25 @@ class Jacobian:
         if self._diagonal is not None:
             targets = targets | dict(zip(self._on_diagonal, self._diagonal.unbind(-1), strict=True))
         self._write = evaluator.jacobian_writer(targets)
-        self._outside = None
+        self._idle = None
         if MASK in terms.inputs.setting.inputs:
-            self._outside = ~terms.inputs.owned(MASK).view(grid.shape).to(like.device)
+            self.hold(~terms.inputs.owned(MASK).view(-1, 1).expand(-1, n).to(like.device))
         self.matrix: PETSc.Mat = self._stencil.to_aij() if assembled else self._stencil
         self._shift, self._version, self._state, self._has_changed = math.nan, -1, -1, True
 
     @property
     def needs_state(self) -> bool:
         return not self._evaluator.is_linear
+
+    def hold(self, idle: Tensor | None) -> None:
+        """With no shift, put 1 on the diagonal of these empty rows, (cells, n). Not collective."""
+        if idle is not None or self._idle is not None:
+            self._version = -1
+        self._idle = None if idle is None else idle.view(*self._grid.shape, -1)
+
+    def magnitudes(self) -> PETSc.Mat:
+        """Return a new matrix of the entries' absolute values. Collective."""
+        return self._stencil._stencil.absolute(self._stencil)
 
     def destroy(self) -> None:
         self.matrix.destroy()
@@ -86,9 +96,10 @@ class Jacobian:
             else:
                 for entry, values in zip(self._on_diagonal, diagonal.unbind(-1), strict=True):
                     self.entries[entry].copy_(values)
-        if self._outside is not None and not shift:  # Any row will do where the rate is always 0.
-            for entry in self._on_diagonal:
-                self.entries[entry].masked_fill_(self._outside, 1.0)
+        if self._idle is not None and not shift:  # Any row will do where the rate is always 0.
+            for entry, idle in zip(self._on_diagonal, self._idle.unbind(-1), strict=True):
+                own = self.entries[entry]
+                own.masked_fill_(((~idle).sum_to_size(own.shape) == 0) & (own == 0), 1.0)
         self._shift, self._version = shift, windows.version
         return is_finite
 

@@ -33,6 +33,7 @@ from petsctorch.models.pde.equations import Equations, Terms
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.setting import CAPACITY, MASK
+from petsctorch.models.pde.steady import steady_solve
 from petsctorch.models.pointwise import per_cell
 from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
@@ -257,6 +258,31 @@ class PDE(Results):
                 ts.getKSPIterations(),
                 perf_counter() - started,
             )
+
+    def solve_steady(self, *, rtol: float = 1e-8) -> SolveStatistics:
+        """Change `state` until the rate at `time` is 0. Collective.
+
+        Newton's method starts from `state`, and falls back to steps in pseudo-time. After any
+        error, which is raised on all ranks, `state` is as it was.
+
+        Args:
+            rtol: The error allowed in each species, beside its largest value on the grid.
+
+        Raises:
+            NotConvergedError: If no steady state was found.
+        """
+        started, scheme, self._imex = perf_counter(), self._imex, False
+        try:
+            equations = self._equations()
+        finally:
+            self._imex = scheme
+        with failing_together(self.grid.comm):
+            tolerance = {"snes_rtol": positive_number("rtol", rtol)}
+        require_same(self.grid.comm, "solve_steady", time=self.time, rtol=rtol)
+        settings = self.time, self._prefix, self._options, tolerance
+        with steady_solve(equations, self.grid, self._checked_state(), *settings) as solve:
+            torch.as_tensor(self.state.array).copy_(solve.run().view(self.state.array.shape))
+            return SolveStatistics(*solve.counts(), perf_counter() - started)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_prefix" in vars(self):

@@ -1,5 +1,6 @@
 """One step of a TS, on a clock and in units that suit the problem."""
 
+import bisect
 import ctypes
 import math
 from fractions import Fraction
@@ -75,7 +76,7 @@ class Stepper:
         self._cut = math.inf
         self._units = np.ones(self._v.getBlockSize())
         self._end, self._lookout = span[1], Lookout(self._has_events, self._span)
-        self._switch_times, self._may_overshoot = switch_times, may_overshoot
+        self._switch_times, self._may_overshoot = sorted(switch_times), may_overshoot
         self._longest, self._steps, self._knows_forcing = 0.0, 0, False
         self._progress = Progress(self._span, self._time_scale)
         self._depletion = Depletion(system, self._comm, self._before)
@@ -254,7 +255,9 @@ class Stepper:
 
     def _enter_segment(self) -> None:
         if self.now < self._end:
-            self._lookout.enter(segments(self.now, self._end, self._switch_times)[0])
+            at = bisect.bisect_right(self._switch_times, self.now)  # Frames may be thousands.
+            near = tuple(self._switch_times[max(at - 1, 0) : at + 1])
+            self._lookout.enter(segments(self.now, self._end, near)[0])
         self._restart()
 
     def _run(self, length: float) -> bool:

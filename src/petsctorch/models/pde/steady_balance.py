@@ -1,0 +1,162 @@
+"""The equations of a steady state, and the sizes that make their residual free of all units."""
+
+import math
+
+import numpy as np
+import torch
+from petsc4py import PETSc
+
+from petsctorch.models.pde.equations import Equations
+from petsctorch.models.stepping.system import by_cell
+from petsctorch.models.stepping.tolerances import extremes
+
+# A species that has fallen below this share of its largest value is on its way to 0.
+_VANISHING = 1e-6
+
+
+class Balance:
+    """0 = `shift` `mass` (v - `last`) - rates, with v = u / units. All is collective.
+
+    A row's size is what its terms would come to if none cancelled and each species had its largest
+    value. The residual over that size is about 1 for a poor guess, and 1e-16 at best.
+
+    Attributes:
+        shift: 1 / Δt in a pseudo-time step, and otherwise 0.
+        sizes: Each species' largest v, as of the last `measure`.
+        row_sizes: A Vec, as of then.
+    """
+
+    def __init__(
+        self, equations: Equations, state: torch.Tensor, time: float, matrix: PETSc.Mat
+    ) -> None:
+        assert equations.jacobian is not None
+        self._jacobian = equations.jacobian
+        self.equations, self.matrix, self._time, self._guess = equations, matrix, time, state
+        self._comm, self.shift = matrix.comm.tompi4py(), 0.0
+        self._vecs = [equations.new_vec() for _ in range(6)]
+        self.v, self.last, self.row_sizes, self._step_rows, self._residual, self._work = self._vecs
+        self._units, self._peaks = np.ones(state.shape[1]), np.zeros(state.shape[1])
+        self._is_filled, self._has_idle_rows, self._sign = False, False, 0.0
+        self.start_again()
+
+    def destroy(self) -> None:
+        for vec in self._vecs:
+            vec.destroy()
+
+    def start_again(self) -> None:
+        self._peaks = abs(extremes(self._comm, self._guess)).max(axis=0)
+        self._units = np.where(self._peaks > 0, _power_of_2(self._peaks), 1.0)
+        self.equations.units = self._tensor(self._units)
+        torch.div(self._guess, self.equations.units, out=by_cell(self.v, "w"))
+        self._is_filled = False
+
+    def state(self) -> torch.Tensor:
+        return by_cell(self.v, "r") * self.equations.units
+
+    def write_residual(self, v: PETSc.Vec, out: PETSc.Vec) -> None:
+        self.equations.balance(self._time, v, out)
+        out.scale(-1.0)
+        if self.shift:
+            change = by_cell(v, "r") - by_cell(self.last, "r")
+            by_cell(out, "rw").addcmul_(change, self._mass, value=self.shift)
+
+    def write_jacobian(self, v: PETSc.Vec) -> None:
+        self.equations.fill_jacobian(self._time, v, self.shift)
+        if self.shift and self._sign:
+            self.matrix.shift(self.shift * self._sign)
+        self._is_filled = not self.shift
+
+    def complete_jacobian(self) -> None:
+        if not self._is_filled:
+            self.write_jacobian(self.v)
+
+    def scaled_norm(self, residual: PETSc.Vec, kind: int = PETSc.NormType.INFINITY) -> float:
+        self._work.pointwiseDivide(residual, self._step_rows if self.shift else self.row_sizes)
+        return float(self._work.norm(kind))
+
+    def relative_size(self, change: PETSc.Vec) -> float:
+        """Return the largest entry, beside its species' size."""
+        return float((self._largest(change) / self.sizes).max())
+
+    def measure(self, *, keep_jacobian: bool = False) -> float:
+        """Find the sizes at `v`, and return its scaled residual, or NaN. The shift becomes 0."""
+        self.shift = 0.0
+        self.write_residual(self.v, self._residual)
+        if self._has_idle_rows or not (keep_jacobian and self._is_filled):
+            self._jacobian.hold(None)
+            self.write_jacobian(self.v)
+        largest = self._largest(self.v)
+        self._peaks = np.maximum(self._peaks, largest * self._units)
+        self.sizes = np.maximum(largest, _VANISHING * self._peaks / self._units)
+        magnitudes = self._jacobian.magnitudes()
+        self._estimate_missing_sizes(magnitudes)
+        self._sum_rows(magnitudes)
+        magnitudes.destroy()
+        self._largest_rows = self._largest(self.row_sizes)
+        if not np.isfinite(self._largest_rows).all():
+            return math.nan
+        self._has_idle_rows = self.row_sizes.min()[1] == 0
+        if self._has_idle_rows:  # Such a cell stays as it is, as under a mask.
+            rows = by_cell(self.row_sizes, "rw")
+            self._jacobian.hold(idle := rows == 0)
+            rows += idle * self._tensor(self._largest_rows + (self._largest_rows == 0))
+            self._is_filled = False
+        return self.scaled_norm(self._residual)
+
+    def rescale(self) -> None:
+        """Give PETSc species and rows of size 1, so that it overlooks none. Call `measure` first."""
+        factors = _power_of_2(self.sizes)
+        rows = np.where(self._largest_rows > 0, _power_of_2(self._largest_rows), factors)
+        by_cell(self.v, "rw").div_(self._tensor(factors))
+        by_cell(self.row_sizes, "rw").div_(self._tensor(rows))
+        self._units, self.sizes = self._units * factors, self.sizes / factors
+        self._largest_rows = self._largest_rows / rows
+        self.equations.units = self._tensor(self._units)
+        self.equations.weights = self.equations.weights * self._tensor(factors / rows)
+        self._is_filled = False
+
+    def prepare_steps(self) -> np.ndarray:
+        """Return the fastest rate, 1 / time, of each species that has one. Call `measure` first."""
+        inertia, weights = self.equations.inertia, self.equations.weights
+        self._mass = weights if inertia is None else weights * inertia
+        has_mass = extremes(self._comm, self._mass.view(-1, len(self.sizes)))[1] > 0
+        if not has_mass.any():  # Equations that are all algebraic relax, whichever their sign.
+            self.matrix.getDiagonal(self._work)
+            self._sign = math.copysign(1.0, self._work.sum())
+            self._mass, weights = torch.full_like(weights, self._sign), torch.ones_like(weights)
+        rates = self._largest_rows / self.sizes / weights.cpu().numpy()
+        return rates[(rates > 0) & (has_mass | bool(self._sign))]
+
+    def begin_step(self, length: float) -> None:
+        self.v.copy(self.last)
+        self.shift, rows = 1 / length, by_cell(self.row_sizes, "r")
+        terms = self._mass.abs() * self._tensor(self.sizes)
+        torch.add(rows, terms, alpha=self.shift, out=by_cell(self._step_rows, "w"))
+
+    def _estimate_missing_sizes(self, magnitudes: PETSc.Mat) -> None:
+        """A species that is 0 so far gets the size that a Jacobi sweep could give it."""
+        while (missing := self.sizes == 0).any():
+            self._sum_rows(magnitudes)
+            self.matrix.getDiagonal(self._work)
+            diagonal = by_cell(self._work, "rw").abs_()
+            torch.div(by_cell(self.row_sizes, "r"), diagonal, out=diagonal).nan_to_num_(0, 0)
+            found = self._largest(self._work) * missing
+            self.sizes = self.sizes + (found if found.any() else missing)
+
+    def _sum_rows(self, magnitudes: PETSc.Mat) -> None:
+        by_cell(self._work, "w").copy_(self._tensor(self.sizes))
+        magnitudes.mult(self._work, self.row_sizes)
+        self._residual.copy(self._work)
+        self._work.abs()
+        self.row_sizes.axpy(1.0, self._work)
+
+    def _largest(self, vec: PETSc.Vec) -> np.ndarray:
+        return abs(extremes(self._comm, by_cell(vec, "r"))).max(axis=0)
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self.equations.device)
+
+
+def _power_of_2(sizes: np.ndarray) -> np.ndarray:
+    """Scaling by it rounds nothing."""
+    return np.ldexp(1.0, np.frexp(sizes)[1])
