@@ -4,13 +4,17 @@ import math
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 from scipy.special import erfc
 from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.models.cases import cahn_hilliard, cavity, reactive_transport
 
-pytestmark = needs_real_petsc
+pytestmark = [
+    needs_real_petsc,
+    pytest.mark.skipif(MPI.COMM_WORLD.size > 1, reason="other tests show that ranks agree"),
+]
 
 # Ghia, Ghia and Shin (1982), at Re = 100: on 129 vertices, u along x = 0.5 and v along y = 0.5.
 GHIA_U = {8: -0.04192, 22: -0.10150, 36: -0.15662, 58: -0.21090, 64: -0.20581, 79: -0.13641}

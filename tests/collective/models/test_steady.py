@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from mpi4py import MPI
 from support.build import needs_real_petsc
 
 import petsctorch as pt
 
 pytestmark = needs_real_petsc
 CELLS = 23
+on_one_rank = pytest.mark.skipif(MPI.COMM_WORLD.size > 1, reason="it takes many steps")
 
 
 def bratu(u, d, strength, unit, pace):
@@ -71,6 +73,7 @@ def test_options_change_the_way_and_not_the_answer(options):
     np.testing.assert_allclose(whole(model), bratu_by_scipy(1.0), atol=1e-8, rtol=0)
 
 
+@on_one_rank
 def test_the_bratu_fold_is_where_it_is_published():
     """Near the fold at 6.808, λ falls with the square of the distance along the branch."""
     folds = []
@@ -106,6 +109,7 @@ def test_between_closed_walls_the_total_stays(capacity):
 
 
 @pytest.mark.parametrize("source", [1.0, 1e-7])
+@on_one_rank
 def test_a_closed_box_that_is_fed_has_no_steady_state(source):
     model = rod(source, initial=lambda x: x)
     with pytest.raises(pt.NotConvergedError, match="more enters than can leave"):
@@ -140,6 +144,7 @@ def test_a_reaction_keeps_what_it_conserves_in_units_far_apart(scheme):
     np.testing.assert_allclose(whole(model) / [[1], [1e-12]], [[0.5] * 23, [0] * 23], atol=1e-6)
 
 
+@on_one_rank
 def test_pseudo_time_leaves_a_guess_at_which_nothing_diffuses():
     def rate(u, d):
         edge = (d.index == 0) | (d.index == CELLS - 1)

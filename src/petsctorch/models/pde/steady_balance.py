@@ -104,7 +104,7 @@ class Balance:
         return self.scaled_norm(self._residual)
 
     def rescale(self) -> None:
-        """Give PETSc species and rows of size 1, so that it overlooks none. Call `measure` first."""
+        """Give PETSc species and rows of size 1, so that it overlooks none. `measure` first."""
         factors = _power_of_2(self.sizes)
         rows = np.where(self._largest_rows > 0, _power_of_2(self._largest_rows), factors)
         by_cell(self.v, "rw").div_(self._tensor(factors))
