@@ -105,11 +105,16 @@ class Solver:
         x, b, prefix = self._vec(solution), self._vec(rhs), self._system.prefix
         scaling, columns = self._scaling(of_columns=transpose)
         is_symmetric = is_hermitian(self._matrix, scaling.factors)
+        normals = self._vectors_of(self._right if transpose else self._left)
         failures: list[_Attempt] = []
         for defaults in self._defaults_in_turn(is_symmetric, failures):
             with with_defaults(prefix, defaults):
-                for is_scaled in scaling.attempts(prefix, is_symmetric=is_symmetric):
-                    equations = Equations(self._matrix, scaling.factors, is_scaled, columns)
+                attempts = scaling.attempts(prefix, is_symmetric=is_symmetric)
+                # CG was chosen for a symmetry that scaling would spoil.
+                for is_scaled in attempts[:1] if defaults["ksp_type"] == "cg" else attempts:
+                    equations = Equations(
+                        self._matrix, scaling.factors, is_scaled, columns, normals
+                    )
                     verdict, names = self._attempt(equations, b, x, is_symmetric)
                     if verdict.converged:
                         export(x, "r")  # Uploads it, if a solver left it on the host.
@@ -136,6 +141,13 @@ class Solver:
     def _vec(self, tensor: torch.Tensor) -> PETSc.Vec:
         plain, system = tensor.detach().resolve_conj().contiguous(), self._system
         return _owned(self._stack, as_vec(plain, block_size=system.dof, comm=system.grid.comm))
+
+    def _vectors_of(self, space: PETSc.NullSpace) -> list[PETSc.Vec]:
+        vectors = space.getVecs() if space else []
+        if space and space.hasConstant():
+            vectors.append(self._matrix.createVecRight())
+            vectors[-1].set(1)
+        return [_owned(self._stack, vector) for vector in vectors]
 
     def _without(self, space: PETSc.NullSpace, values: torch.Tensor) -> torch.Tensor:
         if space:

@@ -7,6 +7,7 @@ conductor, so it must be small as given too, unless all that is left of it is ro
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Equations:
     row_factors: PETSc.Vec
     is_scaled: bool  # whether the KSP's operator is `matrix` with its rows scaled
     column_factors: PETSc.Vec | None = None
+    # Real vectors that are normal to every product of a singular A, or of Aᵀ.
+    unreachable: Sequence[PETSc.Vec] = ()
 
 
 class Verdict(NamedTuple):
@@ -119,6 +122,7 @@ class _Refinement:
             reduction = min(wanted, 0.1) if gained else reduction * _THOROUGH
             best = _Residual(min(best.plain, now.plain), min(best.scaled, now.scaled), 0)
             self._drop_rounding()
+            self._make_reachable()
         reason = reason_name(_Reason, _Reason.CONVERGED_RTOL if converged and code < 0 else code)
         if code > 0 and not converged:
             reason = "DIVERGED_TRUE_RESIDUAL"
@@ -161,6 +165,22 @@ class _Refinement:
         """In a row with a huge penalty, rounding alone would outweigh all the other rows."""
         residual = self._residual.array
         residual[abs(residual) <= 4 * _EPS * abs(self._b.array_r)] = 0
+
+    def _make_reachable(self) -> None:
+        """Take what rounding has made inconsistent out of each row by its size.
+
+        PETSc would take it evenly, and so leave the rounding of large rows in small ones.
+        """
+        if not (normals := self._equations.unreachable):
+            return
+        weighted, products = self._work, []
+        for normal in normals:
+            weighted.pointwiseDivide(normal, self._weights)
+            products.append([weighted.dot(other) for other in normals])
+        amounts = np.linalg.solve(products, [self._residual.dot(each) for each in normals])
+        for normal, amount in zip(normals, amounts, strict=True):
+            weighted.pointwiseDivide(normal, self._weights)
+            self._residual.axpy(-amount, weighted)
 
 
 def _made_safe(vector: PETSc.Vec, most: float = LARGEST_SAFE) -> float:

@@ -15,7 +15,7 @@ from petsctorch.bridge.pins import pinned_array
 from petsctorch.bridge.streams import on_one_stream
 from petsctorch.bridge.tensor import export_on
 from petsctorch.grid.layout import Layout
-from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, added, over_grid, promoted
+from petsctorch.kernels.coefficients import FULL_KIND, added, over_grid, promoted
 from petsctorch.kernels.pages import on_huge_pages
 from petsctorch.kernels.stencil import StencilProduct
 from petsctorch.memory import ledger
@@ -27,7 +27,9 @@ from petsctorch.solvers.mat.stencil.storage import (
     Offset,
     Pattern,
     densified,
+    diagonal_of,
     entries_of,
+    kind_of,
     sampled,
     zeros_for,
 )
@@ -211,11 +213,11 @@ class Stencil:
         out = self._export(diagonal, "w").view(*self.shape, self.dof)
         out.zero_()
         for offset in self.offsets_like((0,) * len(self.shape)):
-            for rows, entries in self._diagonal_of(self._stored[offset]):
+            for rows, entries in diagonal_of(self._stored[offset], len(offset)):
                 out[..., rows] += entries
 
     def shift(self, mat: PETSc.Mat, amount: complex) -> None:
-        for _, entries in self._diagonal_of(self._centre):
+        for _, entries in diagonal_of(self._centre, len(self.shape)):
             entries.add_(amount)
         self.assemblyEnd(mat)
 
@@ -273,11 +275,7 @@ class Stencil:
         sizes = " x ".join(map(str, self.layout.sizes))
         viewer.printfASCII(f"  stencil on {sizes} points, {self.dof} unknowns at each\n")
         for offset, each in self._stored.items():
-            if isinstance(each, torch.Tensor):
-                kind = ("scalar", "diagonal", "full block")[each.ndim - len(offset)]
-            else:
-                kind = f"{len(each)} of a block's entries"
-            viewer.printfASCII(f"    offset {offset}: {kind}\n")
+            viewer.printfASCII(f"    offset {offset}: {kind_of(each, len(offset))}\n")
 
     @property
     def _pattern(self) -> object:
@@ -302,15 +300,6 @@ class Stencil:
         if self._halo:
             self._halo.fetch(arrays[0])
         return arrays
-
-    def _diagonal_of(self, coefficient: Coefficient) -> list[tuple[int | slice, torch.Tensor]]:
-        """Return views of the diagonal entries, each with the rows of a block that it is for."""
-        if not isinstance(coefficient, torch.Tensor):
-            return [(row, entry) for (row, column), entry in coefficient.items() if row == column]
-        kind = coefficient.ndim - len(self.shape)
-        if kind == FULL_KIND:
-            return [(slice(None), coefficient.diagonal(dim1=-2, dim2=-1))]
-        return [(slice(None), coefficient[..., None] if kind == SCALAR_KIND else coefficient)]
 
     def assembled(self, mat: PETSc.Mat, *, owned_only: bool = False) -> PETSc.Mat:
         """Return the AIJ copy that stock PCs share, with the present values."""

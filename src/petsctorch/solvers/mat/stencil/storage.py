@@ -12,7 +12,7 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.graph import ZERO, Graph
 from petsctorch.codegen.program import Program
-from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
+from petsctorch.kernels.coefficients import FULL_KIND, SCALAR_KIND, over_grid, promoted
 from petsctorch.kernels.pages import allocate
 
 Offset = tuple[int, ...]
@@ -74,6 +74,22 @@ def entries_of(coefficient: Coefficient, dim: int, dof: int) -> SparseBlock:
         return {(i, i): entry for i, entry in enumerate(coefficient.unbind(-1))}
     places = itertools.product(range(dof), repeat=2)
     return {(row, column): coefficient[..., row, column] for row, column in places}
+
+
+def kind_of(coefficient: Coefficient, dim: int) -> str:
+    if isinstance(coefficient, Tensor):
+        return ("scalar", "diagonal", "full block")[coefficient.ndim - dim]
+    return f"{len(coefficient)} of a block's entries"
+
+
+def diagonal_of(coefficient: Coefficient, dim: int) -> list[tuple[int | slice, Tensor]]:
+    """Return views of the diagonal entries, each with the rows of a block that it is for."""
+    if not isinstance(coefficient, Tensor):
+        return [(row, entry) for (row, column), entry in coefficient.items() if row == column]
+    kind = coefficient.ndim - dim
+    if kind == FULL_KIND:
+        return [(slice(None), coefficient.diagonal(dim1=-2, dim2=-1))]
+    return [(slice(None), coefficient[..., None] if kind == SCALAR_KIND else coefficient)]
 
 
 def sampled(
