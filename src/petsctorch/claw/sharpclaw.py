@@ -14,7 +14,7 @@ from petsctorch.claw import common_block, compiled, kernel_choice, workspace
 from petsctorch.claw.fortran_kernels import SharpClawChange
 from petsctorch.claw.riemann.contract import RiemannSolver
 from petsctorch.claw.solver import Solver
-from petsctorch.claw.state import State, stored
+from petsctorch.claw.state import State, interior, stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -201,11 +201,20 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
 
     def ssp104(self, state: State) -> None:
         """Take Ketcheson's ten-stage step, rounding as PyClaw does, with no large temporary."""
-        # The start of a multistep method has no register, and a device wants no small blocks.
-        if self.time_integrator != "SSP104" or self._residence is not None:
+        if self.time_integrator != "SSP104":  # The start of a multistep method has no register.
             super().ssp104(state)
-            return
-        stage, dt = self._registers[0], self.dt
+        elif self._is_undisturbed:  # Then the stages can live where the kernel reads them.
+            stage = self._registers[0]
+            own, stage.q = stage.q, interior(self.qbc, self.num_ghost)
+            try:
+                self._ten_stages(state, stage)
+            finally:
+                stage.q = own
+        else:
+            self._ten_stages(state, self._registers[0])
+
+    def _ten_stages(self, state: State, stage: State) -> None:
+        dt = self.dt
 
         def slope() -> np.ndarray:
             if self.call_before_step_each_stage:
@@ -215,7 +224,10 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         def take_four_stages() -> None:
             for _ in range(4):
                 change = slope()
-                _evaluate(stage.q, lambda q, dq: q + dq / 6.0, stage.q, change)
+                if self._torch is not None and self._is_undisturbed:
+                    self._torch.add_quotient(stage.q, change, 6.0)
+                else:
+                    _evaluate(stage.q, lambda q, dq: q + dq / 6.0, stage.q, change)
                 del change
                 stage.t += dt / 6.0
 
@@ -223,9 +235,8 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         stage.t = state.t + dt / 6.0
         take_four_stages()
         # A new array, as in PyClaw: a script may have kept the old one as a record.
-        state.q = _evaluate(
-            np.empty(state.q.shape, order="F"), lambda q, s: q / 25.0 + 0.36 * s, state.q, stage.q
-        )
+        fresh = state.q.copy("F") if self._residence else np.empty(state.q.shape, order="F")
+        state.q = _evaluate(fresh, lambda q, s: q / 25.0 + 0.36 * s, state.q, stage.q)
         _evaluate(stage.q, lambda q, s: 15.0 * q - 5.0 * s, state.q, stage.q)
         stage.t = state.t + dt / 3.0
         take_four_stages()
@@ -254,10 +265,11 @@ def _evict(fmod: Any) -> None:
     workspace.free(fmod)
 
 
-def _evaluate(
-    result: np.ndarray, formula: Callable[..., np.ndarray], *operands: np.ndarray
-) -> np.ndarray:
+def _evaluate(result: Any, formula: Callable[..., Any], *operands: Any) -> Any:
     """Store a pointwise formula in `result`, which may be an operand, a block at a time."""
+    if not isinstance(result, np.ndarray):  # A device wants few launches.
+        result[...] = formula(*operands)
+        return result
     layers = max(1, _BLOCK_VALUES * result.shape[-1] // result.size)
     for start in range(0, result.shape[-1], layers):
         block = (..., slice(start, start + layers))

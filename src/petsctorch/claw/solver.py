@@ -1,11 +1,12 @@
 """What the classic and the SharpClaw solvers both need in parallel: boundaries and gauges."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from clawpack.pyclaw.solver import BC
 
-from petsctorch.claw import check, fit, ghosts
+from petsctorch.claw import check, fit, ghosts, kernel_choice
 from petsctorch.claw.division import Division
 from petsctorch.claw.finite import require_finite
 from petsctorch.claw.gauges import record_gauges
@@ -85,7 +86,9 @@ class Solver(Switching):
         if self._torch is not None and not self._is_undisturbed:
             self._torch.refresh()
         if source is None:
-            return super().step(solution, take_one_step, tstart, tend)
+            result = super().step(solution, take_one_step, tstart, tend)
+            self._mention_wild_trial(state)
+            return result
         if "LMM" in getattr(self, "time_integrator", ""):
             raise ValueError(f"a split source needs a one-step method, not {self.time_integrator}")
         self.get_dt(time, tstart, tend, take_one_step)
@@ -96,9 +99,23 @@ class Solver(Switching):
             result = super().step(solution, take_one_step, tstart, tend)
         finally:
             self._dt_is_chosen = False
+        self._mention_wild_trial(state)
         if self.accept_reject_step(state):
             source._after_step(self, state, time)
         return result
+
+    def _mention_wild_trial(self, state: State) -> None:
+        """A NaN resets the Fortran's running maximum, which no parallel one can follow."""
+        if self._torch is None or not self._torch.is_twin or self.accept_reject_step(state):
+            return
+        with np.errstate(all="ignore"):
+            total = state.patch.partition.comm.allreduce(float(state.q.sum()))
+        if not math.isfinite(total):
+            kernel_choice.say_once(
+                state,
+                "a step was so long that it gave NaN, and is taken again; the steps that follow may "
+                "have other lengths than on the Fortran, unless solver.dt_initial is shorter",
+            )
 
     def get_dt(self, *arguments: Any) -> None:
         if not self._dt_is_chosen:
@@ -153,6 +170,8 @@ class Solver(Switching):
         return self._division if self._division and self._division.admits(self) else None
 
     def _torch_kernels(self, state: State) -> "TorchKernels | None":
+        if self._is_undisturbed:
+            return self._torch
         kernels = super()._torch_kernels(state)
         if kernels is not None and self._division is not None:
             self._division.lend_cores(self, is_on_gpu=kernels.is_elsewhere)

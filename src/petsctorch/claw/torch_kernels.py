@@ -39,9 +39,14 @@ class TorchKernels:
         """Whether the kernels cannot read NumPy's arrays."""
         return self.device != torch.device("cpu")
 
+    @property
+    def is_twin(self) -> bool:
+        """Whether the Riemann solver stands in for a Fortran one."""
+        return self._block is not None
+
     def refresh(self) -> None:
         """Take up new values of what a user's functions close over."""
-        if self._block is None:
+        if not self.is_twin:
             self._sweeps.refresh()
 
     def step(self, solver: Any, state: State, method: Classic, *, is_split: bool) -> Tensor:
@@ -69,6 +74,11 @@ class TorchKernels:
         data = self._problem_data(solver, state)
         change, number = self._sweeps.change(method, q, aux, solver.dt, state.grid.delta, data)
         return change.cpu().numpy() if isinstance(solver.qbc, np.ndarray) else change, number
+
+    def add_quotient(self, q: Any, change: Any, divisor: float) -> None:
+        """Add `change / divisor` to q in one pass, rounding as NumPy does."""
+        target = torch.as_tensor(q)
+        target.addcdiv_(torch.as_tensor(change), target.new_full((), divisor))
 
     def _placed(self, array: np.ndarray | Tensor) -> Tensor:
         return array if isinstance(array, Tensor) else torch.from_numpy(array).to(self.device)

@@ -202,6 +202,7 @@ def controller(solver, solution, steps):
     [
         ("acoustics_2D", "ClawSolver", {"capacity": True, "bc_lower": [2, 3], "dt": 0.05}, 1),
         ("advection_color_1D", "SharpClawSolver", RK4, 2),
+        ("advection_1D", "SharpClawSolver", {}, 2),
     ],
 )
 def test_a_state_stays_on_the_device_between_outputs(name, kind, settings, waits):
