@@ -31,6 +31,13 @@ def test_brusselator(tmp_path):
     assert (tmp_path / "brusselator.png").stat().st_size > 10_000
 
 
+def test_the_fireball_keeps_its_energy_and_flows_along_its_short_axis(tmp_path):
+    text = run_example("claw_fireball", tmp_path, 40)
+    change, ratio = figures(r"(?s)changed by (\S+).* axis is (\S+)", text)
+    assert abs(change) < 1e-13 and ratio > 1.1
+    assert (tmp_path / "fireball.png").exists()
+
+
 def test_reacting_flow_takes_far_fewer_steps_than_an_explicit_source(tmp_path):
     steps, explicit = figures(
         r"(\d+) steps.* about (\d+)", run_example("reacting_flow", tmp_path, 16)

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ _REBUILT = "PETSCTORCH_REBUILT_CLAWPACK"
 _ROUNDS = 5
 
 
-class _Case(NamedTuple):
+class Case(NamedTuple):
     kind: str
     riemann: str
     cells: int
@@ -32,13 +33,13 @@ class _Case(NamedTuple):
         return int(self.riemann[-2])
 
 
-_CASES = {
-    "Euler, split": _Case("ClawSolver", "euler_4wave_2D", 512),
-    "Euler, unsplit": _Case("ClawSolver", "euler_4wave_2D", 512, False),
-    "shallow water, unsplit": _Case("ClawSolver", "shallow_roe_with_efix_2D", 512, False),
-    "acoustics, split": _Case("ClawSolver", "vc_acoustics_3D", 96),
-    "acoustics, unsplit": _Case("ClawSolver", "vc_acoustics_3D", 96, False),
-    "Euler, SharpClaw": _Case("SharpClawSolver", "euler_4wave_2D", 256),
+CASES = {
+    "Euler, split": Case("ClawSolver", "euler_4wave_2D", 512),
+    "Euler, unsplit": Case("ClawSolver", "euler_4wave_2D", 512, False),
+    "shallow water, unsplit": Case("ClawSolver", "shallow_roe_with_efix_2D", 512, False),
+    "acoustics, split": Case("ClawSolver", "vc_acoustics_3D", 96),
+    "acoustics, unsplit": Case("ClawSolver", "vc_acoustics_3D", 96, False),
+    "Euler, SharpClaw": Case("SharpClawSolver", "euler_4wave_2D", 256),
 }
 
 
@@ -48,8 +49,8 @@ def _rebuilt(package: str, name: str) -> Any:
     return importlib.import_module(name)
 
 
-def _stepper(package: str, case: _Case, kernels: str = "Fortran") -> Any:
-    """Return a function that takes one whole step of a blast in a flow that is nowhere flat."""
+def blast(package: str, case: Case, kernels: str = "Fortran") -> tuple[Any, Any]:
+    """Return the solver and the solution for a blast, in a flow that is nowhere flat."""
     pyclaw, dim = back_end(package), case.num_dim
     riemann = importlib.import_module(f"clawpack.riemann.{case.riemann}")
     solver = getattr(pyclaw, f"{case.kind}{dim}D")(riemann)
@@ -70,19 +71,25 @@ def _stepper(package: str, case: _Case, kernels: str = "Fortran") -> Any:
     state = pyclaw.State(domain, solver.num_eqn, 2 * (dim == 3))
     centers = state.grid.c_centers
     ripples = 0.05 * np.sin(7 * centers[0] + 5 * centers[-1]) * np.cos(6 * centers[1])
-    blast = np.where(sum(x**2 for x in centers) < 0.2, 2.0, 1.0)
+    hot = np.where(sum(x**2 for x in centers) < 0.2, 2.0, 1.0)
     state.q[...] = ripples
-    state.q[0] += blast
+    state.q[0] += hot
     if case.riemann.startswith("euler"):
-        state.q[-1] += 2.5 * blast
+        state.q[-1] += 2.5 * hot
     if state.num_aux:
         state.aux[...] = np.where(centers[0] < 0, 1.0, 2.0)
-    state.problem_data.update(gamma=1.4, grav=1.0)
-    return partial(solver.evolve_to_time, pyclaw.Solution(state, domain))
+    # PyClaw would add any other key to the Fortran module, and require it from then on.
+    state.problem_data["grav" if case.riemann.startswith("shallow") else "gamma"] = 1.4
+    return solver, pyclaw.Solution(state, domain)
 
 
-def _sized(name: str, quick: bool) -> _Case:
-    return _CASES[name]._replace(cells=12) if quick else _CASES[name]
+def _stepper(package: str, case: Case, kernels: str = "Fortran") -> Callable[[], object]:
+    solver, solution = blast(package, case, kernels)
+    return partial(solver.evolve_to_time, solution)
+
+
+def _sized(name: str, quick: bool) -> Case:
+    return CASES[name]._replace(cells=12) if quick else CASES[name]
 
 
 def on_one_rank(names: list[str], quick: bool) -> dict[str, dict[str, float]]:
@@ -124,10 +131,8 @@ def starts(names: list[str], cache: str) -> dict[str, float]:
     os.environ["PETSCTORCH_CACHE"] = cache
     back_end(OURS)
     start = time.perf_counter()
-    # A first trace loads more of torch.
-    importlib.import_module("petsctorch.claw.torch_kernels")
-    first = _stepper(OURS, _Case("ClawSolver", "burgers_2D", 12), "Torch")
-    first.func.__self__.setup(*first.args)
+    # A first trace and a first kernel load more.
+    _stepper(OURS, Case("ClawSolver", "burgers_2D", 12), "Torch")()
     imports, seconds = time.perf_counter() - start, {}
     for name in names:
         start = time.perf_counter()
@@ -137,7 +142,7 @@ def starts(names: list[str], cache: str) -> dict[str, float]:
 
 
 def tables(quick: bool) -> list[Table]:
-    names = list(_CASES)[: 1 if quick else None]
+    names = list(CASES)[: 1 if quick else None]
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (in_new_process(__name__, "starts", names=names, cache=cache) for _ in "12")
     alone = in_new_process(__name__, "on_one_rank", names=names, quick=quick)

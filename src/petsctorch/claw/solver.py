@@ -113,8 +113,8 @@ class Solver(Switching):
         if not math.isfinite(total):
             kernel_choice.say_once(
                 state,
-                "a step was so long that it gave NaN, and is taken again; the steps that follow may "
-                "have other lengths than on the Fortran, unless solver.dt_initial is shorter",
+                "a step was so long that it gave NaN, and is taken again; the steps that follow "
+                "may have other lengths than on the Fortran, unless solver.dt_initial is shorter",
             )
 
     def get_dt(self, *arguments: Any) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 from petsctorch.cli._claw_imports import redirect_imports
 from petsctorch.cli._claw_mode import Mode, outside_the_job
 from petsctorch.cli.petsc_options import parse
+from petsctorch.runtime.device import require_cuda
 from petsctorch.runtime.launcher import launcher_rank
 from petsctorch.runtime.script import run_script
 
@@ -78,6 +79,8 @@ def main(argv: list[str]) -> int:
     for package in ("clawpack", "petsc4py", "mpi4py"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
+    if arguments.device != "cpu" and not launcher_rank():  # A solver checks on its own rank too.
+        require_cuda(f"--device {arguments.device}", in_petsc=False)
 
     with contextlib.ExitStack() as stack:
         folder = arguments.record

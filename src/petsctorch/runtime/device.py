@@ -60,7 +60,8 @@ def missing_for_cuda(*, in_petsc: bool) -> list[str]:
     return missing
 
 
-def _require_cuda(asker: str, in_petsc: bool) -> None:
+def require_cuda(asker: str, in_petsc: bool) -> None:
+    """Raise ValueError on this rank, naming `asker` and all that is missing for CUDA."""
     if missing := missing_for_cuda(in_petsc=in_petsc):
         raise ValueError(f"{asker} needs CUDA, but {'; '.join(missing)}")
 
@@ -89,7 +90,7 @@ def usable_device(device: Any, asker: str, *, in_petsc: bool) -> torch.device:
     wanted = parsed_device(device)
     if wanted.type == "cpu":
         return wanted
-    _require_cuda(asker, in_petsc)
+    require_cuda(asker, in_petsc)
     count = torch.cuda.device_count()
     if petsc_has_cuda():
         own = petsc_device()
@@ -116,7 +117,7 @@ def petsc_device() -> torch.device:
     from petsctorch.runtime.tested_petsc import petsc_is_tested
 
     # With no driver, PETSc's first try at a device fails and its second crashes.
-    _require_cuda("a Vec of type cuda", True)
+    require_cuda("a Vec of type cuda", True)
     # Told nothing, PETSc takes MPI to be GPU-aware, and aborts at its first use of a GPU if not.
     if _gpu_aware_option() is None and _mpi_claims_cuda() is False:
         if not petsc_is_tested():  # The option is read only at the start, into a private variable.

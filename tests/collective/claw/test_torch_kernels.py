@@ -13,10 +13,13 @@ from mpi4py import MPI
 from support.build import needs_real_petsc
 from support.claw import RK4
 from support.claw_kernels import problem, stepped
+from support.devices import ELSEWHERE
+from support.gpu.claw_checks import pyclaw_matches_its_fortran
 
 import petsctorch.claw as pyclaw
 from petsctorch.claw import kernel_choice
 from petsctorch.codegen.backends import forced
+from petsctorch.runtime.device import missing_for_cuda
 
 WORLD = MPI.COMM_WORLD
 UNSPLIT = {"dimensional_split": False}
@@ -252,10 +255,17 @@ def test_gauges_and_an_implicit_source_follow_the_state_to_the_device():
 
 
 def test_a_nan_on_the_device_is_named_and_the_state_comes_back():
-    solver, solution = in_torch("advection_1D", device="cpu:0")
+    solver, solution = in_torch("advection_1D", device=ELSEWHERE)
     solution.state.problem_data["u"] = 1e200
     solution.state.q *= 1e200
     solver.cfl_max, solver.dt_variable = np.inf, False
     with pytest.raises(FloatingPointError, match=r"q\[0\] is .* in cell \(0,\)"):
         solver.evolve_to_time(solution, 1.0)
     assert isinstance(solution.q, np.ndarray) and isinstance(solver.qbc, np.ndarray)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu():
+    if missing := missing_for_cuda(in_petsc=False):
+        pytest.skip("; ".join(missing))
+    pyclaw_matches_its_fortran("cuda")

@@ -105,8 +105,50 @@ assert (claw.q == 7).all()
 def test_shipped_examples_equal_serial_pyclaw():
     examples = ["nonunif", "stegoton", "dt_initial=1e-5 tfluct", "annulus", "psystem", "Sedov"]
     script = ROOT / "scripts" / "compare-claw-examples"
-    done = launch(sys.executable, script, *examples, "--work", 30_000, "--ranks", 2, 3)
+    options = ["--work", 30_000, "--ranks", 2, 3, "--kernels", "fortran"]
+    done = launch(sys.executable, script, *examples, *options)
     assert done.stdout.endswith("13 equal, 0 different, 0 broken in serial PyClaw\n")
+
+
+def test_shipped_examples_run_unedited_on_the_torch_kernels_or_give_way():
+    script = ROOT / "scripts" / "compare-claw-examples"
+    options = ["--work", 30_000, "--ranks", 2, "--kernels", "torch"]
+    done = launch(sys.executable, script, "nonunif", "annulus", "traffic", *options)
+    assert "\n2 ran on the torch kernels" in done.stdout
+    assert done.stdout.endswith("5 equal, 0 different, 0 broken in serial PyClaw\n")
+
+
+def test_a_serial_script_may_bring_its_own_torch_solver_or_write_to_the_fortrans_block(tmp_path):
+    closing = """
+solver.setup(claw.solution)
+riemann.advection_1D.cparam.u = 0.0
+solver.dt_max = 0.1
+claw.run()
+assert (claw.q == claw.grid.x.centers).all() and solver.kernel_language == "Fortran"
+solver.rp, solver.num_waves = pyclaw.hll_solver(lambda q: q, lambda q: 1.0), None
+solver.setup(claw.solution)
+solver.evolve_to_time(claw.solution, 1.5)
+print(claw.q.shape, (claw.q[0, :-1] - claw.q[0, 1:]).argmax())  # The jump has gone half way round.
+solver.rp, solver.num_waves = riemann.cubic_1D, 1
+for _ in range(2):
+    solver.setup(claw.solution)
+"""
+    (tmp_path / "script.py").write_text(f"from clawpack import pyclaw{ADVECTION}{closing}")
+    done = petsctorch("claw", "--kernels", "torch", "script.py", ranks=2, cwd=tmp_path)
+    assert done.stdout.endswith("(1, 20) 9\n")
+    assert done.stderr.count("using the Fortran kernels") == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--device", "gpu"], "must be cpu, cuda or cuda:N, not 'gpu'"),
+        (["--kernels=fortran", "--device", "cuda"], "--device cuda needs --kernels torch"),
+    ],
+)
+def test_a_device_that_cannot_be_meant_is_refused(tmp_path, words, said):
+    done = petsctorch("claw", *words, "script.py", cwd=tmp_path, check=False)
+    assert done.returncode and said in done.stderr and "Traceback" not in done.stderr
 
 
 def test_the_example_saves_frames_and_a_picture(tmp_path):

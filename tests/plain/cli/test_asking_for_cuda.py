@@ -24,6 +24,12 @@ def test_a_command_says_so_once(command, asker, ranks):
     assert "Traceback" not in done.stderr
 
 
+def test_a_pyclaw_script_is_not_started():
+    done = petsctorch("claw", "--device", "cuda", "unread.py", ranks=2, env=NO_GPU, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.count("error: --device cuda needs CUDA, but ") == 1
+
+
 def test_the_petsc_part_of_gpu_check_skips_with_the_reason():
     done = launch(sys.executable, "-m", "support.gpu.with_petsc", env=NO_GPU, cwd=ROOT / "tests")
     checks = json.loads(done.stdout)["checks"]

@@ -1,7 +1,7 @@
-"""A whole solve with its reaction in Triton, on the host's tensors."""
+"""Whole solves with their kernels in Triton, on the host's tensors."""
 
 import pytest
-from support.launch import python
+from support.launch import ROOT, python
 
 pytestmark = pytest.mark.triton
 
@@ -32,3 +32,25 @@ def test_a_model_is_solved_and_names_the_cell_of_a_nan(interpret):
         pytest.skip("needs real scalars")
     assert run.stdout.startswith("1.000\nthe reaction is not finite in cell (2,)")
     assert run.stderr.count("where Triton fails") == 1 - interpret
+
+
+PYCLAW = """if True:
+    from support.devices import ELSEWHERE
+    from support.gpu.claw_checks import pyclaw_matches_its_fortran, race_with_the_host
+    from petsctorch.bench._claw_kernels import Case
+    from petsctorch.codegen.triton.launch import Kernel
+
+    launches, run = [], Kernel.run
+    Kernel.run = lambda *arguments: launches.append(run(*arguments))
+    cases = {kind: Case(kind, "burgers_2D", 4) for kind in ("SharpClawSolver", "ClawSolver")}
+    pyclaw_matches_its_fortran(ELSEWHERE, cases.values())
+    del cases["SharpClawSolver"]
+    print(len(launches), race_with_the_host(ELSEWHERE, cases, 1)["rows"][0]["device"])
+    """
+
+
+def test_pyclaw_steps_on_a_device_as_gpu_check_would_have_it():
+    env = {"PETSCTORCH_KERNELS": "triton", "TRITON_INTERPRET": 1}
+    run = python(PYCLAW, env=env, cwd=ROOT / "tests")
+    assert all(float(figure) > 0 for figure in run.stdout.split()) and run.stdout
+    assert "Triton fails" not in run.stderr

@@ -74,7 +74,19 @@ def results():
     ]
     tables = []
     checks.append(_attempt("benchmark", lambda on: tables.append(race_with_pbjacobi(on, 64)), True))
-    return {"checks": checks, "benchmarks": tables}
+    return {"checks": checks + _with_pyclaw(tables), "benchmarks": tables}
+
+
+def _with_pyclaw(tables):
+    if not importlib.util.find_spec("clawpack"):
+        reason = "clawpack is not installed"
+        return [{"name": "pyclaw", "outcome": "skipped", "reason": reason, "seconds": 0}]
+    from support.gpu.claw_checks import pyclaw_matches_its_fortran, race_with_the_host
+
+    return [
+        _attempt("pyclaw", pyclaw_matches_its_fortran, False),
+        _attempt("pyclaw_benchmark", lambda on: tables.append(race_with_the_host(on)), False),
+    ]
 
 
 if __name__ == "__main__":
