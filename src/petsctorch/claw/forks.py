@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Hashable
 
 from mpi4py import MPI
@@ -55,6 +56,8 @@ def _stand_alone() -> None:
     Partition._is_in_fork = True
     if not PETSc.Sys.isFinalized():
         PETSc.Sys.setDefaultComm(PETSc.COMM_SELF)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)  # GNU's OpenMP would wait for the parent's threads.
     if signal.getsignal(signal.SIGTERM) in (None, signal.SIG_DFL):
         # PETSc's handler, unknown to Python, would abort the job when a pool ends its processes.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -9,6 +9,7 @@ from clawpack import riemann
 
 from petsctorch.claw import compiled
 from petsctorch.claw.riemann.contract import RiemannSolver
+from petsctorch.runtime import solo
 from petsctorch.runtime.output import say_on_stderr
 
 
@@ -133,5 +134,7 @@ def say_once(state: Any, finding: str, *, as_warning: bool = False) -> None:
         _said.add(finding)
         if as_warning:
             warnings.warn(finding, RuntimeWarning, stacklevel=2)
+        elif solo.current is not None and solo.current.ranks > 1:
+            solo.current.say_once(f"petsctorch claw: {finding}")
         else:
             say_on_stderr(f"petsctorch claw: {finding}")

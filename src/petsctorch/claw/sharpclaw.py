@@ -95,12 +95,12 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         return SharpClaw(**self._settings or {})
 
     def _obstacle_in_settings(self, state: State) -> str | None:
-        if state.index_capa >= 0 and not isinstance(self.rp, RiemannSolver):
-            return (
-                "SharpClaw's Fortran takes a cell's capacity from another cell, and torch would not"
-            )
-        obstacle = self._unmatched or self._torch_method().obstacle(self.num_dim)
-        return obstacle or super()._obstacle_in_settings(state)
+        if self._unmatched:
+            return self._unmatched
+        method = self._torch_method()
+        if method.index_capa >= 0 and not isinstance(self.rp, RiemannSolver):
+            return "SharpClaw's Fortran takes a cell's capacity from another cell"
+        return method.obstacle(self.num_dim) or super()._obstacle_in_settings(state)
 
     def _needs_numpy(self) -> list[str]:
         is_multistep = "LMM" in self.time_integrator
