@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.factoring import factored
 from petsctorch.codegen.program import FLAG, Program
 from petsctorch.codegen.terms import Term
 from petsctorch.models.pde.setting import SLOPE, STATE, UNITS, Offset
@@ -44,7 +45,12 @@ class Formula:
                 return traced.leaf(STATE, leaf.entry, leaf.offset) * traced.leaf(UNITS, leaf.entry)
             return None
 
-        nodes = iter(traced.replaced([n for each in outputs.values() for n in each], in_units))
+        results = traced.replaced([n for each in outputs.values() for n in each], in_units)
+        read, specs = traced.read_by(results), traced.setting.inputs
+        state = [node for node, leaf in read.items() if leaf.name == STATE]
+        same = {UNITS, *(name for name, spec in specs.items() if not spec.axes)}
+        shared = [node for node, leaf in read.items() if leaf.name in same]
+        nodes = iter(factored(traced.graph, results, state, shared))
         scaled = {name: [next(nodes) for _ in each] for name, each in outputs.items()}
         read = traced.read_by(node for each in scaled.values() for node in each)
         self._leaves: dict[str, list[Leaf]] = {}

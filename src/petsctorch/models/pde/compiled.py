@@ -73,7 +73,9 @@ class Formulas:
         names = {entry: {leaf.name for leaf in leaves} for entry, leaves in found.items()}
         return names | {entry: {STATE} for entry in traced.jumps}
 
-    def rows(self, has_slope: bool, is_inside: bool) -> Formula:
+    def rows(self, has_slope: bool, checks_state: bool, is_inside: bool) -> Formula:
+        """With `checks_state`, a cell that reads a state that is not finite is not flagged."""
+
         def outputs() -> dict[str, list[Term]]:
             leaf, species = self.traced.leaf, range(self.traced.setting.species)
             f = [Term(self.traced.graph, node) for node in self.traced.rates]
@@ -81,12 +83,15 @@ class Formulas:
             if has_slope:
                 weights = [leaf(WEIGHTS, i) * leaf(INERTIA, i) for i in species]
                 out = [weights[i] * leaf(SLOPE, i) - out[i] for i in species]
-            # Where the state is bad already, the fault lies elsewhere.
             u = [leaf(name, entry, at) for name, at, entry in self._read if name == STATE]
-            flag = sum(f[1:], f[0]).is_finite().where(0, sum(u, f[0].like(0)).is_finite())
+            flag = (
+                sum(f[1:], f[0])
+                .is_finite()
+                .where(0, sum(u, f[0].like(0)).is_finite() if checks_state else 1)
+            )
             return {"out": out, FLAG: [flag]}
 
-        return self._formula(("rows", has_slope), is_inside, outputs)
+        return self._formula(("rows", has_slope, checks_state), is_inside, outputs)
 
     def entries(self, entries: Sequence[Entry], has_shift: bool, is_inside: bool) -> Formula:
         def outputs() -> dict[str, list[Term]]:
@@ -163,11 +168,13 @@ class Compiled:
     def write_rows(self, v: Tensor, v_dot: Tensor | None, out: Tensor) -> bool:
         has_slope, given = v_dot is not None, {"out": out, "v_dot": v if v_dot is None else v_dot}
         if has_slope in self._kernels:
-            return not self._run(self._kernels[has_slope], v, given)
+            is_flagged = self._run(self._kernels[has_slope], v, given)
+            # Where the state is bad already, the fault lies elsewhere.
+            return not (is_flagged and self._ghosted.whole.isfinite().all() and v.isfinite().all())
         kernels, species = [], range(self._setting.species)
         for box, is_inside in self._boxes:
             outputs = {"out": [self._vector.view(box, (0,) * len(box), i) for i in species]}
-            formula = self._formulas.rows(has_slope, is_inside)
+            formula = self._formulas.rows(has_slope, self._flags[0] is not None, is_inside)
             kernels.append(formula.bound(box, self._windows(is_inside), outputs))
         self._kernels[has_slope] = kernels
         with compiling("the rate"):

@@ -188,9 +188,8 @@ class Operators:
         return (there * a + here * self._beside(a, face)) / (here + there)
 
     def _in_series(self, k: Tensor, face: Face) -> Tensor:
-        resistance = self._width(face.axis, k) / k.where(k != 0, 1.0)
-        both = 2 * self._distance(face, k) / (resistance + self._beside(resistance, face))
-        return both.where((k != 0) & (self._beside(k, face) != 0), 0.0)
+        mean = self._between(k, face)
+        return k * (self._beside(k, face) / mean.where(mean != 0, 1.0))
 
     def _width(self, axis: int, like: Tensor) -> Tensor:
         return spread(self._inputs[along("width", axis)], like)
