@@ -18,10 +18,12 @@ from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, 
 from petsctorch.codegen.program import CONSTANTS, FLAG, Program
 from petsctorch.codegen.streams import Box, Plan
 
-# AVX-512 masks any move for free, so one body serves whole vectors and the ends of rows.
-_MASKS_ARE_FREE = VECTOR_BYTES == 64
+# AVX-512 masks any move cheaply, so one body may serve whole vectors and the ends of rows. A short
+# program that interleaves is still 1.5 times as fast without masks, which pays on a large box.
+_MASKS_ARE_CHEAP = VECTOR_BYTES == 64
+_MOST_STEPS_UNMASKED, _FEWEST_POINTS_UNMASKED = 200, 1 << 15
 # So many rows of one or two points are worth a kernel of their own, with no vectors.
-_MANY_ROWS = 2048
+_MANY_ROWS = 500
 # In a row of so many vectors, one more is a fair price for stores that cross no cache line.
 _LONG_ROW = 32
 # A stream of more entries moves in a loop, since its shuffles would be slow to compile.
@@ -31,7 +33,12 @@ _MOST_UNROLLED = 32
 def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
     nz, ny, nx = box.shape
     width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else Kind.native(plan.dtype).width
-    kernel, table = over_box(program, plan, width), array.array("q", box.table())
+    always_masks = _MASKS_ARE_CHEAP and not (
+        len(program.steps) <= _MOST_STEPS_UNMASKED
+        and any(group.step > 1 for group in plan.groups)
+        and nz * ny * nx >= _FEWEST_POINTS_UNMASKED
+    )
+    kernel, table = over_box(program, plan, width, always_masks), array.array("q", box.table())
     count = nz * ny * -(-nx // width)
     entries = sum(len(stream.places) for stream in plan.reads + plan.writes)
     work = nz * ny * nx * (4 * entries + len(program.steps))
@@ -156,7 +163,7 @@ class _Array(NamedTuple):
 
 
 @traced
-def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
+def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks: bool) -> Value:
     """Take a range of vectors, the box's table, the constants, and the plan's arguments.
 
     Returns whether any point was flagged.
@@ -208,7 +215,7 @@ def over_box(code: Code, program: Program, plan: Plan, width: int) -> Value:
         for x in code.loop(begin, end, width):
             starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
             live = maximum(-x, 0), minimum(nx - x, width)
-            if width == 1 or _MASKS_ARE_FREE:
+            if width == 1 or always_masks:
                 compute(starts, live if width > 1 else None)
             else:
                 for is_whole in code.either((live[1] - live[0]).equals(width)):
