@@ -104,8 +104,8 @@ def on_one_rank(names: list[str], quick: bool) -> dict[str, dict[str, float]]:
     for name in names:
         case = _sized(name, quick)
         ours = _stepper(OURS, case, "Torch")
-        rivals = {f"torch {count}": partial(on_threads, count, ours) for count in (1, 2)}
-        rivals["Fortran"] = _stepper(SERIAL, case)
+        rivals = {"Fortran": _stepper(SERIAL, case)}
+        rivals |= {f"torch {count}": partial(on_threads, count, ours) for count in (1, 2)}
         if _REBUILT in os.environ:
             rivals["rebuilt"] = _stepper(SERIAL, case, "rebuilt")
         seconds[name] = time_in_turn(rivals, rounds=_ROUNDS)

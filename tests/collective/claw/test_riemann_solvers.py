@@ -105,3 +105,12 @@ def test_hll_names_what_is_wrong_with_its_functions():
     solver = pyclaw.ClawSolver1D(pyclaw.hll_solver(lambda q: [q[0]], lambda q: 1.0))
     with pytest.raises(ValueError, match="the flux has 1 entries, but q has 2"):
         hll_solution(solver, lambda x: [x, x], 0.1)
+
+
+def test_a_lake_stays_at_rest_under_transverse_waves():
+    name, rp = "shallow_bathymetry_fwave_2D", shallow.shallow_bathymetry
+    solver, solution = problem(pyclaw, name, rp=rp, dimensional_split=False, dt_max=0.005)
+    solution.q[0], solution.q[1:] = 1 - solution.aux[0], 0
+    solution.problem_data.update(DATA)
+    before = solution.q.copy()
+    np.testing.assert_allclose(stepped(solver, solution)[0], before, rtol=0, atol=1e-14)
