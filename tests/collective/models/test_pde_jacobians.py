@@ -42,7 +42,7 @@ def by_hand(u, d):
 
 
 def mixed(u, d, k):
-    return d.gradient(k[..., None] * d.gradient(u, "z"), "x") + d.laplacian(u.sqrt())
+    return d.gradient(k[..., None] * d.gradient(u, "z"), "x") + d.laplacian(k[..., None] * u.sqrt())
 
 
 def darcy(y, d, k):
@@ -140,7 +140,7 @@ def test_kernels_equal_eager_torch_and_autograd_on_one_rank(name, monkeypatch):
     assert_close(found[1], found[2], 1e-6)
 
 
-@pytest.mark.parametrize("periodic", in_turns([True, False]))
+@pytest.mark.parametrize("periodic", [True, False])
 def test_the_core_of_a_large_grid_reads_the_vec_itself(periodic, monkeypatch):
     def model():
         grid = pt.Grid((37, 14), periodic=periodic)

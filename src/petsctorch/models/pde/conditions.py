@@ -15,6 +15,8 @@ from petsctorch.models.stepping.forcing import is_rough
 from petsctorch.runtime.together import failing_together
 
 Real = TypeVar("Real", Term, torch.Tensor)
+# Points on a face, with images for any beyond its ends; and then the same with those ends.
+_Points = tuple[torch.Tensor, torch.Tensor | None]
 
 
 def ghost(
@@ -75,7 +77,7 @@ class Conditions:
     def __init__(self, mesh: Mesh, species: int, boundaries: Any, device: torch.device) -> None:
         self._mesh, self._species, self._device = mesh, species, device
         self._values: dict[str, _Values] = {}
-        self._points: dict[tuple[Face, tuple[int, ...]], torch.Tensor] = {}
+        self._points: dict[tuple[Face, tuple[int, ...]], _Points] = {}
         grid, varying = mesh.grid, set()
         with failing_together(grid.comm):
             kinds = {face: self._read(face, each) for face, each in self._by_face(boundaries)}
@@ -163,7 +165,7 @@ class Conditions:
         return kinds
 
     def _zeros(self, face: Face) -> torch.Tensor:
-        x = self._points_on(face, (0,) * self._mesh.grid.dim)
+        x = self._points_on(face, (0,) * self._mesh.grid.dim)[0]
         return x.new_zeros((*x.shape[:-1], self._species))
 
     def _written(self, values: _Values, out: torch.Tensor, time: float) -> None:
@@ -183,23 +185,36 @@ class Conditions:
     def _evaluated(
         self, values: _Values, given: Any, time: float = 0.0, reach: tuple[int, ...] | None = None
     ) -> torch.Tensor:
-        x = self._points_on(values.face, reach or (0,) * self._mesh.grid.dim)
+        """Round a corner a function goes on by reflection, as it may have no value there."""
+        images, corners = self._points_on(values.face, reach or (0,) * self._mesh.grid.dim)
         name = values.face.input(values.what)
         if values.what == "transfer":  # It is read on the host, as the diffusivity is.
-            return evaluated(given, name, self._species, x.cpu())
-        return evaluated(given, name, self._species, x, time)
+            return evaluated(given, name, self._species, images.cpu())
+        found = evaluated(given, name, self._species, images, time)
+        if corners is None:
+            return found
+        return 2 * evaluated(given, name, self._species, corners, time) - found
 
-    def _points_on(self, face: Face, reach: tuple[int, ...]) -> torch.Tensor:
-        """Round a corner, a function is asked for its values on the face, in mirror image."""
+    def _points_on(self, face: Face, reach: tuple[int, ...]) -> _Points:
         if (face, reach) not in self._points:
-            mesh = self._mesh
-            lines = [
-                mesh.centres(axis, mesh.mirrored(axis, mesh.indices(axis, width)))
-                for axis, width in enumerate(reach)
-            ]
-            lines[face.axis] = mesh.faces(face.axis)[[-(face.side > 0)]]
-            self._points[face, reach] = points_of(lines).to(self._device)
+            mesh, images, corners = self._mesh, [], []
+            for axis, width in enumerate(reach):
+                indices = mesh.indices(axis, width)
+                inside, beyond = mesh.mirrored(axis, indices), mesh.centres(axis, indices)
+                images.append(mesh.centres(axis, inside))
+                corners.append((images[-1] + beyond) / 2)
+            images[face.axis] = corners[face.axis] = mesh.faces(face.axis)[[-(face.side > 0)]]
+            first, second = (points_of(lines).to(self._device) for lines in (images, corners))
+            self._points[face, reach] = first, None if first.equal(second) else second
         return self._points[face, reach]
+
+
+def on_face_from(last: Real, before: Real) -> Real:
+    """Extrapolate a parameter from the two cells nearest a face, but not across zero."""
+    change = (last - before) * 0.5
+    if isinstance(last, Term):
+        return last + change.call("minimum", abs(last)).call("maximum", -abs(last))
+    return last + change.minimum(abs(last)).maximum(-abs(last))
 
 
 def _distinct(first: list[Any], second: list[Any]) -> list[Any]:

@@ -15,10 +15,11 @@ from petsctorch.grid.grid import Grid
 from petsctorch.models.pde.compiled import Compiled, Formulas
 from petsctorch.models.pde.eager import Eager
 from petsctorch.models.pde.evaluator import Evaluator
-from petsctorch.models.pde.function import MIXES_CELLS, Function
+from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs, Windows
 from petsctorch.models.pde.local import Local
 from petsctorch.models.pde.neighbours import About
+from petsctorch.models.pde.operators import MIXES_CELLS
 from petsctorch.models.pde.setting import STATE, Offset, Setting
 from petsctorch.models.pde.survey import offsets_read, survey
 from petsctorch.models.pde.traced import Traced
@@ -71,12 +72,11 @@ class Discretisation:
         self.inputs, self._time, self._reactions = inputs, time, {}
         return True
 
-    def local(self, y: Tensor, *, for_events: bool = False) -> Reaction:
+    def local(self, y: Tensor, *, sloping: bool = False) -> Reaction:
         """Return the local terms for cells like `y`. Not collective.
 
-        An eager function shows only its values, in which the terms between cells must count too.
+        With `sloping`, the terms between cells count too, so that events in them show.
         """
-        sloping = for_events and not self.is_compiled
         if sloping not in self._reactions:
             example = self._examples[STATE].expand_as(y)
             self._reactions[sloping] = self._local(sloping).bound(self.inputs, example, self._time)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken
-from petsctorch.models.pde.conditions import ghost
+from petsctorch.models.pde.conditions import ghost, on_face_from
 from petsctorch.models.pde.evaluator import JacobianWriter
 from petsctorch.models.pde.function import Function, Within
 from petsctorch.models.pde.inputs import Ghosted, Inputs, Windows
@@ -52,10 +52,12 @@ class _Rows:
             self.layers[face] = inner[-1], slice(first, first := first + len(inner[-1]))
         self._inner, self._outer = torch.cat(inner), torch.cat(outer)
 
-    def of(self, cells: Tensor) -> Tensor:
+    def of(self, cells: Tensor, *, is_parameter: bool = False) -> Tensor:
         """Return all rows, from those of the window's cells."""
         on_faces = cells[self._inner]
-        if cells.is_floating_point():
+        if cells.is_floating_point() and is_parameter:
+            on_faces = on_face_from(on_faces, cells[2 * self._inner - self._outer])
+        elif cells.is_floating_point():
             on_faces = (on_faces + cells[self._outer]) * 0.5
         return torch.cat([cells, on_faces])
 
@@ -199,7 +201,8 @@ class Eager:
         state, rows, dim = self._with_ghosts(state), self._rows, self._setting.dim
 
         def flat(name: str) -> Tensor:
-            found = rows.of((state if name == STATE else self._whole(name)).flatten(0, dim - 1))
+            cells = (state if name == STATE else self._whole(name)).flatten(0, dim - 1)
+            found = rows.of(cells, is_parameter=name in self._setting.parameters)
             for face, (_, on_face) in rows.layers.items():
                 if name == face.input("cells"):
                     found[on_face] = False

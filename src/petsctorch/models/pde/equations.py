@@ -203,7 +203,7 @@ class Equations:
         discretised, reaction = self._terms
         try:
             if discretised.function.takes_time:
-                reaction = discretised.local(v, for_events=True)
+                reaction = discretised.local(v, sloping=True)
             if last_v is not None and not (reaction and reaction.can_mask_events):
                 return False
             return (last_v is None and discretised.inputs.conditions.has_events(times)) or bool(

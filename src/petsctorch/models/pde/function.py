@@ -7,16 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from petsctorch.models.pde.neighbours import Neighbours
-from petsctorch.models.pde.operators import Operators, described
+from petsctorch.models.pde.neighbours import Alone, Neighbours
+from petsctorch.models.pde.operators import MIXES_CELLS, Operators, described
 from petsctorch.models.pde.setting import CAPACITY, MASK, STATE, TIME, Face, Setting, along
 from petsctorch.models.pointwise import Pointwise
-
-MIXES_CELLS = (
-    "the rate mixes cells other than through d: species are the last axis, so take them with "
-    "u[..., i], and give stack and reductions dim=-1; reach neighbours with d.shift, not by "
-    "slices or roll; and compute a sum or mean over the grid in on_step, as a parameter"
-)
 
 
 class Result(NamedTuple):
@@ -56,7 +50,7 @@ class Function:
         if self._expression is not None:
             return Result(self.expressed(setting, inputs, cells), found)
         if setting.less_local:
-            local = Neighbours(cells.facts)
+            local = Alone(cells.facts)
             value = value - self.raw(setting, Within(setting, inputs), local).value
         if CAPACITY in setting.inputs:
             value = value * (1 / inputs[CAPACITY].where(inputs[CAPACITY] != 0, 1.0))

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from petsctorch.models.mechanism import Tracer
-from petsctorch.models.pde.function import MIXES_CELLS, Function, Within
+from petsctorch.models.pde.function import Function, Within
 from petsctorch.models.pde.inputs import Inputs
-from petsctorch.models.pde.neighbours import About, Neighbours
+from petsctorch.models.pde.neighbours import About, Alone, Neighbours
+from petsctorch.models.pde.operators import MIXES_CELLS
 from petsctorch.models.pde.setting import STATE, TIME, Offset, Setting
 from petsctorch.models.pointwise import MIXES_CELLS as REACTION_MIXES_CELLS
 from petsctorch.models.pointwise import Pointwise
@@ -51,7 +52,7 @@ class Local:
     ) -> None:
         setting, kind = (
             dataclasses.replace(setting, less_local=False),
-            (Neighbours, _Sloping)[sloping],
+            (Alone, _Sloping)[sloping],
         )
 
         def rates(u: Tensor, /, **given: Tensor) -> Tensor:

@@ -34,8 +34,10 @@ class About:
 class Neighbours:
     """Serves one call of a function, on tensors whose first axis is the cells'.
 
-    In this base class every cell's neighbours are like itself, which leaves the local terms.
+    In this base class every cell's neighbours are like itself.
     """
+
+    has_fluxes = True
 
     def __init__(self, facts: Sequence[About]) -> None:
         self.facts = facts
@@ -68,3 +70,9 @@ class Neighbours:
     def diffusing(self, a: torch.Tensor, k: Sequence[torch.Tensor]) -> tuple[torch.Tensor, About]:
         """Return `a` and what is known of its entries, whose coefficients are `k`."""
         return a, self.about(a)
+
+
+class Alone(Neighbours):
+    """Nothing crosses a face either, which leaves the local terms."""
+
+    has_fluxes = False

@@ -12,6 +12,11 @@ from petsctorch.models.pde.neighbours import About, Neighbours
 from petsctorch.models.pde.setting import MASK, STATE, Face, Setting, along
 from petsctorch.runtime.partition import AXIS_NAMES
 
+MIXES_CELLS = (
+    "the rate mixes cells other than through d: species are the last axis, so take them with "
+    "u[..., i], and give stack and reductions dim=-1; reach neighbours with d.shift, not by "
+    "slices or roll; and compute a sum or mean over the grid in on_step, as a parameter"
+)
 _SCHEMES, _MEANS = ("limited", "upwind", "central"), (None, "harmonic", "arithmetic")
 
 
@@ -116,6 +121,8 @@ class Operators:
         return self._divergence(_split(flux))
 
     def _divergence(self, fluxes: Sequence[Sides]) -> Tensor:
+        if not self._cells.has_fluxes:
+            return torch.zeros_like(torch.broadcast_tensors(*(lower for lower, _ in fluxes))[0])
         terms = []
         for axis, (lower, upper) in enumerate(fluxes):
             volume = width = self._width(axis, lower)
@@ -214,10 +221,7 @@ class Operators:
             value = torch.as_tensor(value, dtype=torch.float64, device=self._inputs[STATE].device)
         about = self._cells.about(value)
         if about.varies and not about.per_cell:
-            raise ValueError(
-                "an operator got a value that is not one for each cell: take species with "
-                "u[..., i], and give stack and reductions dim=-1"
-            )
+            raise ValueError(f"an operator got no value for each cell; {MIXES_CELLS}")
         return value, about
 
     def _operand(self, value: Any, like: Tensor | None = None) -> tuple[Tensor, About]:

@@ -18,7 +18,7 @@ from petsctorch.codegen.terms import Term
 from petsctorch.codegen.tracing.calls import Untraceable
 from petsctorch.codegen.tracing.closure import Closure
 from petsctorch.codegen.tracing.trace import MOST_NODES, flat, trace
-from petsctorch.models.pde.conditions import ghost
+from petsctorch.models.pde.conditions import ghost, on_face_from
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.neighbours import About, Neighbours
 from petsctorch.models.pde.setting import STATE, Entry, Face, Offset, Setting, along
@@ -204,6 +204,11 @@ class Traced:
             node: a if a == b else ((Term(graph, a) + Term(graph, b)) * 0.5).node
             for node, a, b in zip(read, here, there, strict=True)
         }
+        inwards = Face(face.axis, -face.side).offset(self.setting.dim)
+        for node in read:
+            name, _, entry = self.leaves.get(node, Leaf("", self.centre, 0))
+            if name in self.setting.parameters and face.axis in self.setting.inputs[name].axes:
+                means[node] = on_face_from(Term(graph, node), self.leaf(name, entry, inwards)).node
         mark = self.leaf(face.input("cells")).node
         return graph.substituted(operands, {**joined, **means, mark: ZERO})
 
