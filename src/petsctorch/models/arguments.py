@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -94,3 +95,14 @@ def require_not_negative(values: torch.Tensor, name: str, *, finite: bool = True
     if bad.any():
         raise ValueError(f"{name} must be finite and not negative, but has {values[bad][0]:g}")
     return values
+
+
+def species_names(species: Sequence[str] | int) -> tuple[str, ...]:
+    """Return distinct names, from those or from their number."""
+    if isinstance(species, numbers.Integral):
+        names = tuple(f"u{index}" for index in range(species))
+    else:
+        names = (species,) if isinstance(species, str) else tuple(species)  # type: ignore[arg-type]
+    if not names or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
+        raise ValueError(f"species must be a positive number or distinct names, not {species!r}")
+    return names

@@ -8,11 +8,11 @@ import torch
 from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import evaluated, require_not_negative, species_values
 from petsctorch.models.mechanism import Tracer
-from petsctorch.models.pde.equations import Terms
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.model import PDE
 from petsctorch.models.pde.operators import Operators, Sides
+from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pointwise import Pointwise, per_cell, uniform_among
 from petsctorch.models.reaction import Reaction
 from petsctorch.runtime.partition import AXIS_NAMES
@@ -20,10 +20,12 @@ from petsctorch.runtime.together import failing_together, require_same
 
 
 def _diffusion(u: torch.Tensor, d: Operators, **k: torch.Tensor) -> torch.Tensor:
-    """`k` has, for each axis, values in cells as k_x, or on their faces as lower_x and upper_x."""
+    """`k` has, for each axis, values in cells as "in x", or on faces as "lower x" and "upper x"."""
     by_axis = {
-        axis: k[f"k_{axis}"] if f"k_{axis}" in k else Sides(k[f"lower_{axis}"], k[f"upper_{axis}"])
-        for axis in {name[-1] for name in k}
+        axis: k[f"in {axis}"]
+        if f"in {axis}" in k
+        else Sides(k[f"lower {axis}"], k[f"upper {axis}"])
+        for axis in AXIS_NAMES[: d.spacing.shape[-1]]
     }
     return d.diffusion(by_axis, u)
 
@@ -90,23 +92,21 @@ class ReactionDiffusion(PDE):
             k = {n: v for axis in axes for n, v in self._coefficients(axis, by_axis[axis]).items()}
         kinds = {f"callable(diffusion along {axis})": callable(by_axis[axis]) for axis in axes}
         require_same(grid.comm, "ReactionDiffusion", has_reaction=reaction is not None, **kinds)
+        self._own_parameters = k
         self._diffusivities = Inputs(self._mesh, len(self.species), self._conditions, k, tuple(k))
 
     def _coefficients(self, axis: str, given: Any) -> dict[str, torch.Tensor]:
         name, count, number = f"diffusion along {axis}", len(self.species), AXIS_NAMES.index(axis)
         if not callable(given):
             values = species_values(given, name, self.grid.shape, count)
-            return {f"k_{axis}": _compact(require_not_negative(values, name))}
+            return {f"in {axis}": _compact(require_not_negative(values, name))}
         values = evaluated(given, name, count, self._mesh.points(faces_along=number))
         values, along = _compact(require_not_negative(values, name)), self._mesh.array_axis(number)
         cells = max(values.shape[along] - 1, 1)
         lower, upper = values.narrow(along, 0, cells), values.narrow(along, -cells, cells)
-        return {f"lower_{axis}": lower, f"upper_{axis}": upper}
+        return {f"lower {axis}": lower, f"upper {axis}": upper}
 
-    def _inputs(self) -> Inputs:
-        return self._diffusivities
-
-    def _terms(self) -> Terms:
+    def _terms(self, imex: bool) -> Terms:
         with failing_together(self.grid.comm):
             y = self._checked_state()
             reaction = self._bound_reaction(y)

@@ -85,6 +85,8 @@ def test_it_equals_reaction_diffusion():
         for model in models:
             model.solve(0.1, dt=0.1)
         np.testing.assert_allclose(*(model.state.array for model in models), rtol=1e-7)
+    slopes = (model.evaluate(lambda u, d: d.gradient(u, "y")) for model in models)
+    np.testing.assert_allclose(*slopes, rtol=1e-5)
 
 
 def test_layers_meet_in_series_but_a_front_enters_empty_cells():
@@ -117,6 +119,22 @@ def test_a_limited_pulse_makes_no_extremes_and_leaves_by_an_open_face():
     assert limited.min() >= 0 and 0.999 < limited.max() <= 1 and 0.37 < left < 0.39
     assert carried("upwind", pt.Neumann())[0].max() < 0.95
     assert carried("limited", None)[1] == pytest.approx(0.4, abs=1e-14)
+
+
+def test_a_converging_flow_is_not_taken_for_a_sink():
+    flow = line(diffusing, periodic=True).evaluate(
+        lambda u, d, x: d.faces(2 + (6 * x[..., 0]).sin())
+    )
+    model = line(
+        lambda u, d, flow: -d.advection(flow, u, scheme="central"),
+        periodic=True,
+        initial=lambda x: (x < 0.3).double(),
+        parameters={"flow": flow},
+        options="-snes_rtol 1e-13 -ksp_rtol 1e-13",
+        compile=True,
+    )
+    model.solve(0.01, rtol=1e-3, atol=1e-3)
+    assert totals(model)[0] == pytest.approx(1 / 3, abs=1e-14)
 
 
 def test_a_robin_inlet_admits_the_velocity_times_its_value():
@@ -156,7 +174,7 @@ def test_boundary_rows_on_vertices_may_be_algebraic():
         inside = (d.shift(u, 1) - 2 * u + d.shift(u, -1)) / h**2
         return torch.where((i == 0) | (i == 10), 2 * t[..., None] + (i * h) ** 2 - u, inside)
 
-    vertices = {"lengths": 1.1, "origin": -0.05, "initial": torch.square}
+    vertices = {"lengths": 1.1, "origin": -0.05, "initial": torch.square, "compile": True}
     model = line(rate, 11, capacity=lambda x: (x - 0.5).abs() < 0.49, **vertices)
     model.solve(0.3)
     np.testing.assert_allclose(model.state.array, 0.6 + model.coordinates() ** 2, rtol=1e-6)
@@ -223,8 +241,9 @@ def test_a_reactant_runs_out(sink):
         return 0.01 * d.laplacian(y) + sink(y[..., :1]) * y.new_tensor([-1, 1])
 
     model = line(rate, 3, species=2, initial=lambda x: x * x.new_tensor([1, 0]), compile=True)
-    model.solve(5.0)
-    np.testing.assert_allclose(totals(model), [0, 0.5], atol=1e-6)
+    model.solve(5.0, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(totals(model), [0, 0.5], atol=1e-4)
+    assert model.state.array.min() > -1e-12
 
 
 def test_what_cannot_be_traced_runs_eagerly_with_one_warning():

@@ -169,6 +169,6 @@ CASES = {
 @pytest.mark.parametrize("name", in_turns(CASES))
 def test_the_order_in_the_largest_error(comm, name):
     terms, kinds, more = CASES[name]
-    cells = 16 if more.get("dim") == 2 else 40
+    cells = 16 if more.get("dim") == 2 else 80
     coarse, fine = (error(comm, n, terms, kinds, **more) for n in (cells, 2 * cells))
     assert math.log2(coarse / fine) == pytest.approx(2 - (name == "upwind"), abs=0.2)

@@ -22,6 +22,23 @@ MODEL = """if True:
         solved(lambda u, x: (0.6 - x).sqrt() * u)
     except FloatingPointError as error:
         print(error)
+
+    def pde(source, compile):
+        def rate(u, d, x):
+            return d.diffusion(u, u) - d.advection((1.0, 0.5), u, scheme="upwind") + source(x)
+
+        ends = {"x-": pt.Dirichlet(2.0), "y+": pt.Robin(1.0, 0.5)}
+        same = {"initial": lambda x: 1 + x[..., 0], "options": "-ts_type beuler"}
+        model = pt.PDE(pt.Grid((3, 2)), rate, species=1, boundaries=ends, compile=compile, **same)
+        return model.solve(0.01, dt=0.01).nonlinear_iterations, model.state.array
+
+    (count, ours), (same_count, eager) = (pde(lambda x: x[..., :1], c) for c in (True, False))
+    print(count == same_count, abs(ours - eager).max() < 1e-12)
+    try:
+        rate = lambda u, d, x: d.laplacian(u) + (1.4 - x.sum(-1, keepdim=True)).sqrt()
+        pt.PDE(pt.Grid((3, 2)), rate, species=1, options="-ts_type euler").solve(1.0)
+    except FloatingPointError as error:
+        print(error)
     """
 
 
@@ -31,6 +48,7 @@ def test_a_model_is_solved_and_names_the_cell_of_a_nan(interpret):
     if run.stdout == "complex\n":
         pytest.skip("needs real scalars")
     assert run.stdout.startswith("1.000\nthe reaction is not finite in cell (2,)")
+    assert "True True\nthe rate is not finite in cell (2, 1)" in run.stdout
     assert run.stderr.count("where Triton fails") == 1 - interpret
 
 

@@ -1,24 +1,21 @@
 """Solve a model's algebraic equations for a state, and bring their rows to a useful size."""
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.models.pde.rows import Rows
 from petsctorch.models.stepping.system import by_cell
 from petsctorch.solvers.database import reason_name
-
-if TYPE_CHECKING:
-    from petsctorch.models.pde.equations import Equations
 
 # In a step this short the other unknowns stand still, in any unit of time.
 _INSTANT = 2.0**-500
 _TIGHT, _LOOSEST = 1e-12, 1e-7
 
 
-def settle(system: "Equations", ts: PETSc.TS, time: float, v: PETSc.Vec, span: float) -> None:
+def settle(system: Rows, ts: PETSc.TS, time: float, v: PETSc.Vec, span: float) -> None:
     """Change the algebraic unknowns in `v`, with a linear solver like that of `ts`. Collective."""
     inertia, comm = system.inertia, ts.comm.tompi4py()
     assert inertia is not None and system.jacobian is not None

@@ -87,24 +87,24 @@ class Borders:
                     given.append(coefficients.new_zeros(len(a)))
                     continue
                 own = self.diffusivities.setdefault((face, s), coefficients[:, entry])
-                resistance = half.reshape(-1) / own if about.is_species[entry] else None
-                given.append(self._set_flux(face, s, resistance))
+                given.append(self._set_flux(face, s, own if about.is_species[entry] else None))
             flux = torch.stack(given, dim=-1).view(a.shape)
             inflow = _chosen([s is not None for s in carried], a, flux, inflow)
         return self.along(face, inflow, within)
 
-    def _set_flux(self, face: Face, species: int, resistance: Tensor | None) -> Tensor:
-        """`resistance` is that of the half cell, if the species itself diffuses."""
+    def _set_flux(self, face: Face, species: int, k: Tensor | None) -> Tensor:
+        """`k` is given if it is the species itself that diffuses, and no function of it."""
         if self._setting.conditions[face][species] is Condition.NEUMANN:
             return self._inputs[face.input("flux")][:, species]
         transfer, value, u = (
             self._inputs[name][:, species]
             for name in (face.input("transfer"), face.input("value"), STATE)
         )
-        if resistance is not None:
-            return (value - u) * (1 / (1 / transfer + resistance))
-        inwards = Face(face.axis, -face.side).offset(self._setting.dim)
         width = self._inputs[along("width", face.axis)]
+        if k is not None:  # The transfer and the half cell are in series.
+            conductance = k / (k / transfer.where(transfer > 0, 1.0) + width * 0.5)
+            return (value - u) * conductance.where(transfer > 0, 0.0)
+        inwards = Face(face.axis, -face.side).offset(self._setting.dim)
         share = width / (width + self._cells.shift(width, inwards))
         return transfer * (value - u - share * (u - self._cells.shift(u, inwards)))
 

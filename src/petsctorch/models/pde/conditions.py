@@ -36,8 +36,10 @@ def ghost(
         k = given("diffusivity")
         return where(abs(k) > 0, image + distance * given("flux") / k, image)
     if condition is Condition.ROBIN:
-        share = 1 / (given("diffusivity") / (given("transfer") * distance) + 0.5)
-        return where(given("transfer") > 0, image + share * (given("value") - image), image)
+        is_open = given("transfer") > 0
+        across = where(is_open, given("transfer") * distance, distance)
+        share = 1 / (given("diffusivity") / across + 0.5)
+        return where(is_open, image + share * (given("value") - image), image)
     return image
 
 

@@ -7,8 +7,9 @@ of the domain, with the inputs on that face. At the window's rim its values are 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -103,6 +104,7 @@ class Eager:
 
     is_linear = False
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         function: Function,
@@ -166,11 +168,12 @@ class Eager:
             state = (self._ghosted.whole * self.windows[UNITS]).requires_grad_()
             with Unbroken():
                 rates = self._values(state) + state[:0].sum()
-            for cells, row in itertools.product(self._colours(), species):
-                total = rates[cells][..., row].sum()
+            colours = [self._at(colour, self._centre) for colour in self._colours]
+            for cells, row in itertools.product(colours, species):
+                total = rates[..., row][cells].sum()
                 (slopes,) = torch.autograd.grad(total, state, retain_graph=True)
                 for offset, column in itertools.product(self._offsets, species):
-                    found[offset, row, column][cells] = self._at(slopes, offset)[cells][..., column]
+                    found[offset, row, column][cells] = self._at(slopes[..., column], offset)[cells]
         if not all(slopes.isfinite().all() for slopes in found.values()):
             self._mend_by_differences(found, state.detach(), rates.detach())
         return found
@@ -180,18 +183,28 @@ class Eager:
         self, found: dict[Entry, Tensor], state: Tensor, rates: Tensor
     ) -> None:
         """Autograd gives NaN for √u at 0, and in a branch that `where` leaves out."""
-        for cells, column in itertools.product(self._colours(), range(self._setting.species)):
+        for cells, column in itertools.product(self._colours, range(self._setting.species)):
             steps, size = torch.zeros_like(state), self.windows[UNITS][..., column]
-            steps[cells][..., column] = _DIFFERENCE * (state[cells][..., column].abs() + size)
+            steps[..., column] = _DIFFERENCE * (state[..., column].abs() + size) * cells
             change = self._values(state + steps) - rates
             for offset, row in itertools.product(self._offsets, range(self._setting.species)):
                 slopes, step = found[offset, row, column], self._at(steps, offset)[..., column]
                 difference = (change[..., row] / step).nan_to_num(0, 0, 0)
                 slopes.copy_(slopes.where(slopes.isfinite() | (step == 0), difference))
 
-    def _colours(self) -> Iterator[tuple[slice, ...]]:
-        periods = [2 * width + 1 for width in self._reach[::-1]]
-        return itertools.product(*([slice(i, None, n) for i in range(n)] for n in periods))
+    @cached_property
+    def _colours(self) -> list[Tensor]:
+        """Masks of the window. No cell reads two of one colour, nor is read by two."""
+        offsets, shape = np.array(self._offsets), self._rows.shape
+        count, factors = next(
+            (count, (1, *others))
+            for count in itertools.count(len(offsets))
+            for others in itertools.product(range(count), repeat=len(shape) - 1)
+            if len(set(offsets @ (1, *others) % count)) == len(offsets)
+        )
+        colours = np.tensordot(factors[::-1], np.indices(shape), 1) % count
+        device = self._ghosted.whole.device
+        return [torch.from_numpy(colours == each).to(device) for each in range(count)]
 
     def _at(self, window: Tensor, offset: Offset) -> Tensor:
         sides = zip(self._reach[::-1], offset[::-1], self._shape, strict=True)

@@ -1,6 +1,5 @@
 """Any equation on a Grid, stepped by PETSc's TS."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from petsctorch.models.arguments import (
     finite_number,
     positive_number,
     require_not_negative,
+    species_names,
     species_tolerances,
 )
 from petsctorch.models.mesh import Mesh
@@ -29,9 +29,10 @@ from petsctorch.models.output.results import Results, StrPath
 from petsctorch.models.pde.conditions import Conditions
 from petsctorch.models.pde.discretisation import Discretisation
 from petsctorch.models.pde.eager import Eager
-from petsctorch.models.pde.equations import Equations, Terms
+from petsctorch.models.pde.equations import Equations
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
+from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.setting import CAPACITY, MASK
 from petsctorch.models.pde.steady import steady_solve
 from petsctorch.models.pointwise import per_cell
@@ -121,7 +122,7 @@ class PDE(Results):
         require_real_doubles(type(self).__name__)
         with failing_together(grid.comm):
             self._mesh = mesh = Mesh(grid, lengths, origin, edges, symmetry)
-            self.species = _species_names(species)
+            self.species = species_names(species)
             self._function = rate if isinstance(rate, Function) else Function(rate)
             self.parameters = dict(parameters or {})
             per_cell(self.parameters, grid.shape)
@@ -164,6 +165,7 @@ class PDE(Results):
         self._default_options: Mapping[str, Any] = {}
         self._conditions = Conditions(mesh, count, boundaries, device)
         self._discretised: Discretisation | None = None
+        self._own_parameters: dict[str, torch.Tensor] = {}  # A subclass's, for its rate.
         self._imex, self._compile, self._prefix = scheme == "imex", compile, prefix
 
     def coordinates(self) -> torch.Tensor:
@@ -221,7 +223,7 @@ class PDE(Results):
                 there is no terminal, and False shows nothing.
         """
         started, count = perf_counter(), len(self.species)
-        equations = self._equations()
+        equations = self._equations(imex=self._imex)
         with failing_together(self.grid.comm):
             end_time = finite_number("end_time", end_time)
             if end_time < self.time:
@@ -271,11 +273,7 @@ class PDE(Results):
         Raises:
             NotConvergedError: If no steady state was found.
         """
-        started, scheme, self._imex = perf_counter(), self._imex, False
-        try:
-            equations = self._equations()
-        finally:
-            self._imex = scheme
+        started, equations = perf_counter(), self._equations()
         with failing_together(self.grid.comm):
             tolerance = {"snes_rtol": positive_number("rtol", rtol)}
         require_same(self.grid.comm, "solve_steady", time=self.time, rtol=rtol)
@@ -293,28 +291,28 @@ class PDE(Results):
             )
         super().__setattr__(name, value)
 
-    def _equations(self) -> Equations:
+    def _equations(self, *, imex: bool = False) -> Equations:
         """Return the equations, with the parameters as they are now. Collective."""
-        equations = Equations(self._terms(), imex=self._imex)
-        if self._imex and equations.inertia is not None:
+        equations = Equations(self._terms(imex), imex=imex)
+        if imex and equations.inertia is not None:
             raise ValueError('a capacity of 0 needs scheme="implicit"')
         return equations
 
     def _adopt_changes(self, system: Equations) -> None:
-        system.adopt(self._terms())
+        system.adopt(self._terms(self._imex))
 
-    def _terms(self) -> Terms:
+    def _terms(self, imex: bool) -> Terms:
         with failing_together(self.grid.comm):
             y = self._checked_state()
-        discretised = self._discretised_for(self._inputs(), y)
+        discretised = self._discretised_for(self._inputs(less_local=imex), y)
         with failing_together(self.grid.comm):
-            return Terms(discretised, discretised.local(y) if self._imex else None)
+            return Terms(discretised, discretised.local(y) if imex else None)
 
-    def _inputs(self) -> Inputs:
+    def _inputs(self, *, less_local: bool = False) -> Inputs:
         with failing_together(self.grid.comm):
-            parameters = per_cell(self.parameters, self.grid.shape)
+            parameters = per_cell(self.parameters, self.grid.shape) | self._own_parameters
         known = self._mesh, len(self.species), self._conditions, parameters | self._materials
-        return Inputs(*known, tuple(sorted(parameters)), less_local=self._imex)
+        return Inputs(*known, tuple(sorted(parameters)), less_local=less_local)
 
     def _discretised_for(self, inputs: Inputs, y: torch.Tensor) -> Discretisation:
         if self._discretised is None or not self._discretised.renew(inputs, self.time):
@@ -353,13 +351,3 @@ def _materials(capacity: Any, mask: Any, species: int, x: torch.Tensor) -> dict[
             raise ValueError(f"mask must be True or False in each cell, not {values.unique()}")
         found[MASK] = values != 0
     return found
-
-
-def _species_names(species: Sequence[str] | int) -> tuple[str, ...]:
-    if isinstance(species, numbers.Integral):
-        names = tuple(f"u{index}" for index in range(species))
-    else:
-        names = (species,) if isinstance(species, str) else tuple(species)  # type: ignore[arg-type]
-    if not names or len(set(names)) < len(names) or not all(isinstance(n, str) for n in names):
-        raise ValueError(f"species must be a positive number or distinct names, not {species!r}")
-    return names

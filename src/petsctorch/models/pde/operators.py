@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -113,12 +114,12 @@ class Operators:
 
     def divergence(self, flux: Tensor) -> Tensor:
         """Return what leaves each cell, over its volume, for fluxes on the faces."""
-        if not self._is_on_faces(flux, 1):
+        if not self._is_on_faces(flux):
             raise ValueError(
                 f"divergence takes values on faces, (..., {len(self._axes)}, 2), as flux and faces "
                 f"give; for a vector in cells use advection(vector, 1.0)"
             )
-        return self._divergence(_split(flux))
+        return self._divergence(_split(flux, flux[..., 0, 0]))
 
     def _divergence(self, fluxes: Sequence[Sides]) -> Tensor:
         if not self._cells.has_fluxes:
@@ -139,7 +140,7 @@ class Operators:
             raise ValueError(f'mean must be "harmonic" or "arithmetic", not {mean!r}')
         a, _ = self._operand(a)
         by_axis = self._coefficients(k, a)
-        a = a.expand(torch.broadcast_shapes(a.shape, *(own.lower.shape for own, _ in by_axis)))
+        a = a.expand(np.broadcast_shapes(a.shape, *(own.lower.shape for own, _ in by_axis)))
         a, about = self._cells.diffusing(a, [each for own, _ in by_axis for each in own])
         fluxes = []
         for axis, (coefficients, about_k) in enumerate(by_axis):
@@ -238,14 +239,15 @@ class Operators:
         pairs = zip(value.shape, a.shape, strict=False)
         if value.ndim != a.ndim or any(n != m and 1 not in (n, m) for n, m in pairs):
             raise ValueError(
-                f"{name} has shape {described(value)}, which does not fit {described(a)}"
+                f"{name} has shape {described(value)}, which does not fit {described(a)}; an array "
+                "over the grid must come as a parameter"
             )
         return value, about
 
     def _coefficients(self, k: Any, a: Tensor) -> list[tuple[Sides, About | None]]:
         """With values in cells, both sides are those; with values on faces, nothing is known."""
-        if self._is_on_faces(k, a.ndim):
-            return [(sides, None) for sides in _split(k)]
+        if self._is_on_faces(k) and k.ndim > a.ndim:
+            return [(sides, None) for sides in _split(k, a)]
         names = list(AXIS_NAMES[: len(self._axes)])
         if isinstance(k, Mapping) and set(k) != set(names):
             raise ValueError(f"k must have the keys {names}, not {list(k)}")
@@ -260,9 +262,8 @@ class Operators:
 
     def _velocities(self, velocity: Any, a: Tensor) -> list[Sides]:
         dim = len(self._axes)
-        if self._is_on_faces(velocity, 1):
-            velocity = velocity if velocity.ndim <= a.ndim + 2 else velocity.squeeze(1)
-            return [Sides(*(spread(side, a) for side in sides)) for sides in _split(velocity)]
+        if self._is_on_faces(velocity):
+            return _split(velocity, a)
         if not isinstance(velocity, tuple | list):
             whole = self._operand(velocity)[0]
             if whole.shape[1:] != (dim,) and not (dim == whole.ndim == 1):
@@ -278,9 +279,9 @@ class Operators:
             for axis, component in enumerate(velocity)
         ]
 
-    def _is_on_faces(self, value: Any, axes: int) -> bool:
+    def _is_on_faces(self, value: Any) -> bool:
         faces = (len(self._axes), 2)
-        return isinstance(value, Tensor) and value.ndim >= axes + 2 and value.shape[-2:] == faces
+        return isinstance(value, Tensor) and value.ndim > 2 and value.shape[-2:] == faces
 
 
 def described(value: Tensor) -> str:
@@ -296,5 +297,9 @@ def _joined(by_axis: Sequence[Sides]) -> Tensor:
     return torch.stack([torch.stack(sides, dim=-1) for sides in by_axis], dim=-2)
 
 
-def _split(on_faces: Tensor) -> list[Sides]:
-    return [Sides(*sides.unbind(-1)) for sides in on_faces.unbind(-2)]
+def _split(on_faces: Tensor, like: Tensor) -> list[Sides]:
+    """Return values with as many axes as `like`."""
+    if on_faces.ndim > like.ndim + 2:
+        on_faces = on_faces.squeeze(1)  # They came from a state of one species.
+    by_axis = (sides.unbind(-1) for sides in on_faces.unbind(-2))
+    return [Sides(spread(lower, like), spread(upper, like)) for lower, upper in by_axis]

@@ -64,6 +64,8 @@ def monitors(ts: PETSc.TS, mesh: Mesh, state: Field, species: Sequence[str]) -> 
             # PETSc puts no point at the upper end of a periodic axis.
             ends = [(first, first + h * max(n - 1 + wraps, 1)) for first, h, n, wraps in axes]
             dmda.setUniformCoordinates(*(end for pair in ends for end in pair))
+            if any(edges is not None for edges in mesh.edges):
+                dmda.getCoordinates().setArray(mesh.points().numpy().ravel())
             for index, name in enumerate(species):
                 dmda.setFieldName(index, name)
             shown = dmda.createGlobalVec()
