@@ -23,6 +23,7 @@ from petsctorch.runtime.device import missing_for_cuda
 
 WORLD = MPI.COMM_WORLD
 UNSPLIT = {"dimensional_split": False}
+on_one_rank = pytest.mark.skipif(WORLD.size > 1, reason="more ranks would show nothing new")
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +103,7 @@ def test_what_the_fortran_does_its_own_way_is_left_to_it(capfd, name, kind, sett
 
 
 @pytest.mark.parametrize("kind", ["ClawSolver", "SharpClawSolver"])
+@on_one_rank
 def test_the_kernels_can_change_in_the_middle_of_a_run(kind):
     solver, solution = in_torch("advection_2D", kind)
     for language in ("Torch", "Fortran", "Torch"):
@@ -135,6 +137,7 @@ def test_constants_change_as_the_fortrans_do_but_no_solver_changes_anothers(capf
 
 
 @pytest.mark.parametrize("kind", ["ClawSolver", "SharpClawSolver"])
+@on_one_rank
 def test_a_users_solver_follows_problem_data_and_what_it_closes_over(kind):
     def run(package, rp=None):
         def before_step(solver, state):
@@ -222,6 +225,7 @@ def test_a_state_stays_on_the_device_between_outputs(name, kind, settings, waits
     assert_close(stepped(solver, solution, 0), expected)
 
 
+@on_one_rank
 def test_numpy_callbacks_work_beside_a_device_with_one_warning():
     def inflow(state, dim, t, qbc, auxbc, ghost):
         qbc[:, :ghost] = np.cos(t)
@@ -240,6 +244,7 @@ def test_numpy_callbacks_work_beside_a_device_with_one_warning():
 
 @needs_real_petsc
 @pytest.mark.filterwarnings("ignore:the gauges' cells are", "ignore:implicit diffusion copies")
+@on_one_rank
 def test_gauges_and_an_implicit_source_follow_the_state_to_the_device():
     def run(**settings):
         source = pyclaw.ImplicitSource(lambda q, aux: -q * aux**2, diffusion=0.1, rtol=1e-5)
