@@ -7,6 +7,7 @@ totals. Backward Euler steps keep those, so they serve then too.
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,8 @@ from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
 from petsctorch.models.pde.equations import Equations
 from petsctorch.models.pde.steady_balance import Balance
-from petsctorch.models.pde.steady_newton import ROUNDING, Newton
+from petsctorch.models.pde.steady_error import ROUNDING
+from petsctorch.models.pde.steady_newton import Newton
 from petsctorch.models.stepping.interrupts import interrupts_as_faults
 from petsctorch.models.stepping.system import ENDINGS
 from petsctorch.runtime.together import failing_together
@@ -28,8 +30,9 @@ from petsctorch.solvers.leased_dm import dm_if_needed
 from petsctorch.solvers.pc.block_ilu import BlockILU
 from petsctorch.solvers.stencil_system import NotConvergedError
 
-# The sizes are known only once the solution is, so Newton's method may have to go on.
-_MOST_RUNS = 6
+# A method that stops short of the bound goes on, with the sizes that it has found.
+_MOST_RUNS = 20
+_TUNING = re.compile("ksp_(rtol|type)|pc_type|snes_(ksp_ew|lag|mf)")
 # A step need not be accurate in time. But what its linear solves leave is lost from the totals.
 _STEP_RTOL, _STEP_LINEAR_RTOL, _STEP_ITERATIONS = 1e-2, 1e-9, 6
 _MOST_TRIES, _GROWTH, _CUT = 1000, 10.0, 0.2
@@ -48,10 +51,10 @@ class SteadySolve:
         steps, rejected_steps: Those in pseudo-time.
     """
 
-    def __init__(self, snes: PETSc.SNES, balance: Balance) -> None:
+    def __init__(self, snes: PETSc.SNES, balance: Balance, *, may_economise: bool) -> None:
         self._snes, self._balance, self._equations = snes, balance, balance.equations
         self._comm, self.steps, self.rejected_steps = snes.comm.tompi4py(), 0, 0
-        self.newton = Newton(snes, balance)
+        self.newton = Newton(snes, balance, may_economise=may_economise)
         self._rtol = snes.getTolerances()[0]
 
     def run(self) -> torch.Tensor:
@@ -76,31 +79,30 @@ class SteadySolve:
             self.steps,
             self.rejected_steps,
             newton.nonlinear_iterations,
-            newton.linear_iterations,
+            newton.linear_iterations + newton.bound.iterations,
         )
 
     def _by_newton(self) -> str:
         """Return why it failed, or nothing."""
-        balance, newton, target = self._balance, self.newton, None
-        balance.rescale()
+        balance, newton = self._balance, self.newton
         for _ in range(_MOST_RUNS):
-            if not self._has_run(target):
-                return f"Newton's method ended with {newton.failure}"
-            # The probe then finds the last iteration's preconditioner in place.
-            residual = balance.measure(keep_jacobian=newton.is_newton)
-            balance.complete_jacobian()
-            amplification = newton.amplification() if residual >= 0 else math.inf
-            if amplification == math.inf:
-                return "the Jacobian is singular, or too much for the linear solver"
-            if residual <= max(self._rtol / amplification, ROUNDING):
-                return ""
-            target = max(self._rtol / amplification / 2, ROUNDING)
             balance.rescale()
+            newton.bound.target = None
+            # Not every method asks for a verdict.
+            if (has_ended := self._has_run()) and newton.is_within_bound():
+                return ""
+            if newton.bound.target == 0:
+                return "the Jacobian is singular, or too much for the linear solver"
+            if not (has_ended or (newton.bound.target and newton.stop_economising())):
+                return f"Newton's method ended with {newton.failure}"
+            if math.isnan(balance.measure()):
+                break
         return "Newton's method did not settle"
 
     def _in_pseudo_time(self) -> str:
         """Return why it failed, or nothing."""
         balance, snes = self._balance, self._snes
+        self.newton.stop_economising()
         most = _STEP_ITERATIONS if self.newton.is_newton else None
         snes.setTolerances(rtol=_STEP_RTOL, atol=0, stol=0, max_it=most)
         snes.setUseEW(False)
@@ -145,16 +147,16 @@ class SteadySolve:
     def _has_stepped(self, step: float) -> bool:
         balance = self._balance
         balance.begin_step(step)
-        if is_taken := self._has_run(None):
+        if is_taken := self._has_run():
             self.steps += 1
         else:
             balance.last.copy(balance.v)
             self.rejected_steps += 1
         return is_taken
 
-    def _has_run(self, target: float | None) -> bool:
+    def _has_run(self) -> bool:
         self._equations.forget_fault()
-        has_converged = self.newton.run(target)
+        has_converged = self.newton.run()
         with failing_together(self._comm):
             if isinstance(self._equations.fault, ENDINGS):
                 raise self._equations.fault
@@ -194,6 +196,7 @@ def steady_solve(
         stack.callback(equations.destroy)
         for options in defaults:
             stack.enter_context(with_defaults(prefix, options))
+        given = PETSc.Options(prefix).getAll()
         # Some of PETSc's searches would take a small residual for a solution.
         stack.enter_context(with_defaults(prefix, {"snes_linesearch_atol": 0}))
         stack.enter_context(with_defaults(prefix, _solver_defaults(prefix)))
@@ -206,7 +209,7 @@ def steady_solve(
         snes.setOptionsPrefix(prefix or None)
         if dmda is not None:
             snes.setDM(dmda)
-        solve = SteadySolve(snes, balance)
+        solve = SteadySolve(snes, balance, may_economise=not any(map(_TUNING.match, given)))
         stack.callback(solve.newton.destroy)
         yield solve
 

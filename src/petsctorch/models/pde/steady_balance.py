@@ -103,6 +103,14 @@ class Balance:
             self._is_filled = False
         return self.scaled_norm(self._residual)
 
+    def allow_for(self, update: PETSc.Vec) -> None:
+        """Raise the sizes to those of an update."""
+        self.sizes = np.fmax(self.sizes, self._largest(update))
+        self.write_residual(self.v, self._residual)
+        magnitudes = self._jacobian.magnitudes()
+        self._sum_rows(magnitudes)
+        magnitudes.destroy()
+
     def rescale(self) -> None:
         """Give PETSc species and rows of size 1, so that it overlooks none. `measure` first."""
         factors = _power_of_2(self.sizes)

@@ -7,17 +7,12 @@ multigrid's coarse grids.
 import ctypes
 import math
 
-import numpy as np
-import torch
 from petsc4py import PETSc
 
 from petsctorch.models.pde.steady_balance import Balance
-from petsctorch.models.stepping.system import by_cell
+from petsctorch.models.pde.steady_error import ROUNDING, ErrorBound
 from petsctorch.runtime import libpetsc
 from petsctorch.solvers.database import reason_name
-
-# No iteration can promise a smaller scaled residual.
-ROUNDING = 32 * float(np.finfo(float).eps)
 
 _Reason, _NORM_2 = PETSc.SNES.ConvergedReason, PETSc.NormType.NORM_2
 _LENGTHS = (1.0, 0.5, 0.25, 0.1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)
@@ -25,21 +20,28 @@ _LENGTHS = (1.0, 0.5, 0.25, 0.1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)
 _SHORT, _MOST_SHORT_STEPS = 1e-2, 4
 # An update this small beside the state needs no search, which rounding might defeat.
 _SAFE_UPDATE = 1e-4
-# What a probe may leave of its right-hand side. If the matrix is singular it leaves the whole of
-# a single species', but several species' may nearly cancel.
-_LEFT_OF_ONE, _LEFT_OF_SEVERAL = 0.3, 3e-3
+# Once the residual has fallen this far, the state is near enough to bound its error.
+_NEAR = 1e-3
+# Far from the solution a rough linear solve gains as much as an exact one.
+_LOOSEST, _CAUTIOUS, _TIGHTEST = 3e-2, 1e-4, 1e-6
+# A preconditioner serves until the state has moved by this share.
+_STALE = 0.3
 
 
 class Newton:
     """Sets `snes` up from the options. All is collective.
 
+    Args:
+        may_economise: No option says how exact a linear solve is, or which solver makes it.
+
     Attributes:
         failure: Why the last `run` failed.
     """
 
-    def __init__(self, snes: PETSc.SNES, balance: Balance) -> None:
+    def __init__(self, snes: PETSc.SNES, balance: Balance, *, may_economise: bool) -> None:
         self._snes, self._balance, self.failure = snes, balance, ""
         self.nonlinear_iterations = self.linear_iterations = 0
+        self._first_norm = self._fall_from = 1.0
         self._vecs = [balance.equations.new_vec() for _ in range(4)]
         snes.setFunction(lambda _, v, out: balance.write_residual(v, out), self._vecs[0])
         snes.setJacobian(self._write_jacobian, balance.matrix, balance.matrix)
@@ -48,21 +50,23 @@ class Newton:
         self.is_newton = snes.getType().startswith("newton")
         if not database.hasName("snes_convergence_test"):
             snes.setConvergenceTest(self._verdict)
-        if snes.getType() == "newtonls" and not database.hasName("snes_linesearch_type"):
-            # PETSc's searches take the plain norm, in which a row such as u = 1 is lost.
+        searches = snes.getType() == "newtonls" and not database.hasName("snes_linesearch_type")
+        if searches:  # PETSc's searches take the plain norm, in which a row such as u = 1 is lost.
             snes.getLineSearch().setType("basic")
             snes.setLineSearchPreCheck(self._search)
-        if snes.ksp.getType() is None:  # The probe needs one, even if the method does not.
+        if snes.ksp.getType() is None:  # The bound needs one, even if the method does not.
             snes.ksp.setFromOptions()
+        self._economises, self._loosest = may_economise and searches, _LOOSEST
+        self.bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0], self._vecs[1:])
 
     def destroy(self) -> None:
         for vec in self._vecs:
             vec.destroy()
 
-    def run(self, target: float | None = None) -> bool:
-        """Solve to a scaled residual of `target`, or else as SNES's tolerances say."""
+    def run(self) -> bool:
+        """Solve a step in pseudo-time as SNES's tolerances say, or else to the bound's target."""
         snes = self._snes
-        self._target, self._short_steps, self._is_stuck = target, 0, False
+        self._short_steps, self._is_stuck, self._moved = 0, False, math.inf
         snes.solve(None, self._balance.v)
         self.nonlinear_iterations += snes.getIterationNumber()
         self.linear_iterations += snes.getLinearSolveIterations()
@@ -71,68 +75,87 @@ class Newton:
             self.failure += f", {reason_name(PETSc.KSP.ConvergedReason, snes.ksp.reason)}"
         return bool(snes.getConvergedReason() > 0)
 
-    def amplification(self) -> float:
-        """Return the relative error that a scaled residual of 1 can hide; inf if singular.
+    def is_within_bound(self) -> bool:
+        target = self.bound.update(keep_jacobian=self.is_newton)
+        return 0 < target >= self._balance.scaled_norm(self._snes.getFunction()[0])
 
-        It solves once, roughly, for a residual of one sign. For diffusion that is the worst one.
-        """
-        balance, ksp = self._balance, self._snes.ksp
-        left, step, image = self._vecs[1:]
-        species = len(balance.sizes)
-        shares = 1 / torch.arange(1, species + 1, device=balance.equations.device).sqrt()
-        torch.mul(by_cell(balance.row_sizes, "r"), shares, out=by_cell(left, "w"))
-        allowed = _LEFT_OF_ONE if species == 1 else _LEFT_OF_SEVERAL
-        tolerances, size = ksp.getTolerances(), 0.0
-        ksp.setOperators(balance.matrix)
-        try:
-            for rtol in (allowed / 30, 1e-3, 1e-6, 1e-9):
-                ksp.setTolerances(rtol=rtol, atol=0)
-                ksp.solve(left, step)
-                self.linear_iterations += ksp.its
-                size += balance.relative_size(step)
-                if ksp.reason < 0 or not size * ROUNDING < 1:
-                    break
-                balance.matrix.mult(step, image)
-                left.axpy(-1.0, image)
-                if balance.scaled_norm(left) <= allowed:
-                    return size
-            return math.inf
-        finally:
-            ksp.setTolerances(*tolerances)
+    def stop_economising(self) -> bool:
+        """Say whether it did economise."""
+        if self._economises:
+            self._snes.ksp.setTolerances(rtol=_TIGHTEST)
+            self._renew_preconditioner(True)
+        did, self._economises = self._economises, False
+        return did
+
+    def _renew_preconditioner(self, renews: bool) -> None:
+        libpetsc.call(
+            "SNESSetLagPreconditioner", self._snes, libpetsc.PetscInt(1 if renews else -1)
+        )
+        self._moved = 0.0 if renews else self._moved
 
     def _write_jacobian(self, _: PETSc.SNES, v: PETSc.Vec, *mats: PETSc.Mat) -> None:
         self._balance.write_jacobian(v)
         if mats[0] != mats[1]:  # A matrix-free operator learns its new state this way.
             mats[0].assemble()
 
-    def _search(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
-        """Shorten the update until the scaled residual falls; say whether it changed."""
-        balance, (trial, residual) = self._balance, self._vecs[1:3]
-        if balance.shift or balance.relative_size(update) < _SAFE_UPDATE:
-            return False  # A shorter step in time is the better cure.
-        for length in _LENGTHS:
-            trial.waxpy(-length, update, v)
-            balance.write_residual(trial, residual)
-            if balance.scaled_norm(residual, _NORM_2) <= (1 - 1e-4 * length) * self._norm:
-                break
-        else:
-            length = 0.0
-        self._short_steps += length <= _SHORT
-        self._is_stuck = not length or self._short_steps > _MOST_SHORT_STEPS
-        if length < 1:
-            update.scale(length)
-        return length < 1
-
     def _verdict(self, snes: PETSc.SNES, iteration: int, norms: tuple[float, ...]) -> int:
         balance, residual = self._balance, snes.getFunction()[0]
-        self._norm, found = balance.scaled_norm(residual, _NORM_2), ctypes.c_int()
-        scaled = map(ctypes.c_double, (*norms[:2], self._norm))
+        norm, found = balance.scaled_norm(residual, _NORM_2), ctypes.c_int()
+        fall = norm / self._fall_from if iteration else 1.0
+        self._first_norm, self._fall_from = self._first_norm if iteration else norm, norm or 1.0
+        scaled = map(ctypes.c_double, (*norms[:2], norm))
         arguments = libpetsc.PetscInt(iteration), *scaled, ctypes.byref(found)
         libpetsc.call("SNESConvergedDefault", snes, *arguments, None)
-        if self._is_stuck:
-            return _Reason.DIVERGED_LINE_SEARCH
-        if balance.shift and not iteration and found.value >= 0:
-            return _Reason.ITERATING  # A step must show whether the state still moves.
-        if balance.scaled_norm(residual) <= (self._target or ROUNDING):
-            return _Reason.CONVERGED_FNORM_ABS
-        return found.value if self._target is None else min(found.value, _Reason.ITERATING)
+        if self._is_stuck or found.value < 0:
+            return _Reason.DIVERGED_LINE_SEARCH if self._is_stuck else found.value
+        is_near = found.value > 0 or norm <= ROUNDING * math.sqrt(residual.size)
+        if balance.shift:  # A step must show whether the state still moves.
+            return _Reason.CONVERGED_FNORM_RELATIVE * bool(iteration and is_near)
+        needed = 0.0
+        if is_near or self.bound.target or norm <= _NEAR * self._first_norm:
+            if self.is_within_bound():
+                return _Reason.CONVERGED_FNORM_ABS
+            if not self.bound.target:
+                return _Reason.DIVERGED_LOCAL_MIN
+            self._fall_from = balance.scaled_norm(residual, _NORM_2)  # The sizes may be new.
+            needed = self.bound.target / balance.scaled_norm(residual)
+        if self._economises:
+            rtol = max(0.1 * fall**1.5, 0.1 * needed, _TIGHTEST)
+            snes.ksp.setTolerances(rtol=min(rtol, self._loosest))
+            self._renew_preconditioner(self._moved > _STALE)
+        return _Reason.ITERATING
+
+    def _search(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
+        """Shorten the update until the scaled residual falls; say whether it changed."""
+        balance, snes = self._balance, self._snes
+        if balance.shift:
+            return False  # A shorter step in time is the better cure.
+        size = balance.relative_size(update)
+        self._moved += size
+        if size < _SAFE_UPDATE or self._lowers(v, update, 1.0, self._fall_from):
+            return False
+        residual = snes.getFunction()[0]
+        if len(balance.sizes) > 1 and not snes.its:  # The guess may say little of their sizes.
+            balance.allow_for(update)
+            self._first_norm = self._fall_from = balance.scaled_norm(residual, _NORM_2)
+            if self._lowers(v, update, 1.0, self._fall_from):
+                return False
+        if self._economises and snes.ksp.rtol > _CAUTIOUS:  # The rough solve may be to blame.
+            self._loosest = _CAUTIOUS
+            snes.ksp.setTolerances(rtol=_CAUTIOUS)
+            snes.ksp.setInitialGuessNonzero(True)
+            snes.ksp.solve(residual, update)
+            snes.ksp.setInitialGuessNonzero(False)
+            self.linear_iterations += snes.ksp.its
+        norm = self._fall_from
+        length = next((each for each in _LENGTHS if self._lowers(v, update, each, norm)), 0.0)
+        self._short_steps += length <= _SHORT
+        self._is_stuck = not length or self._short_steps > _MOST_SHORT_STEPS
+        update.scale(length)
+        return True
+
+    def _lowers(self, v: PETSc.Vec, update: PETSc.Vec, length: float, norm: float) -> bool:
+        trial, residual = self._vecs[1:3]
+        trial.waxpy(-length, update, v)
+        self._balance.write_residual(trial, residual)
+        return self._balance.scaled_norm(residual, _NORM_2) <= (1 - 1e-4 * length) * norm
