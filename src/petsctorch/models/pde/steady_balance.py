@@ -36,6 +36,7 @@ class Balance:
         self._vecs = [equations.new_vec() for _ in range(6)]
         self.v, self.last, self.row_sizes, self._step_rows, self._residual, self._work = self._vecs
         self._units, self._peaks = np.ones(state.shape[1]), np.zeros(state.shape[1])
+        self.sizes = np.ones(state.shape[1])
         self._is_filled, self._has_idle_rows, self._sign = False, False, 0.0
         self.start_again()
 
@@ -74,9 +75,10 @@ class Balance:
         self._work.pointwiseDivide(residual, self._step_rows if self.shift else self.row_sizes)
         return float(self._work.norm(kind))
 
-    def relative_size(self, change: PETSc.Vec) -> float:
-        """Return the largest entry, beside its species' size."""
-        return float((self._largest(change) / self.sizes).max())
+    def relative_size(self, change: PETSc.Vec, v: PETSc.Vec | None = None) -> float:
+        """Return the largest entry, beside its species' size, which may have grown in `v`."""
+        sizes = self.sizes if v is None else np.maximum(self.sizes, self._largest(v))
+        return float((self._largest(change) / sizes).max())
 
     def measure(self, *, keep_jacobian: bool = False) -> float:
         """Find the sizes at `v`, and return its scaled residual, or NaN. The shift becomes 0."""

@@ -22,7 +22,8 @@ _SHORT, _MOST_SHORT_STEPS = 1e-2, 4
 _SAFE_UPDATE = 1e-4
 # Once the residual has fallen this far, the state is near enough to bound its error.
 _NEAR = 1e-3
-# Far from the solution a rough linear solve gains as much as an exact one.
+# Far from the solution a rough linear solve gains as much as an exact one. But among several
+# species, an error that is small in one may be large in the rate of another.
 _LOOSEST, _CAUTIOUS, _TIGHTEST = 3e-2, 1e-4, 1e-6
 # A preconditioner serves until the state has moved by this share.
 _STALE = 0.3
@@ -56,7 +57,8 @@ class Newton:
             snes.setLineSearchPreCheck(self._search)
         if snes.ksp.getType() is None:  # The bound needs one, even if the method does not.
             snes.ksp.setFromOptions()
-        self._economises, self._loosest = may_economise and searches, _LOOSEST
+        self._economises = may_economise and searches
+        self._loosest = _LOOSEST if len(balance.sizes) == 1 else _CAUTIOUS
         self.bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0], self._vecs[1:])
 
     def destroy(self) -> None:
@@ -67,6 +69,7 @@ class Newton:
         """Solve a step in pseudo-time as SNES's tolerances say, or else to the bound's target."""
         snes = self._snes
         self._short_steps, self._is_stuck, self._moved = 0, False, math.inf
+        self._last_size = 0.0
         snes.solve(None, self._balance.v)
         self.nonlinear_iterations += snes.getIterationNumber()
         self.linear_iterations += snes.getLinearSolveIterations()
@@ -112,7 +115,8 @@ class Newton:
         if balance.shift:  # A step must show whether the state still moves.
             return _Reason.CONVERGED_FNORM_RELATIVE * bool(iteration and is_near)
         needed = 0.0
-        if is_near or self.bound.target or norm <= _NEAR * self._first_norm:
+        is_near |= norm <= _NEAR * self._first_norm and self._last_size < _STALE / 3
+        if is_near or self.bound.target:
             if self.is_within_bound():
                 return _Reason.CONVERGED_FNORM_ABS
             if not self.bound.target:
@@ -130,7 +134,7 @@ class Newton:
         balance, snes = self._balance, self._snes
         if balance.shift:
             return False  # A shorter step in time is the better cure.
-        size = balance.relative_size(update)
+        size = self._last_size = balance.relative_size(update, v)
         self._moved += size
         if size < _SAFE_UPDATE or self._lowers(v, update, 1.0, self._fall_from):
             return False
