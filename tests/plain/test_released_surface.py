@@ -19,6 +19,8 @@ def accepts_the_same_calls(released, present):
         return parameters[: next(stars, len(parameters))]
 
     released = [each if each in present else CORRECTED.get(each, each) for each in released]
+    optional = {each.partition("=")[0]: each for each in present}  # An argument may gain a default.
+    released = [optional.get(each, each) for each in released]
     added = set(present) - set(released)
     return (
         by_position(present)[: len(by_position(released))] == by_position(released)

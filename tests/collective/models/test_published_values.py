@@ -22,19 +22,16 @@ GHIA_U |= {94: 0.00332, 109: 0.23151, 122: 0.68717}
 GHIA_V = {8: 0.09233, 20: 0.16077, 30: 0.17527, 64: 0.05454, 103: -0.24533, 116: -0.16914}
 
 
-def test_the_cavity_tends_to_ghias():
-    found = []
-    for vertices in (25, 49):
-        model = cavity.build(vertices)
-        model.parameters["grashof"] = 0.0
-        model.solve_steady()
-        flow = model.to_xarray(whole=True) / 100
-        u = flow.u.sel(x=0.5, method="nearest").interp(y=np.divide([*GHIA_U], 128), method="cubic")
-        v = flow.v.sel(y=0.5, method="nearest").interp(x=np.divide([*GHIA_V], 128), method="cubic")
-        found.append(np.r_[u, v] - [*GHIA_U.values(), *GHIA_V.values()])
-    # The jump at the lid's corners makes it first order. Ghia's own values are good to 0.01.
-    assert abs(found[1]).max() < 0.03
-    assert abs(2 * found[1] - found[0]).max() < 0.01
+def test_ghias_cavity():
+    model = cavity.build(65)
+    model.parameters["grashof"] = 0.0
+    assert model.solve_steady().steps == 0
+    stream = model.to_xarray(whole=True).stream / 100
+    u = stream[:, 32].differentiate("y").interp(y=np.divide([*GHIA_U], 128), method="cubic")
+    v = -stream[32].differentiate("x").interp(x=np.divide([*GHIA_V], 128), method="cubic")
+    # Ghia's own values are good to about 0.01.
+    np.testing.assert_allclose(np.r_[u, v], [*GHIA_U.values(), *GHIA_V.values()], atol=0.01)
+    assert stream.min() == pytest.approx(-0.103423, rel=0.01)
 
 
 def test_barenblatts_profile():

@@ -168,6 +168,19 @@ def test_darcy_flow_through_layers_of_high_contrast():
     np.testing.assert_allclose(flux, 1e5 / (1 / layers).mean(), rtol=1e-5)
 
 
+def test_lu_steps_in_where_the_default_solver_cannot():
+    """Short waves make this matrix so indefinite that no iteration gets through it."""
+    model = pt.PDE(
+        pt.Grid((31, 29)),
+        lambda u, d, x: d.laplacian(u) + 3000 * u - x[..., :1] * x[..., 1:],
+        species=1,
+        boundaries=pt.Dirichlet(0),
+    )
+    assert model.solve_steady().steps == 0
+    left = model.evaluate(lambda u, d, x: d.laplacian(u) + 3000 * u - x[..., :1] * x[..., 1:])
+    assert abs(left).max() < 1e-7
+
+
 def test_faults_on_one_rank_reach_all():
     with pytest.raises(ValueError, match="rtol must be positive"):
         rod().solve_steady(rtol=0)

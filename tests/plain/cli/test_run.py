@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import xarray
 from support.build import IS_COMPLEX, needs_real_petsc
 from support.launch import kill_tree, petsctorch
 
@@ -43,6 +44,23 @@ def test_thin_layer_runs_on_lines(tmp_path):
     assert (tmp_path / "smog.png").read_bytes().startswith(PNG)
 
 
+@needs_real_petsc
+def test_a_series_goes_on_after_a_restart_from_itself(tmp_path):
+    run = ("run", "cahn-hilliard", "--output", "run.nc")
+    petsctorch(*run, "--cells", 24, "--end-time", 1e-4, "--frames", 1, cwd=tmp_path)
+    petsctorch(*run, "--restart", "run.nc", "--end-time", 4e-4, "--frames", 2, cwd=tmp_path)
+    c = xarray.load_dataset(tmp_path / "run.nc").c
+    assert c.time.values.tolist() == [0, 1e-4, 2e-4, 4e-4]
+    assert (c.std(("x", "y")).diff("time") < 0).all()  # At first the noise only fades.
+
+
+@needs_real_petsc
+def test_the_cavity_is_steady(tmp_path):
+    finished = petsctorch("run", "cavity", "--cells", 17, "--output", "a.h5", ranks=2, cwd=tmp_path)
+    assert "reached its steady state" in finished.stdout
+    assert -12 < xarray.load_dataset(tmp_path / "a.h5").stream.min() < -5
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 @needs_real_petsc
 def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
@@ -75,6 +93,7 @@ def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
         (["gray-scott", "--plot", "out.doc"], "out.doc must end in a picture format"),
         (["gray-scott", "--output", "missing/out.h5"], "missing"),
         (["gray-scott", "--end-time", "1e9", "--output", "/dev/null"], "needs a regular file"),
+        (["gray-scott", "--output", "a.vti"], "a.vti is named as VTK"),
         (["gray-scott", "--restart", "absent.h5"], "absent.h5"),
         (["gray-scott", "--cells", "8", "-pc_type", "nonsense"], "requested PC type nonsense"),
     ],

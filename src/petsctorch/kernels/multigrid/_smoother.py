@@ -43,7 +43,9 @@ class Smoother:
         widths = tuple(max([beside[a], *(abs(offset[a]) for offset in across)]) for a in range(3))
         self.x = space.planes(pattern.size, widths, torch.float64)
         self.b = space.planes(pattern.size, (0, 0, 0), torch.float64)
-        self.residual = space.planes(pattern.size if coarsened else 0, one_ghost(coarsened), torch.float64)
+        self.residual = space.planes(
+            pattern.size if coarsened else 0, one_ghost(coarsened), torch.float64
+        )
 
         self._periods = [reach + 1 for reach in pattern.reach[1:]]
         # Round such an axis a colour meets itself, and its lines there take a Jacobi step.
@@ -137,7 +139,10 @@ class Smoother:
         return bind(
             *(_remainder, self._operator.pattern, links, transpose, result),
             **self._operator.at(points),
-            x=self.x.at(points), b=self.b.at(points), kept=kept, keep=kept,
+            x=self.x.at(points),
+            b=self.b.at(points),
+            kept=kept,
+            keep=kept,
             out=out,
         )
 

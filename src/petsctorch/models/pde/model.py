@@ -34,7 +34,7 @@ from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.setting import CAPACITY, MASK
-from petsctorch.models.pde.steady import steady_solve
+from petsctorch.models.pde.steady import steady_state
 from petsctorch.models.pointwise import per_cell
 from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
@@ -278,9 +278,9 @@ class PDE(Results):
             tolerance = {"snes_rtol": positive_number("rtol", rtol)}
         require_same(self.grid.comm, "solve_steady", time=self.time, rtol=rtol)
         settings = self.time, self._prefix, self._options, tolerance
-        with steady_solve(equations, self.grid, self._checked_state(), *settings) as solve:
-            torch.as_tensor(self.state.array).copy_(solve.run().view(self.state.array.shape))
-            return SolveStatistics(*solve.counts(), perf_counter() - started)
+        state, counts = steady_state(equations, self.grid, self._checked_state(), *settings)
+        torch.as_tensor(self.state.array).copy_(state.view(self.state.array.shape))
+        return SolveStatistics(*counts, perf_counter() - started)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and "_prefix" in vars(self):

@@ -31,25 +31,21 @@ class Balance:
     ) -> None:
         assert equations.jacobian is not None
         self._jacobian = equations.jacobian
-        self.equations, self.matrix, self._time, self._guess = equations, matrix, time, state
+        self.equations, self.matrix, self._time = equations, matrix, time
         self._comm, self.shift = matrix.comm.tompi4py(), 0.0
         self._vecs = [equations.new_vec() for _ in range(6)]
         self.v, self.last, self.row_sizes, self._step_rows, self._residual, self._work = self._vecs
-        self._units, self._peaks = np.ones(state.shape[1]), np.zeros(state.shape[1])
         self.sizes = np.ones(state.shape[1])
         self._is_filled, self._has_idle_rows, self._sign = False, False, 0.0
-        self.start_again()
+        self._peaks = abs(extremes(self._comm, state)).max(axis=0)
+        self._units = np.where(self._peaks > 0, _power_of_2(self._peaks), 1.0)
+        equations.units = self._tensor(self._units)
+        equations.weights = torch.ones_like(equations.units)
+        torch.div(state, equations.units, out=by_cell(self.v, "w"))
 
     def destroy(self) -> None:
         for vec in self._vecs:
             vec.destroy()
-
-    def start_again(self) -> None:
-        self._peaks = abs(extremes(self._comm, self._guess)).max(axis=0)
-        self._units = np.where(self._peaks > 0, _power_of_2(self._peaks), 1.0)
-        self.equations.units = self._tensor(self._units)
-        torch.div(self._guess, self.equations.units, out=by_cell(self.v, "w"))
-        self._is_filled = False
 
     def state(self) -> torch.Tensor:
         return by_cell(self.v, "r") * self.equations.units

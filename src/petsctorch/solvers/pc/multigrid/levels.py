@@ -103,7 +103,9 @@ class Descent:
             self._move = Move(placement, self.placement, pattern.size, torch.float64)
         # A vector for each grid on the way that is no level.
         between = self._interpolations[: None if self._move else -1]
-        self._between = [i.coarse.planes(pattern.size, one_ghost(axes), torch.float64) for i in between]
+        self._between = [
+            i.coarse.planes(pattern.size, one_ghost(axes), torch.float64) for i in between
+        ]
         self._kept_steps: list[Step] = []
         self._kept_bytes = 0
 
