@@ -63,7 +63,8 @@ class Series:
             if self._comm.rank == 0:
                 stored = self._found()
         stored = self._comm.bcast(stored)
-        self._header, self._times = (stored.header, stored.times) if stored else (None, [])
+        self._header: Header | None = stored.header if stored else None
+        self._times: list[float] = stored.times if stored else []
         self._kept = bisect.bisect_right(self._times, time)
         self._has_start = time in self._times and self._holds(field, self._kept - 1)
         if time in self._times and not self._has_start and self._kept < len(self._times):

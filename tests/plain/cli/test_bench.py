@@ -12,6 +12,7 @@ NAMES = [
 # The tables and columns that say how right a result is, and their bounds at the quick sizes.
 ACCURACY = {
     "kernel-memory": (-1, "error", 1e-12),
+    "pde": (1, "relative_difference", 1e-5),
     "simulation": (-1, "largest_difference", 1e-8),
     "stiff-cells": (0, "error", 2e-2),
 }
@@ -19,7 +20,7 @@ ACCURACY = {
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_benchmark_runs_and_gives_figures(name, tmp_path):
-    is_refused = IS_COMPLEX and name in ("low-rank", "scale", "simulation", "views")
+    is_refused = IS_COMPLEX and name in ("low-rank", "pde", "scale", "simulation", "views")
     finished = petsctorch("bench", name, "--quick", "--json", cwd=tmp_path, check=not is_refused)
     if is_refused:
         assert finished.returncode == 1

@@ -49,7 +49,7 @@ class Jacobian:
         if self._diagonal is not None:
             targets = targets | dict(zip(self._on_diagonal, self._diagonal.unbind(-1), strict=True))
         self._write = evaluator.jacobian_writer(targets)
-        self._idle = None
+        self._idle: Tensor | None = None
         if MASK in terms.inputs.setting.inputs:
             self.hold(~terms.inputs.owned(MASK).view(-1, 1).expand(-1, n).to(like.device))
         self.matrix: PETSc.Mat = self._stencil.to_aij() if assembled else self._stencil

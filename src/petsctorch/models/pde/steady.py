@@ -42,7 +42,7 @@ def steady_state(
     time: float,
     prefix: str,
     *defaults: Options,
-) -> tuple[torch.Tensor, list[int]]:
+) -> tuple[torch.Tensor, tuple[int, int, int, int]]:
     """Return a new (cells, species), and the counts of `SolveStatistics`. Collective.
 
     The database overrides the `defaults`, and each of those the later ones. It destroys
@@ -69,7 +69,7 @@ def steady_state(
                     failure = way(attempt) if residual else ""
                     counts += attempt.counts()
                     if not failure:
-                        return balance.state(), counts.tolist()
+                        return balance.state(), tuple(counts.tolist())
                 if way is Attempt.in_pseudo_time and not attempt.is_held_back:
                     break
             failures.append(failure)
