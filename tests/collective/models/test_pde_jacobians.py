@@ -10,6 +10,7 @@ from support.build import needs_real_petsc
 from support.turns import in_turns
 
 import petsctorch as pt
+from petsctorch.codegen.backends import forced
 from petsctorch.models.pde import compiled
 from petsctorch.models.stepping.system import by_cell
 
@@ -138,6 +139,51 @@ def test_kernels_equal_eager_torch_and_autograd_on_one_rank(name, monkeypatch):
         assert_close(found[at], eager[at], 1e-12)
         assert_close(found[at], alone[at][model.grid.slices], 1e-12)
     assert_close(found[1], found[2], 1e-6)
+
+
+def random_model(seed, **more):
+    """Nest operators at random, on any kind of grid and with any conditions."""
+    random = np.random.default_rng(seed)
+    dim, species = int(random.integers(1, 3)), int(random.integers(1, 3))
+    offset, axis = tuple(random.integers(-1, 2, dim).tolist()), int(random.integers(dim))
+    terms = [
+        lambda a, d, k: d.shift(a * k, offset),
+        lambda a, d, k: d.gradient(a * a, axis) / 20,
+        lambda a, d, k: d.diffusion(k, a) / 200,
+        lambda a, d, k: d.diffusion(1 + a.flip(-1) ** 2, a + k) / 200,
+        lambda a, d, k: d.advection([k - 1.5] * dim, a, scheme="upwind") / 10,
+    ]
+    outer, inner = random.choice(terms, 2)
+    kinds = [None, pt.Neumann(), *LEAKY.values()]
+    sizes, periodic = [9, 4][:dim], (random.random(dim) < 0.3).tolist()
+    faces = [
+        axis + side
+        for axis, wraps in zip("xy", periodic, strict=False)
+        if not wraps
+        for side in "-+"
+    ]
+    edges = {"x": np.cumsum(0.05 + 0.1 * random.random(10))} if random.random() < 0.5 else {}
+    model = pt.PDE(
+        pt.Grid(sizes, periodic=periodic, comm=more.pop("comm", None)),
+        lambda u, d, k: outer(inner(u, d, k[..., None]).tanh(), d, k[..., None]),
+        species=species,
+        initial=lambda x: torch.stack([waves(x, phase) for phase in range(species)], dim=-1),
+        edges=edges,
+        boundaries={face: list(random.choice(kinds, species)) for face in faces},
+        **more,
+    )
+    model.parameters["k"] = waves(model.coordinates(), 5.0)
+    return model
+
+
+@pytest.mark.parametrize("seed", in_turns(range(18)))
+def test_the_graph_of_any_nesting_equals_eager_torch_on_one_rank(seed):
+    with forced("torch"):  # It runs the graph step by step, and compiles nothing.
+        found = linearised(model := random_model(seed))
+        alone = linearised(random_model(seed, compile=False, comm=MPI.COMM_SELF))
+    for at in (0, 1):
+        assert_close(found[at], alone[at][model.grid.slices], 1e-10)
+    assert_close(found[1], found[2], 1e-5)
 
 
 @pytest.mark.parametrize("periodic", [True, False])

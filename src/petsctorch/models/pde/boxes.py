@@ -54,7 +54,7 @@ class Formula:
         scaled = {name: [next(nodes) for _ in each] for name, each in outputs.items()}
         read = traced.read_by(node for each in scaled.values() for node in each)
         self._leaves: dict[str, list[Leaf]] = {}
-        names, inputs = {STATE: "v", SLOPE: "v_dot"}, {}
+        names, inputs = {STATE: "v", SLOPE: "v_dot"}, dict[str, list[int]]()
         for node, leaf in sorted(read.items(), key=lambda item: item[1]):
             array = names.setdefault(leaf.name, f"input{len(names)}")
             self._leaves.setdefault(array, []).append(leaf)

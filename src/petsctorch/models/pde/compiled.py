@@ -196,7 +196,7 @@ class Compiled:
     def _varying(self) -> dict[Entry, set[int] | None]:
         """The axes along which each entry of a block varies, or None if it moves with v or t."""
         setting, centre = self._setting, self._formulas.traced.centre
-        diagonal = {(centre, i, i): set() for i in range(setting.species)}
+        diagonal = {(centre, i, i): set[str]() for i in range(setting.species)}
         own = diagonal | self._formulas.entries_read
         read = self._grid.comm.allreduce(own, op=_united)  # Ranks may close over other zeros.
         by_offset: dict[Offset, set[str]] = {centre: {MASK} & setting.inputs.keys()}

@@ -123,7 +123,7 @@ class Eager:
         self._rows = _Rows(self._ghosted.whole.shape[:-1], self._reach, self._faces, like)
         self._shape, self._centre = grid.shape, (0,) * grid.dim
         pairs = list(itertools.product(range(inputs.setting.species), repeat=2))
-        self.pattern = {(at, *pair): grid.shape for at in self._offsets for pair in pairs}
+        self.pattern = {(at, i, j): grid.shape for at in self._offsets for i, j in pairs}
 
     def load(self, v: Tensor, *, exchange: bool = True) -> None:
         self._ghosted.owned.copy_(v.view(self._ghosted.owned.shape))

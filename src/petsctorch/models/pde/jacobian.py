@@ -1,6 +1,5 @@
 """The matrix of a rate's Jacobian, of which only what has changed is written again."""
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -39,9 +38,7 @@ class Jacobian:
         shape = pattern[self._on_diagonal[0]]
         self._diagonal = like.new_empty((*shape, n)) if evaluator.is_linear else None
         if has_blocks:
-            pattern |= dict.fromkeys(
-                itertools.product([(0,) * grid.dim], *[range(n)] * 2), grid.shape
-            )
+            pattern |= {((0,) * grid.dim, i, j): grid.shape for i in range(n) for j in range(n)}
         stencil = Stencil.from_pattern(grid._layout, n, pattern, like.device)
         self._stencil = stencil.become_context_of(StencilMatrix(), grid.comm)
         self.entries = targets = stencil.entries()

@@ -82,10 +82,9 @@ class Rows:
 
     def fetch_fault(self) -> None:
         flags = self._terms.reaction.flags if self._terms.reaction else None
+        name, cell = "rate", self._evaluator.flagged_cell()
         if flags is not None and flags.any():
             name, cell = "reaction", int(flags.argmax())
-        else:
-            name, cell = "rate", self._evaluator.flagged_cell()
         if self.fault is None and cell is not None:
             where = self._mesh.cell_name(cell)
             self.fault = FloatingPointError(f"the {name} is not finite in cell {where}")
