@@ -109,7 +109,9 @@ class _Streams:
         start, step, positions = self._located(run, number)
         if not step or self._width == 1:
             return [start[position] for position in positions]
-        interleaving.prefetch(start, step, positions, self._width)
+        interleaving.prefetch(
+            start + run.ahead[self._streams[number].group], step, positions, self._width
+        )
         return interleaving.loaded(start, step, positions, self._width, run.live)
 
     def write(self, run: "_Run", name: str, place: int, value: Value) -> None:
@@ -126,7 +128,9 @@ class _Streams:
             if number in self._long:
                 interleaving.store_rows(start, step, len(positions), part, run.live)
             elif self._width > 1:
-                interleaving.prefetch(start, step, positions, self._width)
+                interleaving.prefetch(
+                    start + run.ahead[self._streams[number].group], step, positions, self._width
+                )
                 values = [part[at] for at in range(len(positions))]
                 interleaving.store(start, step, positions, values, run.live)
             else:
@@ -146,6 +150,7 @@ class _Run(NamedTuple):
     # Only the first is indexed by constants alone, and so may live in registers.
     short: Tile
     long: Tile
+    ahead: tuple[Value, ...] = ()  # how far each group prefetches
 
 
 class _Array(NamedTuple):
@@ -189,8 +194,9 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
     emit.prepare(shared)
     is_flagged = code.variable(False)
 
-    def compute(starts: tuple[Pointer, ...], live: interleaving.Live) -> None:
-        run = origin._replace(starts=starts, live=live)
+    def compute(starts: tuple[Pointer, ...], x: Value, live: interleaving.Live) -> None:
+        ahead = tuple(where(x < turn, near, far) for turn, near, far in leaps)
+        run = origin._replace(starts=starts, live=live, ahead=ahead)
         streams.begin(run)
         names = [name for name in program.inputs | program.outputs if name not in shared]
         emit(shared | {name: _Array(streams, run, name) for name in names})
@@ -202,6 +208,16 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
 
     sizes = offsets + len(plan.reads + plan.writes)
     ny, nx, strides = sizes[1], sizes[2], sizes + 3
+    # Rows may have gaps between them, which a prefetch must leap over.
+    leaps = []
+    for group, (_, dtype, step) in enumerate(plan.groups):
+        points, down = (
+            code.value(interleaving.points_ahead(step, dtype, width)),
+            strides[2 * group + 1],
+        )
+        down = where(ny > 1, down, strides[2 * group])
+        near = points // nx * down + points % nx * step
+        leaps.append((nx - points % nx, near, near + down - nx * step))
     in_row = (nx + (width - 1)) // width
     z, y = code.variable(first // in_row // ny), code.variable(first // in_row % ny)
     for row in code.loop(first // in_row, (last + in_row - 1) // in_row):
@@ -216,10 +232,10 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
             starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
             live = maximum(-x, 0), minimum(nx - x, width)
             if width == 1 or always_masks:
-                compute(starts, live if width > 1 else None)
+                compute(starts, x, live if width > 1 else None)
             else:
                 for is_whole in code.either((live[1] - live[0]).equals(width)):
-                    compute(starts, None if is_whole else live)
+                    compute(starts, x, None if is_whole else live)
         y.value += 1
         with code.when(y.value.equals(ny)):
             y.value = 0

@@ -90,13 +90,17 @@ def _transposed(vectors: Sequence[Value]) -> list[Value]:
     return _routed(sources, [range(at, n * n, n) for at in range(n)], n)
 
 
+def points_ahead(step: int, dtype: str, width: int) -> int:
+    """Return how far ahead of a vector to `prefetch`."""
+    return width * -(-_AHEAD_BYTES // (width * max(step, 1) * Kind(dtype).itemsize))
+
+
 def prefetch(start: Pointer, step: int, positions: Sequence[int], width: int) -> None:
-    """Ask for what `loaded` or `store` will move some vectors later."""
+    """Ask for what `loaded` or `store` will move from `start`."""
     size = Kind(start.dtype).itemsize
-    ahead = width * step * -(-_AHEAD_BYTES // (width * step * size))
     entries = (lane * step + position for lane in range(width) for position in positions)
     for line in sorted({entry * size // _LINE_BYTES for entry in entries}):
-        start.prefetch(ahead + line * _LINE_BYTES // size, soon=False)
+        start.prefetch(line * _LINE_BYTES // size, soon=False)
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """What each back end of this family provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor
 
+from petsctorch.codegen.backends import backend_for
 from petsctorch.kernels.dispatch import ANY_SIZE, Implementations
 from petsctorch.kernels.lines._pack import LinePack
 
@@ -53,6 +54,26 @@ class SparseLineKernels(Protocol):
         self, parts: Sequence[RowPart], points: Tensor, targets: Tensor, size: int
     ) -> list[Tensor]:
         """Do the work of `_sparse.line_blocks`, with contiguous indices on the parts' device."""
+
+
+class RowKernels(Protocol):
+    """What `_cpu/rows.py` has, and describes."""
+
+    def factor_rows(
+        self, lower: Tensor, diagonal: Tensor, upper: Tensor, inverses: Tensor
+    ) -> bool: ...
+
+    @property
+    def RowSolve(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Callable[[], None]]: ...
+
+
+def row_kernels(like: Tensor) -> RowKernels | None:
+    """Return None where the back end has none, and a LineSolver must do."""
+    if backend_for(like) != "cpu":
+        return None
+    from petsctorch.kernels.lines._cpu import rows
+
+    return rows
 
 
 LINES = Implementations[LineKernels](f"{__package__}._{{}}.lines", cpu=48, triton=32)

@@ -16,7 +16,7 @@ from petsctorch.kernels.multigrid._inspection import (
     unfit_point,
 )
 from petsctorch.kernels.multigrid._interpolation import Interpolation, Weighing
-from petsctorch.kernels.multigrid._lines import LineBlocks, Pins
+from petsctorch.kernels.multigrid._lines import Pins
 from petsctorch.kernels.multigrid._operator import Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Planes, Space, Step, Triple, one_ghost
 from petsctorch.kernels.multigrid._protocol import REACH, SparsePart
@@ -28,7 +28,6 @@ __all__ = [
     "Galerkin",
     "Interpolation",
     "Key",
-    "LineBlocks",
     "Operator",
     "Pattern",
     "Pins",

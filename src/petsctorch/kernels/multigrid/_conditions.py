@@ -60,7 +60,7 @@ def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
     if not links:
         return read.zero + 1
     incoming = {
-        key.offset: entries.link_back(key)
+        key.offset: entries.link(key, transpose=True)
         for key in (Key(offset, i, i).mirrored for offset in links)
     }
     size, centre = read.total(map(abs, links.values())), entries.sum(i, i)

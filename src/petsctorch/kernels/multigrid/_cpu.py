@@ -4,14 +4,12 @@ from torch import Tensor
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
+from petsctorch.codegen.cpu.memory import Pointer
 from petsctorch.codegen.cpu.threads import run_split
-from petsctorch.codegen.cpu.values import Index, Value, where
+from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, where
 from petsctorch.kernels.arguments import TYPE_NAMES, address
 from petsctorch.kernels.multigrid._operator import Operator
 from petsctorch.kernels.multigrid._protocol import REACH, SIDE, SparsePart
-
-# How many entries of the last point are remembered; a power of two.
-_REMEMBERED = 1024
 
 
 def scatter(
@@ -35,8 +33,8 @@ def scatter(
 def _scatter(
     code: Code, index: str, given: str, stored: str, is_system: bool, is_blocked: bool, mapped: bool
 ) -> None:
-    """Finding an entry's offset takes divisions. But away from a line's ends, an entry with the
-    same row and the same distance from the diagonal as in the last point has the same offset."""
+    """Finding an entry's offset takes divisions. But away from a line's ends, a point whose columns
+    are those of the last one, moved on by a point, has the same offsets."""
     first, last, first_line, size, block_size, nx, ny = code.integers(7)
     periods, link_strides, sum_strides = code.integers(3), code.integers(3), code.integers(3)
     starts, columns, values = code.pointer(index), code.pointer(index), code.pointer(given)
@@ -44,9 +42,15 @@ def _scatter(
     links, sums, missed = code.pointer(stored), code.pointer("float64"), code.pointer("int64")
     n: Index = size if is_system else 1
     b: Index = block_size if is_blocked else 1
-    tags, numbers, link_places, sum_places = (code.scratch(_REMEMBERED, "int64") for _ in range(4))
-    for slot in code.loop(0, _REMEMBERED):
-        tags[slot] = -1
+    rows_in_point, lines = n // b, (first + first_line, last + first_line)
+
+    most = code.variable(0)
+    for point in code.loop(lines[0] * nx, lines[1] * nx):
+        top = point * rows_in_point
+        most.value = maximum(most.value, starts[top + rows_in_point] - starts[top])
+    # For each of a point's entries: its number, and the address of its link's line and its sum's.
+    numbers, link_lines, sum_lines = (code.scratch(most.value * b * b, "int64") for _ in range(3))
+    nowhere, has_unknown = code.scratch(nx, "float64"), code.variable(False)
 
     def number_of(point: tuple[Value, ...], i: Index, column: Value, more: Index) -> Value:
         if mapped:
@@ -61,35 +65,55 @@ def _scatter(
             number, is_far = number * SIDE + steps + REACH, is_far | (abs(steps) > REACH)
         return where(is_far, code.value(SIDE**3) * n * n, (number * n + i) * n + j + more)
 
-    era, rows_in_point = code.variable(0), n // b
-    for line in code.loop(first + first_line, last + first_line):
+    def find_places(point: tuple[Value, ...], top: Value) -> None:
+        _, y, z = point
+        has_unknown.value = False
+        for row in code.span(0, rows_in_point):
+            for entry in code.loop(starts[top + row], starts[top + row + 1]):
+                for within in code.span(0, b * b):
+                    slot = (entry - starts[top]) * b * b + within
+                    number = number_of(point, row * b + within % b, columns[entry], within // b)
+                    link, total = planes[2 * number], planes[2 * number + 1]
+                    numbers[slot] = where(total < 0, number, -1)
+                    has_unknown.value |= total < 0
+                    for table, array, plane, (apart, in_z, in_y) in (
+                        (link_lines, links, link, link_strides),
+                        (sum_lines, sums, total, sum_strides),
+                    ):
+                        line = array + (plane * apart + z * in_z + y * in_y)
+                        table[slot] = where(plane < 0, nowhere.address, line.address)
+
+    def follows_last(top: Value, begin: Value, count: Value) -> Value:
+        differs, kind = code.variable(False), Kind(index, 8)
+        for row in code.span(0, rows_in_point):
+            differs.value |= (starts[top + row] - starts[top + row - rows_in_point]).differs(count)
+        with code.when(~differs.value):
+            for at in code.loop(0, count, kind.width):
+                live = code.lane_numbers(kind.width) < count - at
+                now, before = ((columns + begin - back).load(at, kind, live) for back in (0, count))
+                differs.value |= ((now - before).differs(rows_in_point) & live).any()
+        return ~differs.value
+
+    for line in code.loop(*lines):
         y, z = line % ny, line // ny
-        line_links = links + (z * link_strides[1] + y * link_strides[2])
-        line_sums = sums + (z * sum_strides[1] + y * sum_strides[2])
         for x in code.loop(0, nx):
-            era.value += where((x <= REACH) | (x >= nx - REACH) | mapped, 1, 0)
             top = (line * nx + x) * rows_in_point
-            first_entry = starts[top]
-            for row in code.span(0, rows_in_point):
-                for entry in code.loop(starts[top + row], starts[top + row + 1]):
-                    column = columns[entry]
-                    for j in code.span(0, b):
-                        for i in code.span(0, b):
-                            within = j * b + i
-                            slot = ((entry - first_entry) * b * b + within) & (_REMEMBERED - 1)
-                            tag = (((column - top) * b + j) * n + row * b + i) + (era.value << 40)
-                            with code.when(tags[slot].differs(tag), likely=False):
-                                number = number_of((x, y, z), row * b + i, column, j)
-                                tags[slot], numbers[slot] = tag, number
-                                link_places[slot] = planes[2 * number] * link_strides[0]
-                                sum_places[slot] = planes[2 * number + 1] * sum_strides[0]
-                            value = values[entry * b * b + within]
-                            link, total = link_places[slot], sum_places[slot]
-                            with code.when(link >= 0):
-                                line_links[link + x] = value
-                            for is_known in code.either(total >= 0):
-                                if is_known:
-                                    line_sums[total + x] += value.to("float64")
-                                    continue
-                                with code.when(value.differs(0), likely=False):
-                                    missed[numbers[slot]] = 1 + line * nx + x
+            begin, count = starts[top], starts[top + rows_in_point] - starts[top]
+            is_known = code.variable(False)
+            with code.when((x > REACH) & (x < nx - REACH) & (not mapped)):
+                is_known.value = follows_last(top, begin, count)
+            with code.when(~is_known.value & (count > 0), likely=False):
+                find_places((x, y, z), top)
+            own, total = values + begin * b * b, code.variable(0.0)
+            for slot in code.loop(0, count * b * b):
+                Pointer.at(link_lines[slot], stored)[x] = own[slot]
+                if is_system:
+                    Pointer.at(sum_lines[slot], "float64")[x] += own[slot].to("float64")
+                else:  # If an entry is unknown and not zero, all is read again anyway.
+                    total.value += own[slot].to("float64")
+            if not is_system:
+                sums[z * sum_strides[1] + y * sum_strides[2] + x] += total.value
+            with code.when(has_unknown.value):
+                for slot in code.loop(0, count * b * b):
+                    with code.when((numbers[slot] >= 0) & own[slot].differs(0), likely=False):
+                        missed[numbers[slot]] = 1 + line * nx + x

@@ -14,7 +14,7 @@ from petsctorch.kernels.multigrid._planes import Triple, every, in_planes, shape
 _NARROW_RANGE = 1e24
 # Two roundings of float32.
 _ASYMMETRY = 3e-7
-_SAMPLED_LINES = 200
+_SAMPLED_POINTS, _FEWEST_LINES = 20_000, 25
 _FLOATING = 1e-10
 
 
@@ -56,7 +56,7 @@ def _is_skew(read: Reader, pattern: Pattern) -> Results:
     for key in pattern.links:
         if key < key.mirrored:
             link = entries.link(key)
-            faults.append(abs(link - entries.link_back(key)) > _ASYMMETRY * abs(link))
+            faults.append(abs(link - entries.link(key, transpose=True)) > _ASYMMETRY * abs(link))
     for i, j in pattern.pairs:
         if i < j and pattern.offsets[i, j]:
             links = [*entries.links(i, j).values(), *entries.links(j, i).values()]
@@ -74,7 +74,8 @@ class Survey:
 
     def __init__(self, operator: Operator) -> None:
         space, size = operator.space, operator.pattern.size
-        wanted = _SAMPLED_LINES ** (0.5 if min(space.sizes[1:]) > 1 else 1)
+        lines = max(_SAMPLED_POINTS / space.sizes[0], _FEWEST_LINES)
+        wanted = lines ** (0.5 if min(space.sizes[1:]) > 1 else 1)
         # An odd stride meets both parities.
         strides = [int(extent / wanted) | 1 for extent in space.sizes[1:]]
         line, *others = space.box

@@ -8,10 +8,13 @@ Weights lie on the coarse grid: point I has those of the fine point 2 I + 1, and
 none. So a periodic axis of odd length needs no case of its own here.
 """
 
+import itertools
+from typing import Protocol
+
 import torch
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.lines import LineSolver
+from petsctorch.kernels.lines import LineSolver, row_kernels
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import (
@@ -44,6 +47,14 @@ def doubled(points: Points, axis: int, plus: int = 0) -> Points:
     return replaced(points, axis, range(2 * coarse.start + plus, 2 * coarse.stop + plus - 1, 2))
 
 
+class Settled(Protocol):
+    """What an interpolation asks of the Smoother on its fine grid."""
+
+    periods: list[int]
+
+    def is_settled(self, point: Triple) -> bool: ...
+
+
 class Interpolation:
     """The weights from `coarse` to `fine` for a matrix of `pattern`, and their kernels."""
 
@@ -55,40 +66,53 @@ class Interpolation:
         widths = replaced(reach, axis, reach[axis] // 2 + 1)
         self.weights = coarse.planes(2 * self._size, widths, dtype)
 
-    def restriction(self, fine: Planes, coarse: Planes) -> list[Step]:
-        """Return the steps that set `coarse` from `fine`, which needs one ghost."""
-        points = self.coarse.box
-        if not all(points):
-            return []
-        kernel = bind(
-            *(_restricted, self._size, self.axis),
-            weights=self.weights.at(points),
-            fine=fine.at(doubled(points, self.axis)),
-            out=coarse.at(points),
-        )
-        return [*fine.exchanges, kernel]
+    def restriction(self, fine: Planes, coarse: Planes, smoother: Settled | None) -> list[Step]:
+        """Return the steps that set `coarse` from `fine`, which needs one ghost.
 
-    def prolongation(self, coarse: Planes, fine: Planes, *, adds: bool) -> list[Step]:
-        """Return the steps that set `fine` from `coarse`, which needs one ghost, or add to it."""
-        box, axis, steps = self.fine.box, self.axis, list(coarse.exchanges)
-        for parity in (0, 1):
+        If `fine` is a smoother's residual, the lines that have none are not read.
+        """
+        steps = list(fine.exchanges)
+        for points, live in self._parts(self.coarse.box, smoother):
+            sources = {"weights": self.weights.at(points), "out": coarse.at(points)}
+            rows = fine.at(doubled(points, self.axis))
+            steps.append(bind(_restricted, self._size, self.axis, live, fine=rows, **sources))
+        return steps
+
+    def prolongation(self, coarse: Planes, fine: Planes, smoother: Settled | None) -> list[Step]:
+        """Return the steps that set `fine` from `coarse`, which needs one ghost.
+
+        If `fine` is a smoother's x they add to it, but for the lines that it will replace unread.
+        """
+        axis, steps = self.axis, list(coarse.exchanges)
+        for (box, live), parity in itertools.product(self._parts(self.fine.box, smoother), (0, 1)):
             among = every(2, parity, box[axis])
-            if all(points := replaced(box, axis, among)):
+            if among and live[parity]:
                 first = among.start // 2
                 parents = replaced(box, axis, range(first, first + len(among)))
                 sources = {"weights": self.weights.at(parents), "coarse": coarse.at(parents)}
-                constants = self._size, axis, parity, adds
-                rows = fine.at(points)
+                constants = self._size, axis, parity, smoother is not None
+                rows = fine.at(replaced(box, axis, among))
                 steps.append(bind(_prolonged, *constants, fine=rows, out=rows, **sources))
         return steps
 
+    def _parts(self, box: Points, smoother: Settled | None) -> list[tuple[Points, Triple]]:
+        """Split a box across the axis, and say whether each part's even and odd lines count."""
+        other, parts = 3 - self.axis, [(box, (True, True))]
+        if smoother and smoother.periods[self.axis - 1] == 2:
+            period, parts = smoother.periods[other - 1], []
+            for phase in range(period):
+                even, odd = (along(self.axis, parity, along(other, phase)) for parity in (0, 1))
+                live = not smoother.is_settled(even), not smoother.is_settled(odd)
+                parts.append((replaced(box, other, every(period, phase, box[other])), live))
+        return [(points, live) for points, live in parts if all(points)]
 
-def _restricted(read: Reader, size: int, axis: int) -> Results:
+
+def _restricted(read: Reader, size: int, axis: int, live: Triple) -> Results:
     before, after = along(axis, -1), along(axis, 1)
     return {
-        ("out", i): read("fine", i)
-        + weight(read, i, 1, before) * read("fine", i, before)
-        + weight(read, i, 0, HERE) * read("fine", i, after)
+        ("out", i): read("fine", i) * live[0]
+        + weight(read, i, 1, before) * read("fine", i, before) * live[1]
+        + weight(read, i, 0, HERE) * read("fine", i, after) * live[1]
         for i in range(size)
     }
 
@@ -118,6 +142,7 @@ class Weighing:
         onward = ((onward < space.sizes[axis]) | space.periodic[axis]).double()
         self._system = allocate((5, *shape), torch.float64, space.device)
         self._solver = LineSolver(shape, 2, 1, periodic=space.periodic[0])
+        self._rows = None if space.periodic[0] else row_kernels(self._system)
         sources = fine.at(odd) | {
             "onward": in_planes(onward.view(1, -1, *(1,) * axis)),
             "out": in_planes(self._system),
@@ -139,12 +164,22 @@ class Weighing:
     def __call__(self) -> None:
         for write_system, store in self._unknowns:
             write_system()
-            self._solver.factor(*self._system[:3])
-            self._solver.join()
-            sides = self._system[3:].flatten(1).T
-            self._solver.solve(sides, sides, False)
+            self._solve()
             store()
         self._weights.exchange()
+
+    def _solve(self) -> None:
+        """The lines are diagonally dominant, and cannot fail."""
+        lower, diagonal, upper, *sides = self._system
+        if self._rows:
+            self._rows.factor_rows(lower, diagonal, upper, diagonal)
+            for side in sides:
+                self._rows.RowSolve(lower, diagonal, upper, side)()
+        else:
+            self._solver.factor(lower, diagonal, upper)
+            self._solver.join()
+            both = self._system[3:].flatten(1).T
+            self._solver.solve(both, both, False)
 
 
 def _stored(read: Reader, i: int, is_narrow: bool) -> Results:

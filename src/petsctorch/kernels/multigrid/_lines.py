@@ -1,23 +1,37 @@
-"""The solve with some of a level's lines, by the block-tridiagonal kernels.
+"""The solve with the lines of one colour, by the kernels of `kernels.lines`.
 
 A stencil that reaches further than one point along the lines becomes tridiagonal when points are
 taken in groups. Idle points at both ends fill the groups.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.lines import LineSolver
+from petsctorch.kernels.lines import LineSolver, row_kernels
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import HERE, Points, Source, every, replaced, shape_of
+from petsctorch.kernels.multigrid._planes import (
+    HERE,
+    Points,
+    Source,
+    Step,
+    Triple,
+    along,
+    every,
+    in_planes,
+    replaced,
+    shape_of,
+)
 from petsctorch.kernels.pages import allocate
 
 # Each round pins one more singular stretch of every line.
 _MOST_ROUNDS = 32
+_SIDES = "lower", "diagonal", "upper"
+_BEHIND, _AHEAD = (Key(along(0, side), 0, 0) for side in (-1, 1))
 
 
 class Pins(NamedTuple):
@@ -30,154 +44,191 @@ class Pins(NamedTuple):
     always: list[int]  # unknowns to pin even if the lines can be factored
 
 
+class Grouping(NamedTuple):
+    points: int  # in a group
+    lead: int  # the idle points before a line
+    length: int  # of a line with all its idle points
+
+    @classmethod
+    def of(cls, operator: Operator) -> "Grouping":
+        length, links = operator.space.sizes[0], operator.pattern.links
+        reach = max((abs(key.offset[0]) for key in links if not any(key.offset[1:])), default=1)
+        for group in itertools.count(reach):
+            idle = -length % group
+            # A ring's links must not jump over its first or last group.
+            if (
+                group - (idle + 1) // 2 >= reach
+                or group >= length
+                or not operator.space.periodic[0]
+            ):
+                break
+        return cls(group, idle // 2, length + idle)
+
+
+def has_plain_rows(operator: Operator) -> bool:
+    """Say whether the lines are scalar, open and tridiagonal, on a back end with row kernels."""
+    own = {key for key in operator.pattern.links if not any(key.offset[1:])}
+    is_plain = own == {_BEHIND, _AHEAD} and operator.pattern.size == 1
+    return is_plain and not operator.space.periodic[0] and bool(row_kernels(operator.sums.data))
+
+
 class Lines:
-    """The lines at `points`. `solve` works in place on `values`, which `source` views."""
+    """The lines at `points`. `solve` works in place on `values`, which `source` views.
 
-    def __init__(self, operator: Operator, points: Points, scratch: Tensor) -> None:
-        self.points, self._size = points, operator.pattern.size
-        length = len(points[0])
-        self.group, self.lead, padded = grouping(operator)
-        self.shape = (*shape_of(points)[:2], padded // self.group)
-        narrow = operator.links.data.dtype == torch.float32
-        self.solver = LineSolver(
-            *(self.shape, 2, self.group * self._size),
-            periodic=operator.space.periodic[0],
-            precision="single" if narrow else "full",
-        )
-        whole = scratch[: self.solver.lines.points * self.solver.size]
-        self._rows, by_point = whole, whole.view(*self.shape[:2], padded, self._size)
-        real = by_point[:, :, self.lead : self.lead + length]
-        self.source: Source = lambda unknown, _: real[..., unknown]
-        ends = by_point[:, :, : self.lead], by_point[:, :, self.lead + length :]
-        self._idle = [end for end in ends if end.numel()]
+    Args:
+        values: (v, u, padded length, unknowns). Contiguous, unless the level `has_plain_rows`.
+    """
 
-    def solve(self, transpose: bool) -> None:
-        for end in self._idle:
-            end.zero_()
-        self.solver.solve(self._rows, self._rows, transpose)
-
-
-def grouping(operator: Operator) -> tuple[int, int, int]:
-    """Return the points in a group, the idle ones before a line, and its length with all those."""
-    length, links = operator.space.sizes[0], operator.pattern.links
-    reach = max((abs(key.offset[0]) for key in links if not any(key.offset[1:])), default=1)
-    for group in itertools.count(reach):
-        idle = -length % group
-        # A ring's links must not jump over its first or last group.
-        if not operator.space.periodic[0] or group - (idle + 1) // 2 >= reach or group >= length:
-            return group, idle // 2, length + idle
-    raise AssertionError
-
-
-class LineBlocks:
-    """Factors the lines of a level's colours, through one set of float64 blocks."""
-
-    def __init__(self, operator: Operator, colours: list[Lines]) -> None:
-        self._operator, self._colours, self._blocks, self._writers = operator, colours, [], []
-        if not colours:
-            return
-        pattern, group = operator.pattern, colours[0].group
-        size = group * pattern.size
-        self._is_full = group > 1 or any(
-            key.row != key.column and not any(key.offset[1:]) for key in pattern.links
-        )
-        coupling = (size, size) if self._is_full else (size,)
-        most = max(lines.solver.lines.points for lines in colours)
-        self._blocks = [
-            allocate((most, *block), torch.float64, operator.space.device)
-            for block in (coupling, (size, size), coupling)
-        ]
-        self._is_dense = size == 1
-        self._writers = [self._writers_for(lines) for lines in colours]
+    def __init__(self, operator: Operator, points: Points, values: Tensor) -> None:
+        self.points, self._operator, self._values = points, operator, values
+        self._grouping = _, lead, _ = Grouping.of(operator)
+        before, real, after = values.tensor_split([lead, lead + len(points[0])], 2)
+        self.source: Source = in_planes(real.unbind(-1))
+        self._idle = [end for end in (before, after) if end.numel()]
+        self._rows = _Rows(operator, points, real[..., 0]) if has_plain_rows(operator) else None
+        self._solver: LineSolver | None = None
+        self._blocks: _Blocks | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(blocks.nbytes for blocks in self._blocks)
+        return sum(part.nbytes for part in (self._rows, self._solver, self._blocks) if part)
 
-    def factor(self, pins: Pins | None) -> tuple[int, ...] | None:
-        """Return a point at which a line is singular, if `pins` do not mend them all."""
-        for lines, writers in zip(self._colours, self._writers, strict=True):
-            lower, diagonal, upper = blocks = self._blocks_of(lines)
-            if not self._is_dense:
-                self._clear(lines, blocks)
-            for write in writers:
-                write()
-            diagonals = diagonal.diagonal(dim1=-2, dim2=-1).view(-1, lines.group, len(self._sizes))
-            if pins and pins.always:
-                strength = (lower.abs() + upper.abs()).reshape(len(diagonals), -1).sum(1)
-                diagonals[strength.argmax(), lines.lead, pins.always] += pins.sizes[pins.always]
-            for _ in range(_MOST_ROUNDS):
-                failed = lines.solver.factor(*blocks)
-                whole = lines.solver.join()
-                failed = failed if len(failed) else whole
-                if not len(failed) or pins is None:
-                    break
-                diagonals[failed] += pins.sizes
-            if len(failed):
-                v, u, group = map(int, torch.unravel_index(failed.min(), lines.shape))
-                at = max(group * lines.group - lines.lead, 0)
-                return at, lines.points[1][u], lines.points[2][v]
-        return None
+    def factor(self, pins: Pins | None, *, keep: bool) -> Triple | None:
+        """Return a point at which a line is singular, if `pins` do not mend them all.
 
-    @property
-    def _sizes(self) -> range:
-        return range(self._operator.pattern.size)
-
-    def _blocks_of(self, lines: Lines) -> list[Tensor]:
-        count = lines.solver.lines.points
-        return [blocks[:count].unflatten(0, lines.shape) for blocks in self._blocks]
-
-    def _clear(self, lines: Lines, blocks: list[Tensor]) -> None:
-        """Leave zeros where the pattern has no entry, and ones for the idle points."""
-        for some in blocks:
-            some.zero_()
-        if lines.group > 1:
-            blocks[1][:, :, [0, -1]] = torch.eye(lines.solver.size).to(blocks[1])
-
-    def _writers_for(self, lines: Lines) -> list:
-        length, group, lead = len(lines.points[0]), lines.group, lines.lead
-        blocks, writers = [some.flatten(3) for some in self._blocks_of(lines)], []
-        for points, steps in self._stretches(length, group, lead):
-            first, place = divmod(points.start + lead, group)
-            sources = {
-                name: _entries_of(some[:, :, first : first + len(points)])
-                for name, some in zip(_SIDES, blocks, strict=True)
-            }
-            sources |= self._operator.at(replaced(lines.points, 0, points))
-            constants = self._operator.pattern, group, place, steps, self._is_full
-            writers.append(bind(_line_rows, *constants, **sources))
-        return writers
-
-    def _stretches(self, length: int, group: int, lead: int) -> list[tuple[range, tuple[int, ...]]]:
-        """Return evenly spaced points of a line, and how far apart their neighbours lie.
-
-        That is for the offsets from −group to group; across a ring's ends come the idle points.
+        With `keep`, the work space stays for the next call. `values` is overwritten.
         """
-        idle = -length % group if self._operator.space.periodic[0] else 0
-        offsets = range(-group, group + 1)
-        regular = range(group, max(length - group, group)) if idle else range(length)
-        found = [(every(group, phase, regular), tuple(offsets)) for phase in range(group)]
-        for point in {*range(length)[:group], *range(length)[-group:]} if idle else ():
-            steps = tuple(offset + (point + offset) // length * idle for offset in offsets)
-            found.append((range(point, point + 1), steps))
-        return [(points, steps) for points, steps in found if points]
+        if self._rows and not (pins and pins.always) and self._rows.factor():
+            self._solver = self._blocks = None
+            return None
+        blocks = self._blocks or _Blocks(self._operator, self.points, self._grouping)
+        self._blocks, size = blocks if keep else None, self._operator.pattern.size
+        self._solver = solver = self._solver or LineSolver(
+            *(blocks.shape, 2, self._grouping.points * size),
+            periodic=self._operator.space.periodic[0],
+            precision="single" if self._operator.links.data.dtype == torch.float32 else "full",
+        )
+        lower, diagonal, upper = blocks.filled()
+        diagonals = diagonal.diagonal(dim1=-2, dim2=-1).view(-1, self._grouping.points, size)
+        if pins and pins.always:
+            strongest = (lower.abs() + upper.abs()).reshape(len(diagonals), -1).sum(1).argmax()
+            diagonals[strongest, self._grouping.lead, pins.always] += pins.sizes[pins.always]
+        for _ in range(_MOST_ROUNDS if pins else 1):
+            failed, whole = solver.factor(lower, diagonal, upper), solver.join()
+            if not len(failed := failed if len(failed) else whole):
+                return None
+            diagonals[failed] += pins.sizes if pins else 0
+        v, u, group = map(int, torch.unravel_index(failed.min(), blocks.shape))
+        at = max(group * self._grouping.points - self._grouping.lead, 0)
+        return at, self.points[1][u], self.points[2][v]
+
+    def solve(self, transpose: bool) -> None:
+        if self._solver is None:
+            assert self._rows is not None
+            self._rows.solves[transpose]()
+            return
+        for end in self._idle:
+            end.zero_()
+        packed = self._values.contiguous()
+        self._solver.solve(packed.view(-1), packed.view(-1), transpose)
+        if packed is not self._values:
+            self._values.copy_(packed)
 
 
-_SIDES = "lower", "diagonal", "upper"
+class _Rows:
+    """Plain lines, whose couplings are read from the operator itself."""
+
+    def __init__(self, operator: Operator, points: Points, values: Tensor) -> None:
+        self._kernels, self._values = row_kernels(values), values
+        assert self._kernels is not None
+        sources = operator.at(points)
+        self._write_diagonal = bind(_centre, operator.pattern, out=in_planes([values]), **sources)
+        self._inverses = allocate(values.shape, operator.links.data.dtype, values.device)
+        self.nbytes = self._inverses.nbytes
+
+        def couplings(transpose: bool) -> list[Tensor]:
+            places = (operator.pattern.place_of(key, transpose) for key in (_BEHIND, _AHEAD))
+            return [sources["links"](*place) for place in places if place]
+
+        self._lower, self._upper = couplings(False)
+        self.solves: list[Step] = [
+            self._kernels.RowSolve(lower, self._inverses, upper, values)
+            for lower, upper in map(couplings, (False, True))
+        ]
+
+    def factor(self) -> bool:
+        assert self._kernels is not None
+        self._write_diagonal()
+        return self._kernels.factor_rows(self._lower, self._values, self._upper, self._inverses)
 
 
-def _entries_of(blocks: Tensor) -> Source:
-    return lambda entry, _: blocks[..., entry]
+def _centre(read: Reader, pattern: Pattern) -> Results:
+    return {("out", 0): Entries(read, pattern).centre(0, 0)}
+
+
+class _Blocks:
+    """The coefficients that a LineSolver takes, in float64."""
+
+    def __init__(self, operator: Operator, points: Points, grouping: Grouping) -> None:
+        pattern, (group, lead, padded) = operator.pattern, grouping
+        self.shape, size = (*shape_of(points)[:2], padded // group), group * pattern.size
+        is_full = group > 1 or any(
+            key.row != key.column and not any(key.offset[1:]) for key in pattern.links
+        )
+        coupling = (size, size) if is_full else (size,)
+        self._blocks = [
+            allocate((*self.shape, *block), torch.float64, operator.space.device)
+            for block in (coupling, (size, size), coupling)
+        ]
+        self.nbytes = sum(blocks.nbytes for blocks in self._blocks)
+        # Pins change the diagonal blocks, but only entries that are written again, or idle ones.
+        for blocks in self._blocks:
+            blocks.zero_()
+        self._blocks[1][:, :, [0, -1]] = torch.eye(size).to(self._blocks[1])
+        self._writers = []
+        for stretch, steps in _stretches(len(points[0]), group, operator.space.periodic[0]):
+            first, place = divmod(stretch.start + lead, group)
+            sources = {
+                name: functools.partial(
+                    _entry, blocks.flatten(3)[:, :, first:][:, :, : len(stretch)]
+                )
+                for name, blocks in zip(_SIDES, self._blocks, strict=True)
+            }
+            constants = pattern, group, place, steps, is_full
+            rows = operator.at(replaced(points, 0, stretch))
+            self._writers.append(bind(_line_rows, *constants, **sources, **rows))
+
+    def filled(self) -> list[Tensor]:
+        for write in self._writers:
+            write()
+        return self._blocks
+
+
+def _entry(blocks: Tensor, entry: int, _: Triple) -> Tensor:
+    return blocks[..., entry]
+
+
+def _stretches(length: int, group: int, is_ring: bool) -> list[tuple[range, tuple[int, ...]]]:
+    """Return evenly spaced points of a line, and how far apart their neighbours lie.
+
+    That is for the offsets from −group to group; across a ring's ends come the idle points.
+    """
+    idle, offsets = -length % group * is_ring, range(-group, group + 1)
+    regular = range(group, max(length - group, group)) if idle else range(length)
+    found = [(every(group, phase, regular), tuple(offsets)) for phase in range(group)]
+    for point in {*range(length)[:group], *range(length)[-group:]} if idle else ():
+        steps = tuple(offset + (point + offset) // length * idle for offset in offsets)
+        found.append((range(point, point + 1), steps))
+    return [(points, steps) for points, steps in found if points]
 
 
 def _line_rows(
     read: Reader, pattern: Pattern, group: int, place: int, steps: tuple[int, ...], is_full: bool
 ) -> Results:
     """Return the rows of the point that has `place` in its group."""
-    entries, n = Entries(read, pattern), pattern.size
+    entries, n, results = Entries(read, pattern), pattern.size, {}
     values = {Key(HERE, *pair): entries.centre(*pair) for pair in pattern.pairs}
     values |= {key: entries.link(key) for key in pattern.links if not any(key.offset[1:])}
-    results = {(side, 0): read.zero for side in _SIDES} if group * n == 1 else {}
     for (offset, i, j), value in values.items():
         side, other = divmod(place + steps[group + offset[0]], group)
         entry = (place * n + i) * group * n + other * n + j if is_full or not side else i

@@ -64,6 +64,14 @@ class Pattern:
         stored = (key for key in self.links if not self.folded or key.offset[::-1] > HERE)
         return {key: plane for plane, key in enumerate(stored)}
 
+    def place_of(self, key: Key, transpose: bool) -> tuple[int, Triple] | None:
+        """Return the plane of a link, or of the transpose's, and the offset of its place there."""
+        if key in self.link_planes and (self.folded or not transpose):
+            return self.link_planes[key], HERE
+        if key.mirrored in self.link_planes and (self.folded or transpose):
+            return self.link_planes[key.mirrored], key.offset
+        return None
+
     @functools.cached_property
     def sum_planes(self) -> dict[Pair, int]:
         return {pair: plane for plane, pair in enumerate(self.pairs)}
@@ -124,17 +132,10 @@ class Entries:
     def __init__(self, read: Reader, pattern: Pattern) -> None:
         self._read, self._pattern = read, pattern
 
-    def link(self, key: Key, at: Triple = HERE) -> Term:
-        if key in self._pattern.link_planes:
-            return self._read("links", self._pattern.link_planes[key], at)
-        return self.link_back(key, at) if self._pattern.folded else self._read.zero
-
-    def link_back(self, key: Key, at: Triple = HERE) -> Term:
-        """Return the transpose's link."""
-        if (plane := self._pattern.link_planes.get(key.mirrored)) is None:
-            folded = self._pattern.folded and key in self._pattern.link_planes
-            return self.link(key, at) if folded else self._read.zero
-        return self._read("links", plane, tuple(map(sum, zip(at, key.offset, strict=True))))
+    def link(self, key: Key, at: Triple = HERE, *, transpose: bool = False) -> Term:
+        if (place := self._pattern.place_of(key, transpose)) is None:
+            return self._read.zero
+        return self._read("links", place[0], tuple(map(sum, zip(at, place[1], strict=True))))
 
     def links(self, row: int, column: int, at: Triple = HERE) -> dict[Triple, Term]:
         offsets = self._pattern.offsets.get((row, column), ())

@@ -1,7 +1,7 @@
 """Arrays over a rank's box of a level, and views of them at regularly spaced points."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -101,6 +101,6 @@ def one_ghost(axes: Collection[int]) -> Triple:
     return tuple(int(axis in axes) for axis in range(3))
 
 
-def in_planes(tensor: Tensor) -> Source:
-    """Return the source whose planes are `tensor[plane]`."""
-    return lambda plane, _: tensor[plane]
+def in_planes(planes: Tensor | Sequence[Tensor]) -> Source:
+    """Return the source whose planes are `planes[plane]`."""
+    return lambda plane, _: planes[plane]

@@ -10,7 +10,7 @@ from torch import Tensor
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
 from petsctorch.kernels.multigrid._operator import Key, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import HERE, Source, Space, shape_of
+from petsctorch.kernels.multigrid._planes import HERE, Space, in_planes, shape_of
 from petsctorch.kernels.multigrid._protocol import REACH, SIDE, SPARSE, SparsePart
 
 
@@ -86,13 +86,9 @@ def read_stencil(entries: Mapping[Key, Tensor], operator: Operator) -> None:
             masks[axis, steps] = inside.double().view(-1, *(1,) * axis)
         name, plane = f"given {list(storages).index(address)}", len(storages[address]) - 1
         terms.append((landing, name, plane, tuple(f"inside {edge}" for edge in edges)))
-    sources = {f"given {at}": _listed(views) for at, views in enumerate(storages.values())}
-    sources |= {f"inside {edge}": _listed([mask]) for edge, mask in masks.items()}
+    sources = {f"given {at}": in_planes(views) for at, views in enumerate(storages.values())}
+    sources |= {f"inside {edge}": in_planes([mask]) for edge, mask in masks.items()}
     bind(_copied_stencil, operator.pattern, tuple(terms), **sources, **operator.at(box))()
-
-
-def _listed(views: list[Tensor]) -> Source:
-    return lambda plane, _: views[plane]
 
 
 def _copied_stencil(

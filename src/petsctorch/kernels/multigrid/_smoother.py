@@ -14,12 +14,21 @@ from typing import Literal
 import torch
 
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
-from petsctorch.kernels.multigrid._lines import Lines, grouping
+from petsctorch.kernels.multigrid._lines import Grouping, Lines, Pins, has_plain_rows
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import Points, Source, Step, Triple, every, one_ghost
+from petsctorch.kernels.multigrid._planes import (
+    HERE,
+    Points,
+    Source,
+    Step,
+    Triple,
+    every,
+    one_ghost,
+    shape_of,
+)
 from petsctorch.kernels.pages import allocate
 
-_Colour = tuple[int, int]
+_Colour = tuple[int, ...]
 _Result = Literal["right side", "right side, kept", "residual", "residual, of kept"]
 
 
@@ -33,7 +42,7 @@ class Smoother:
 
     Attributes:
         x, b, residual: Each has a plane for each unknown.
-        colours: This rank's lines, which `LineBlocks` factors.
+        periods: Of the colours, along the second and third axes.
     """
 
     def __init__(self, operator: Operator, refined: Triple, coarsened: Triple) -> None:
@@ -47,30 +56,52 @@ class Smoother:
             pattern.size if coarsened else 0, one_ghost(coarsened), torch.float64
         )
 
-        self._periods = [reach + 1 for reach in pattern.reach[1:]]
+        self.periods = [reach + 1 for reach in pattern.reach[1:]]
         # Round such an axis a colour meets itself, and its lines there take a Jacobi step.
         self._has_seam = any(
             periodic and size % period
             for size, periodic, period in zip(
-                space.sizes[1:], space.periodic[1:], self._periods, strict=True
+                space.sizes[1:], space.periodic[1:], self.periods, strict=True
             )
         )
         self._order = sorted(
-            itertools.product(*map(range, self._periods)),
+            itertools.product(*map(range, self.periods)),
             key=functools.partial(_turn, coarsened, not any(all(o[1:]) for o in across)),
         )
         own = {colour: self._points(colour) for colour in self._order}
         own = {colour: points for colour, points in own.items() if all(points)}
-        most = max((math.prod(map(len, points[1:])) for points in own.values()), default=0)
-        rows = most * grouping(operator)[2] * pattern.size
-        self._scratch = allocate((rows,), torch.float64, space.device)
-        self._lines = {colour: Lines(operator, at, self._scratch) for colour, at in own.items()}
-        self.colours = list(self._lines.values())
+        # A line's right side may take its place in x, unless its own colour reads that.
+        self._is_in_place = has_plain_rows(operator) and not self._has_seam
+        block = Grouping.of(operator).length, pattern.size
+        shapes = {colour: (*shape_of(points)[:2], *block) for colour, points in own.items()}
+        most = 0 if self._is_in_place else max(map(math.prod, shapes.values()), default=0)
+        self._scratch = allocate((most,), torch.float64, space.device)
+        self._lines = {
+            colour: Lines(
+                operator,
+                own[colour],
+                self.x.at(own[colour])(0, HERE)[..., None]
+                if self._is_in_place
+                else self._scratch[: math.prod(shape)].view(shape),
+            )
+            for colour, shape in shapes.items()
+        }
 
     @property
     def nbytes(self) -> int:
-        held = self.x.data, self.b.data, self.residual.data, self._scratch
-        return sum(each.nbytes for each in held) + sum(c.solver.nbytes for c in self.colours)
+        held = self.x.data, self.b.data, self.residual.data, self._scratch, *self._lines.values()
+        return sum(each.nbytes for each in held)
+
+    def factor(self, pins: Pins | None, *, keep: bool) -> Triple | None:
+        """Do `Lines.factor` for this rank's lines. Not collective."""
+        failures = (lines.factor(pins, keep=keep) for lines in self._lines.values())
+        return next(filter(None, failures), None)
+
+    def is_settled(self, point: Triple) -> bool:
+        """Say whether a line ends a forward sweep with no residual, and so starts one backwards."""
+        colour = tuple(at % period for at, period in zip(point[1:], self.periods, strict=True))
+        later = self._order[self._order.index(colour) + 1 :]
+        return not (self._has_seam or any(self._links(colour, t, later) for t in (False, True)))
 
     def solving(self, transpose: bool) -> list[Step]:
         """Return the steps that solve a level of one line."""
@@ -118,17 +149,19 @@ class Smoother:
                 steps += [
                     self._kernel(colour, links, transpose, result, lines.source),
                     functools.partial(lines.solve, transpose),
-                    copying(self._operator.pattern.size, lines.source, self.x.at(lines.points)),
                 ]
+                if not self._is_in_place:
+                    size, out = self._operator.pattern.size, self.x.at(lines.points)
+                    steps.append(bind(_copied, size, source=lines.source, out=out))
         return steps
 
     def _points(self, colour: _Colour) -> Points:
         line, *others = self._operator.space.box
-        return line, *map(every, self._periods, colour, others)
+        return line, *map(every, self.periods, colour, others)
 
     def _links(self, colour: _Colour, transpose: bool, to: Iterable[_Colour]) -> tuple[Key, ...]:
         return _links_between(
-            self._operator.pattern, transpose, tuple(self._periods), colour, frozenset(to)
+            self._operator.pattern, transpose, tuple(self.periods), colour, frozenset(to)
         )
 
     def _kernel(
@@ -174,7 +207,7 @@ def _remainder(
     read: Reader, pattern: Pattern, links: tuple[Key, ...], transpose: bool, result: _Result
 ) -> Results:
     entries, results = Entries(read, pattern), {}
-    link = entries.link_back if transpose else entries.link
+    link = functools.partial(entries.link, transpose=transpose)
     for i in range(pattern.size):
         own = (key for key in links if key.row == i)
         value = -read.total(link(key) * read("x", key.column, key.offset) for key in own)
@@ -184,10 +217,6 @@ def _remainder(
             results["keep", i] = value
         results["out", i] = value - read("kept", i) if result == "residual, of kept" else value
     return results
-
-
-def copying(count: int, source: Source, target: Source) -> Step:
-    return bind(_copied, count, source=source, out=target)
 
 
 def _copied(read: Reader, count: int) -> Results:

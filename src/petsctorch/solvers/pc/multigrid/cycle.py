@@ -36,10 +36,10 @@ def cycle(levels: Sequence[Level], sweeps: int, twice: set[int], transpose: bool
         level, below = levels[depth], levels[depth + 1].smoother
         assert level.descent is not None
         return [
-            *level.descent.restriction(level.smoother.residual, below.b),
+            *level.descent.restriction(level.smoother, below.b),
             *visit(depth + 1, from_zero=True),
             *(visit(depth + 1, from_zero=False) if depth + 1 in twice else ()),
-            *level.descent.prolongation(below.x, level.smoother.x),
+            *level.descent.prolongation(below.x, level.smoother),
             *level.smoother.after(sweeps, transpose),
         ]
 

@@ -67,16 +67,17 @@ class Hierarchy:
         operator.exchange()
         self.is_symmetric = self._comm.allreduce(has_symmetric_links(operator), MPI.LAND)
         self._scale_conditions(operator)
-        placement, above = self._placement, strengths
+        placement, surveys = self._placement, [strengths]
         for depth in itertools.count():
-            axes = strengths.axes_to_halve(placement.layout.sizes)
-            level = self._level(depth, operator, placement, axes)
-            self._factor(level, depth, above, is_singular, keep)
-            if level.descent is None:
-                return
-            level.descent.fill(keep=keep)
-            operator, placement = level.descent.coarse, level.descent.placement
-            above, strengths = strengths, Strengths.of(operator, placement)
+            axes = surveys[-1].axes_to_halve(placement.layout.sizes)
+            if (descent := self._level(depth, operator, placement, axes).descent) is None:
+                break
+            descent.fill(keep=keep)
+            operator, placement = descent.coarse, descent.placement
+            surveys.append(Strengths.of(operator, placement))
+        with failing_together(self._comm):
+            for depth, above in enumerate([strengths, *surveys[:-1]]):
+                self._factor(depth, above, is_singular, keep)
 
     def _first_operator(
         self, mat: PETSc.Mat, axis: int | None, narrow: bool
@@ -129,25 +130,22 @@ class Hierarchy:
             self.generation += 1
         return self.levels[depth]
 
-    def _factor(
-        self, level: Level, depth: int, above: Strengths, is_singular: bool, keep: bool
-    ) -> None:
-        with failing_together(self._comm):
-            # A singular line of the matrix itself is an error, unless a null space explains it.
-            pins = None
-            if depth or is_singular:
-                sizes = above.sizes.where(above.sizes != 0, above.sizes.abs().max().clamp(min=1))
-                always: list[int] = []
-                if not level.axes:
-                    always = floating_components(level.operator, above.sizes)
-                    always = always or list(range(self._size * is_singular))
-                pins = Pins(sizes, always)
-            if (point := level.factor(pins, keep=keep)) is None:
-                return
-            if depth:
-                raise Breakdown(f"a line of level {depth} is singular or not finite")
-            at = self._reader.describe(tuple(point[self.order.index(a)] for a in range(3)))
-            raise Breakdown(
-                f"the line along {AXES[self.order[0]]} is singular at {at}; if the matrix has a "
-                "null space, give it with setNullSpace"
-            )
+    def _factor(self, depth: int, above: Strengths, is_singular: bool, keep: bool) -> None:
+        level, pins = self.levels[depth], None
+        # A singular line of the matrix itself is an error, unless a null space explains it.
+        if depth or is_singular:
+            sizes = above.sizes.where(above.sizes != 0, above.sizes.abs().max().clamp(min=1))
+            always: list[int] = []
+            if not level.axes:
+                always = floating_components(level.operator, above.sizes)
+                always = always or list(range(self._size * is_singular))
+            pins = Pins(sizes, always)
+        if (point := level.smoother.factor(pins, keep=keep)) is None:
+            return
+        if depth:
+            raise Breakdown(f"a line of level {depth} is singular or not finite")
+        at = self._reader.describe(tuple(point[self.order.index(a)] for a in range(3)))
+        raise Breakdown(
+            f"the line along {AXES[self.order[0]]} is singular at {at}; if the matrix has a null "
+            "space, give it with setNullSpace"
+        )

@@ -11,9 +11,7 @@ from torch import Tensor
 from petsctorch.kernels.multigrid import (
     Galerkin,
     Interpolation,
-    LineBlocks,
     Operator,
-    Pins,
     Planes,
     Smoother,
     Step,
@@ -62,24 +60,21 @@ class Level:
         self, operator: Operator, placement: Placement, above: Triple, axes: Triple, folded: bool
     ) -> None:
         self.operator, self.placement, self.axes, self.folded = operator, placement, axes, folded
-        self.smoother = Smoother(operator, above, axes)
         self.descent = Descent(operator, placement, axes, folded) if axes else None
-        self._blocks: LineBlocks | None = None
+        self._above = above
+
+    @functools.cached_property
+    def smoother(self) -> Smoother:
+        """Made last, so that it takes the memory that coarsening has given back."""
+        return Smoother(self.operator, self._above, self.axes)
 
     @property
     def nbytes(self) -> int:
-        held = self.operator, self.smoother, self.descent, self._blocks
-        return sum(part.nbytes for part in held if part)
+        return sum(part.nbytes for part in (self.operator, self.smoother, self.descent) if part)
 
     @property
     def unknowns(self) -> int:
         return math.prod(self.placement.layout.sizes) * self.operator.pattern.size
-
-    def factor(self, pins: Pins | None, *, keep: bool) -> Triple | None:
-        """Factor this rank's lines, and return a point where that fails. Not collective."""
-        blocks = self._blocks or LineBlocks(self.operator, self.smoother.colours)
-        self._blocks = blocks if keep else None
-        return blocks.factor(pins)
 
 
 class Descent:
@@ -124,20 +119,20 @@ class Descent:
         for step in self._kept_steps or (step for step, _ in self._set_up_steps()):
             step()
 
-    def restriction(self, residual: Planes, coarse: Planes) -> list[Step]:
-        vectors, steps = [residual, *self._between, coarse], []
+    def restriction(self, fine: Smoother, coarse: Planes) -> list[Step]:
+        vectors, steps = [fine.residual, *self._between, coarse], []
         for at, interpolation in enumerate(self._interpolations):
-            steps += interpolation.restriction(vectors[at], vectors[at + 1])
+            steps += interpolation.restriction(vectors[at], vectors[at + 1], None if at else fine)
         if self._move:
             steps.append(functools.partial(self._move.forward, vectors[-2].owned, coarse.owned))
         return steps
 
-    def prolongation(self, coarse: Planes, fine: Planes) -> list[Step]:
-        vectors, steps = [fine, *self._between, coarse], list[Step]()
+    def prolongation(self, coarse: Planes, fine: Smoother) -> list[Step]:
+        vectors, steps = [fine.x, *self._between, coarse], list[Step]()
         if self._move:
             steps.append(functools.partial(self._move.back, vectors[-2].owned, coarse.owned))
         for at, interpolation in reversed(list(enumerate(self._interpolations))):
-            steps += interpolation.prolongation(vectors[at + 1], vectors[at], adds=not at)
+            steps += interpolation.prolongation(vectors[at + 1], vectors[at], None if at else fine)
         return steps
 
     def _set_up_steps(self) -> Iterator[tuple[Step, int]]:
