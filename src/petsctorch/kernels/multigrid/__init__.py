@@ -10,6 +10,7 @@ All but the reading of sparse rows is a formula for one point, which `codegen` r
 from petsctorch.kernels.multigrid._conditions import RowScales
 from petsctorch.kernels.multigrid._galerkin import Galerkin, coarse_pattern
 from petsctorch.kernels.multigrid._inspection import (
+    Strengths,
     Survey,
     floating_components,
     has_symmetric_links,
@@ -37,6 +38,7 @@ __all__ = [
     "Space",
     "SparsePart",
     "Step",
+    "Strengths",
     "Survey",
     "Triple",
     "Weighing",

@@ -2,7 +2,7 @@
 
 A row such as u₀ − u₁ = 0 may have any size, but Pᵀ A P adds it to its neighbours, where one of size
 1 is lost beside theirs of 1 / h². Such a row gets the size at which its links are symmetric. A row
-with no links to its own kind fixes a value, and becomes a penalty.
+that fixes a value, such as u₀ = 0 or u₀ + u₁ = 0, becomes a penalty.
 """
 
 from collections import defaultdict
@@ -39,8 +39,7 @@ class RowScales:
     @staticmethod
     def are_needed(operator: Operator) -> bool:
         """Say whether this rank has a row to scale."""
-        box = operator.space.box
-        return all(box) and bind(_is_scaled, operator.pattern, **operator.at(box))()
+        return operator.holds_anywhere(_is_scaled)
 
     def scale_matrix(self) -> None:
         for step in self._steps:
@@ -63,7 +62,7 @@ def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
         key.offset: entries.link(key, transpose=True)
         for key in (Key(offset, i, i).mirrored for offset in links)
     }
-    size, centre = read.total(map(abs, links.values())), entries.sum(i, i)
+    size, centre = read.total(map(abs, links.values())), entries.centre(i, i)
     penalty = -_PENALTY * read.total(incoming.values()) / centre
     factor = (size.equals(0) * (abs(penalty) > 0) * penalty.is_finite()).where(penalty, 1.0)
     rays = defaultdict(list)
@@ -72,7 +71,8 @@ def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
             rays[tuple((steps > 0) - (steps < 0) for steps in offset)].append(offset)
     for ray, offsets in rays.items():
         on_ray = read.total(abs(links[offset]) for offset in offsets)
-        ratio = incoming.get(ray, read.zero) / read.total(links[offset] for offset in offsets)
+        outwards = read.total(links[offset] for offset in offsets)
+        ratio = (outwards * centre > 0).where(penalty, incoming.get(ray, read.zero) / outwards)
         is_one_sided = (on_ray >= size) * (abs(ratio) > 0) * ratio.is_finite()
         factor = is_one_sided.where(ratio, factor)
     return factor

@@ -4,6 +4,7 @@ Reactions, which couple the unknowns of one point, are lumped and stay within a 
 five species would fill 27 blocks of 25 entries, and not one such block and 26 diagonals.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -74,7 +75,8 @@ def _coarse_pattern(
             for parent in _parents(places[len(places) // 2 + row + offset[axis]]):
                 if landing[parent] is not None:
                     keys.add(Key(replaced(offset, axis, landing[parent]), i, j))
-    return Pattern.of(pattern.size, keys | {key.mirrored for key in keys if folded}, folded=folded)
+    coarse = Pattern.of(pattern.size, keys | {key.mirrored for key in keys if folded})
+    return dataclasses.replace(coarse, folded=folded, passive=pattern.passive)
 
 
 class Galerkin:

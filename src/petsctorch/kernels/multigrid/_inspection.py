@@ -1,11 +1,16 @@
 """What the set-up asks about a matrix: its range, its symmetry, and its strong axes."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from petsctorch.codegen.program import FLAG
+from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Triple, every, in_planes, shape_of
@@ -25,7 +30,7 @@ def unfit_point(operator: Operator) -> Triple | None:
     """
     box = operator.space.box
     most = _NARROW_RANGE if operator.links.data.dtype == torch.float32 else math.inf
-    if not (all(box) and bind(_is_unfit, operator.pattern, most, FLAG, **operator.at(box))()):
+    if not operator.holds_anywhere(_is_unfit, most, FLAG):
         return None
     marks = operator.sums.data.new_empty((1, *shape_of(box)))
     bind(_is_unfit, operator.pattern, most, "out", out=in_planes(marks), **operator.at(box))()
@@ -45,10 +50,10 @@ def _is_unfit(read: Reader, pattern: Pattern, most: float, name: str) -> Results
 
 def has_symmetric_links(operator: Operator) -> bool:
     """Say whether this rank's rows are symmetric, reactions aside. The ghosts must be filled."""
-    pattern, box = operator.pattern, operator.space.box
+    pattern = operator.pattern
     if set(pattern.links) != {key.mirrored for key in pattern.links}:
         return False
-    return not (all(box) and pattern.links and bind(_is_skew, pattern, **operator.at(box))())
+    return not (pattern.links and operator.holds_anywhere(_is_skew))
 
 
 def _is_skew(read: Reader, pattern: Pattern) -> Results:
@@ -65,49 +70,69 @@ def _is_skew(read: Reader, pattern: Pattern) -> Results:
     return {(FLAG, 0): read.total(faults)}
 
 
-class Survey:
-    """Samples the same lines on any number of ranks. The ghosts of a folded matrix must be filled.
+class Strengths(NamedTuple):
+    """Means over a sample of a level's rows."""
 
-    A call returns this rank's sums, (7 + unknowns,), of: each axis's share of a row's links; the
-    eighth power of those, which counts where one axis dominates; 1; and minus each unknown's links.
-    """
+    shares: list[float]  # of each axis in a row's links
+    dominance: list[float]  # their eighth powers, which count where one axis has nearly all
+    roughness: float  # how unequal the links to opposite lines are, from 0 to 1
+    wrong_signs: float  # the share of the links across lines that have the diagonal's sign
+    sizes: Tensor  # minus the sum of each unknown's links
+
+
+class Survey:
+    """Samples the same lines on any number of ranks. A folded matrix needs its ghosts."""
 
     def __init__(self, operator: Operator) -> None:
         space, size = operator.space, operator.pattern.size
-        lines = max(_SAMPLED_POINTS / space.sizes[0], _FEWEST_LINES)
+        lines = max(_SAMPLED_POINTS / size / space.sizes[0], _FEWEST_LINES)
         wanted = lines ** (0.5 if min(space.sizes[1:]) > 1 else 1)
         # An odd stride meets both parities.
         strides = [int(extent / wanted) | 1 for extent in space.sizes[1:]]
         line, *others = space.box
         points = line, *(every(s, s // 2, among) for s, among in zip(strides, others, strict=True))
-        self._samples = operator.sums.data.new_empty((7 + size, *shape_of(points)))
-        self._kernels = []
+        self._shape, self._like = (9 + size, *shape_of(points)), operator.sums.data
+        self._kernel = None
         if all(points):
-            sources = operator.at(points) | {"out": in_planes(self._samples)}
-            self._kernels = [bind(_strengths, operator.pattern, **sources)]
+            out = in_planes(torch.empty(self._shape, dtype=torch.float64, device="meta"))
+            self._kernel = bind(_strengths, operator.pattern, out=out, **operator.at(points))
 
-    def __call__(self) -> Tensor:
-        for kernel in self._kernels:
-            kernel()
-        return self._samples.sum((1, 2, 3)).cpu()
+    def __call__(self, over_ranks: Callable[[np.ndarray], np.ndarray]) -> Strengths:
+        """`over_ranks` adds up all ranks' arrays."""
+        samples = self._like.new_empty(self._shape)
+        if self._kernel:
+            self._kernel(out=samples)
+        count, *totals = over_ranks(samples.sum((1, 2, 3)).cpu().numpy()).tolist()
+        means = [total / count if math.isfinite(total) else 0.0 for total in totals]
+        return Strengths(means[:3], means[3:6], *means[6:8], self._like.new_tensor(means[8:]))
 
 
 def _strengths(read: Reader, pattern: Pattern) -> Results:
-    entries, shares = Entries(read, pattern), [read.zero] * 3
-    for pair in [(i, i) for i in range(pattern.size) if pattern.offsets[i, i]] or pattern.pairs:
-        links = entries.links(*pair)
-        strengths = [
-            read.total(
-                abs(read.total(link for offset, link in links.items() if offset[axis] == steps))
-                for steps in sorted({offset[axis] for offset in links} - {0})
-            )
-            for axis in range(3)
+    entries, shares, rough, wrong = Entries(read, pattern), [read.zero] * 3, read.zero, read.zero
+    pairs = [(i, i) for i in range(pattern.size) if i not in pattern.passive]
+    pairs = pairs or [(i, j) for i, j in pattern.pairs if i != j and pattern.offsets[i, j]]
+
+    def share(part: Term, whole: Term) -> Term:
+        return (whole > 0).where(part / (whole * len(pairs)), 0.0)
+
+    for pair in pairs:
+        links: list[dict[int, Term]] = [defaultdict(lambda: read.zero) for _ in range(3)]
+        for offset, link in entries.links(*pair).items():
+            for by_steps, steps in zip(links, offset, strict=True):
+                by_steps[steps] += link
+        strengths = [read.total(abs(link) for at, link in some.items() if at) for some in links]
+        whole, across = read.total(strengths), read.total(strengths[1:])
+        shares = [
+            so_far + share(each, whole) for so_far, each in zip(shares, strengths, strict=True)
         ]
-        whole = read.total(strengths)
-        inverse = (whole > 0).where(1 / (whole * pattern.size), 0.0)
-        shares = [share + each * inverse for share, each in zip(shares, strengths, strict=True)]
+        # An edge of the grid is not rough.
+        sides = [(abs(some[-1]), abs(some[1])) for some in links[1:]]
+        rough += share(read.total(abs(a - b) * (a > 0) * (b > 0) for a, b in sides), across)
+        centre = entries.centre(*pair)
+        beside = (link for some in links[1:] for at, link in some.items() if at)
+        wrong += share(read.total(abs(link) * (link * centre > 0) for link in beside), across)
     pulls = (-read.total(entries.links(i, i).values()) for i in range(pattern.size))
-    terms = *shares, *(share**8 for share in shares), read.zero + 1, *pulls
+    terms = read.zero + 1, *shares, *(each**8 for each in shares), rough, wrong, *pulls
     return {("out", plane): term for plane, term in enumerate(terms)}
 
 

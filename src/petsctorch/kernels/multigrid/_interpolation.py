@@ -201,7 +201,8 @@ def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
     foreign = [(o, abs(link)) for j in others for o, link in entries.links(i, j).items()]
     size = read.total(magnitude for _, magnitude in foreign)
     leak = read.zero
-    if own := entries.links(i, i):
+    if i not in pattern.passive:
+        own = entries.links(i, i)
         sign = (entries.centre(i, i) < 0).where(-1.0, 1.0)
         pulls = [(offset, -sign * link) for offset, link in own.items()]
         size += read.total([*map(abs, own.values()), *(abs(entries.sum(i, j)) for j in others)])
@@ -209,7 +210,9 @@ def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
         if (i, i) not in pattern.local_pairs:
             leak = (sign * entries.sum(i, i)).call("maximum", 0.0)
     else:
-        pulls, size = foreign, size if foreign else size + 1
+        # Nothing tells how it varies, but for the cells that it cannot reach.
+        pulls = [(offset, magnitude > 0) for offset, magnitude in foreign]
+        size = size > 0 if foreign else size + 1
 
     def pull(direction: int, side: int) -> Term:
         chosen = (p for o, p in pulls if o[direction] * side > 0 and (direction or not o[axis]))

@@ -6,14 +6,14 @@ source of every point, which a jump of 1e8 in the coefficients would not survive
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
 from petsctorch.kernels.multigrid._planes import HERE, Points, Source, Space, Triple
 
 Pair = tuple[int, int]
@@ -40,20 +40,24 @@ class Key(NamedTuple):
 class Pattern:
     """The entries of a stencil with `size` unknowns at a point.
 
-    If `folded`, the links are symmetric, and only one of each two is stored.
+    If `folded`, the links are symmetric, and only one of each two is stored. The `passive` unknowns
+    have no links to their own kind on the finest level, so any that they have come from coarsening.
     """
 
     size: int
     links: tuple[Key, ...]
     pairs: tuple[Pair, ...]
-    folded: bool = False
+    folded: bool
+    passive: frozenset[int]
 
     @classmethod
-    def of(cls, size: int, keys: Iterable[Key], *, folded: bool = False) -> Self:
+    def of(cls, size: int, keys: Iterable[Key]) -> Self:
+        """Return the pattern of a finest level."""
         keys = set(keys)
         pairs = {key[1:] for key in keys} | {(i, i) for i in range(size)}
         links = sorted((key for key in keys if key.offset != HERE), key=_in_memory_order)
-        return cls(size, tuple(links), tuple(sorted(pairs)), folded)
+        passive = frozenset(range(size)) - {key.row for key in links if key.row == key.column}
+        return cls(size, tuple(links), tuple(sorted(pairs)), False, passive)
 
     @property
     def keys(self) -> set[Key]:
@@ -112,10 +116,21 @@ class Operator:
         )
         self.links = space.planes(len(pattern.link_planes), widths, dtype)
         self.sums = space.planes(len(pattern.pairs), beyond, torch.float64)
+        self._tests: dict[Hashable, Callable[[], bool]] = {}
 
     @property
     def nbytes(self) -> int:
         return self.links.data.nbytes + self.sums.data.nbytes
+
+    def holds_anywhere(self, formula: Callable[..., Results], *constants: Hashable) -> bool:
+        """Say whether the FLAG of `formula(reader, pattern, *constants)` holds in the box."""
+        if not all(box := self.space.box):
+            return False
+        if (formula, constants) not in self._tests:
+            self._tests[formula, constants] = bind(
+                formula, self.pattern, *constants, **self.at(box)
+            )
+        return self._tests[formula, constants]()
 
     def exchange(self) -> None:
         self.links.exchange()

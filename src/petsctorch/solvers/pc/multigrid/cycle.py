@@ -8,24 +8,39 @@ import functools
 from collections.abc import Sequence
 
 from petsctorch.kernels.multigrid import Step
+from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
 
-# A W-cycle goes twice to a level that is this many times smaller than the last one it did that to,
+# A level is visited twice only if it is this many times smaller than the last such level,
 _SHRUNK = 3
-# but not to one so small that the calls would cost more than the work.
-_FEWEST_UNKNOWNS = 500
+# and not so small that the calls would cost more than the work.
+_FEWEST_UNKNOWNS = 1000
+# Left to choose, the cycle does so where interpolation is poor: across jumps, and in a strong flow.
+_ROUGH = 0.2
+# A second visit would square the errors of a cycle that diverges, which these links hint at.
+_WRONG_SIGNS = 0.01
 
 
-def visited_twice(levels: Sequence[Level]) -> set[int]:
-    """Return the levels of a W-cycle that each visit to the level above visits twice."""
-    found, last = set(), levels[0].unknowns
-    for depth, level in enumerate(levels[:-1]):
-        if level.unknowns * _SHRUNK <= last and level.unknowns >= _FEWEST_UNKNOWNS:
+def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
+    """Return the levels that each visit to the level above visits twice, in a cycle of `kind`."""
+    levels, found = hierarchy.levels, set()
+    is_scalar = levels[0].operator.pattern.size == 1
+    is_safe = is_scalar and (
+        hierarchy.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS
+    )
+    last = levels[0].unknowns
+    for depth, (level, strengths) in enumerate(zip(levels[:-1], hierarchy.strengths, strict=False)):
+        pays = is_safe and depth > 1 and strengths.roughness > _ROUGH
+        if (
+            kind == "w" or (kind == "auto" and pays)
+        ) and _FEWEST_UNKNOWNS <= level.unknowns <= last / _SHRUNK:
             found, last = found | {depth}, level.unknowns
-    return found
+    return frozenset(found)
 
 
-def cycle(levels: Sequence[Level], sweeps: int, twice: set[int], transpose: bool) -> list[Step]:
+def cycle(
+    levels: Sequence[Level], sweeps: int, twice: frozenset[int], transpose: bool
+) -> list[Step]:
     """Return the steps that set the first level's x from its b.
 
     The second half mirrors the first, so the transposed matrix gives the transposed cycle.

@@ -13,6 +13,8 @@ from petsctorch.kernels.multigrid import (
     Pattern,
     Pins,
     RowScales,
+    Strengths,
+    Survey,
     Triple,
     floating_components,
     has_symmetric_links,
@@ -20,7 +22,7 @@ from petsctorch.kernels.multigrid import (
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.pc.base import Breakdown
 from petsctorch.solvers.pc.grid import AXES
-from petsctorch.solvers.pc.multigrid.levels import Level, Strengths, move_operator
+from petsctorch.solvers.pc.multigrid.levels import Level, move_operator
 from petsctorch.solvers.pc.multigrid.placement import Move, Placement
 from petsctorch.solvers.pc.multigrid.reader import Reader
 
@@ -29,6 +31,15 @@ from petsctorch.solvers.pc.multigrid.reader import Reader
 _RARE = 0.01
 # Longer lines are taken only if there is one for each rank.
 _SHORT_LINE = 1024
+# An axis is halved once its links are this strong beside the other's. Halving makes them four times
+# weaker, so the two end within a factor of 2.5.
+_STRONG = 0.4
+
+
+def _axes_to_halve(strengths: Strengths, sizes: Triple) -> Triple:
+    axes = [axis for axis in (1, 2) if sizes[axis] > 1]
+    strongest = max((strengths.shares[axis] for axis in axes), default=0)
+    return tuple(axis for axis in axes if strengths.shares[axis] >= _STRONG * strongest)
 
 
 class Hierarchy:
@@ -36,6 +47,7 @@ class Hierarchy:
 
     Attributes:
         order: The grid's axis for each of a level's; the lines run along the first.
+        strengths: Of each level.
         entry: Moves the matrix's vectors to the first level.
         scales: Of the first level's rows, if any has one.
         generation: Rises whenever a level, or anything above, is replaced.
@@ -48,6 +60,7 @@ class Hierarchy:
         splits, periodic = (*layout.splits, *[(1,)] * lacking), layout.periodic + (False,) * lacking
         self.given = Placement(Layout.of(splits, periodic, layout.rank), comm, tag, device)
         self.levels: list[Level] = []
+        self.strengths: list[Strengths] = []
         self.order: Triple = ()
         self.scales: RowScales | None = None
         self.is_symmetric, self.generation = False, 0
@@ -69,12 +82,13 @@ class Hierarchy:
         self._scale_conditions(operator)
         placement, surveys = self._placement, [strengths]
         for depth in itertools.count():
-            axes = surveys[-1].axes_to_halve(placement.layout.sizes)
+            axes = _axes_to_halve(surveys[-1], placement.layout.sizes)
             if (descent := self._level(depth, operator, placement, axes).descent) is None:
                 break
             descent.fill(keep=keep)
             operator, placement = descent.coarse, descent.placement
-            surveys.append(Strengths.of(operator, placement))
+            surveys.append(descent.survey(self._comm.allreduce))
+        self.strengths = surveys
         with failing_together(self._comm):
             for depth, above in enumerate([strengths, *surveys[:-1]]):
                 self._factor(depth, above, is_singular, keep)
@@ -83,7 +97,7 @@ class Hierarchy:
         self, mat: PETSc.Mat, axis: int | None, narrow: bool
     ) -> tuple[Operator, Strengths]:
         given = self._reader.read(mat, narrow=narrow)
-        strengths = Strengths.of(given, self.given)
+        strengths = Survey(given)(self._comm.allreduce)
         axis = self._line_axis(strengths) if axis is None else axis
         order = (axis, *(other for other in range(3) if other != axis))
         if order != self.order:

@@ -3,10 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from petsctorch.kernels.multigrid import (
     Galerkin,
@@ -22,29 +20,6 @@ from petsctorch.kernels.multigrid import (
     one_ghost,
 )
 from petsctorch.solvers.pc.multigrid.placement import Move, Placement
-
-# An axis waits until its links are at least this strong beside the other's. Halving one axis
-# makes it four times weaker, so they end within a factor of 2.5.
-_STRONG = 0.4
-
-
-class Strengths(NamedTuple):
-    """Means over a sample of a level's rows."""
-
-    shares: list[float]  # of each axis in a row's links
-    dominance: list[float]  # how often an axis has nearly all
-    sizes: Tensor  # minus the sum of each unknown's links
-
-    @classmethod
-    def of(cls, operator: Operator, placement: Placement) -> "Strengths":
-        totals = torch.from_numpy(placement.comm.allreduce(Survey(operator)().numpy()))
-        means = (totals / totals[6]).nan_to_num()
-        return cls(means[:3].tolist(), means[3:6].tolist(), means[7:].to(placement.device))
-
-    def axes_to_halve(self, sizes: Triple) -> tuple[int, ...]:
-        axes = [axis for axis in (1, 2) if sizes[axis] > 1]
-        strongest = max((self.shares[axis] for axis in axes), default=0)
-        return tuple(axis for axis in axes if self.shares[axis] >= _STRONG * strongest)
 
 
 class Level:
@@ -93,6 +68,7 @@ class Descent:
             self._patterns.append(pattern)
         self._near, self.placement = placement, placement.gathered(pattern.size)
         self.coarse = Operator(self.placement.space, pattern, dtype)
+        self.survey = Survey(self.coarse)
         self._move = None
         if self.placement is not placement:
             self._move = Move(placement, self.placement, pattern.size, torch.float64)

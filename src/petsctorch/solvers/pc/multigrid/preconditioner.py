@@ -25,7 +25,9 @@ _PRECISION = Option(
     "storage of the levels: full, or single where that has the range; arithmetic stays full",
 )
 _AXIS = Option("axis", "auto", one_of("auto", *AXES), "of the lines: auto, x, y or z")
-_CYCLE = Option("cycle", "v", one_of("v", "w"), "v, or w to visit coarse levels more often")
+_CYCLE = Option(
+    "cycle", "auto", one_of("auto", "v", "w"), "auto, v, or w to visit coarse levels more often"
+)
 _SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and after a coarse level")
 
 
@@ -43,6 +45,7 @@ class Multigrid(Preconditioner):
         self._hierarchy: Hierarchy | None = None
         self._planes: WholePlanes | None = None
         self._cycles: dict[bool, list[Step]] = {}
+        self._made_for: object = None
 
     @property
     def nbytes(self) -> int:
@@ -63,15 +66,15 @@ class Multigrid(Preconditioner):
             self._hierarchy = Hierarchy(self._layout, self._size, comm, new_tag(pc), self._device)
         if (hierarchy := self._hierarchy) is None:
             return
-        generation = hierarchy.generation
         hierarchy.update(
             self._planes.matrix(entries) if self._planes else entries,
             self._line_axis(pc),
             narrow=self._settings["precision"] != "full",
             is_singular=any(each.getNullSpace().handle for each in pc.getOperators()),
         )
-        if hierarchy.generation != generation:
-            self._cycles = {}
+        self._twice = visited_twice(hierarchy, self._settings["cycle"])
+        if self._made_for != (made_for := (hierarchy.generation, self._twice)):
+            self._cycles, self._made_for = {}, made_for
 
     def destroy(self, pc: PETSc.PC) -> None:
         # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
@@ -111,11 +114,6 @@ class Multigrid(Preconditioner):
             self._cycles[transpose] = steps
         return self._cycles[transpose]
 
-    @property
-    def _twice(self) -> set[int]:
-        is_w = self._hierarchy and self._settings["cycle"] == "w"
-        return visited_twice(self._hierarchy.levels) if self._hierarchy and is_w else set()
-
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         if (hierarchy := self._hierarchy) is None:
             return []
@@ -123,7 +121,7 @@ class Multigrid(Preconditioner):
         smoothed = f"lines along {AXES[order[0]]}" if order[0] < dim else "points"
         stored = describe_storage(hierarchy.levels[0].operator.links.data.dtype)
         lines = [
-            f"{settings['cycle'].upper()}-cycle, with {settings['sweeps']} sweep(s) of "
+            f"{'W' if self._twice else 'V'}-cycle, with {settings['sweeps']} sweep(s) of "
             f"Gauss-Seidel by {smoothed} before and after",
             f"{self._size} rows at each point; {'' if hierarchy.is_symmetric else 'un'}symmetric "
             f"links between points, in {stored}",
