@@ -1,7 +1,8 @@
 """Run a program at every point of a box, on strided views: in one CPU kernel or Triton launch."""
 
+import copy
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -43,6 +44,17 @@ class Boxwise:
             name for name, (at, *_) in self._slots.items() if self._arguments[at] is None
         }
         self._run: Runner | None = None
+
+    def moved(self, distances: Mapping[str, int]) -> "Boxwise":
+        """Return the kernel for views that lie so many entries further on in their storages."""
+        other = copy.copy(self)
+        other._arguments = self._arguments.copy()
+        for name, distance in distances.items():
+            at, _, reach = self._slots[name]
+            whole = self._arguments[at]
+            assert isinstance(whole, torch.Tensor) and 0 <= distance <= len(whole) - reach
+            other._arguments[at] = whole[distance:]
+        return other
 
     def __call__(self, flags: torch.Tensor | None = None, /, **given: Argument) -> bool:
         """Write the outputs, and return whether the program's FLAG held at any point.

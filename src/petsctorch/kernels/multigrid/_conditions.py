@@ -11,7 +11,7 @@ import torch
 
 from petsctorch.codegen.program import FLAG
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Planes, Step
 
@@ -32,8 +32,15 @@ class RowScales:
             factors, rows = self.factors.at(box), operator.at(box)
             scaled = {f"scaled {name}": source for name, source in rows.items()}
             self._steps = [
-                bind(_factors, self._pattern, out=factors, **rows),
-                bind(_scaled_rows, self._pattern, factors=factors, **rows, **scaled),
+                bind_each(self._pattern.size, _factors, self._pattern, out=factors, **rows),
+                bind_each(
+                    self._pattern.size,
+                    _scaled_rows,
+                    self._pattern,
+                    factors=factors,
+                    **rows,
+                    **scaled,
+                ),
             ]
 
     @staticmethod
@@ -50,7 +57,9 @@ class RowScales:
         if not all(box := self._box):
             return []
         values, factors = vector.at(box), self.factors.at(box)
-        return [bind(_scaled_vector, self._pattern.size, factors=factors, x=values, out=values)]
+        return [
+            bind_each(self._pattern.size, _scaled_vector, factors=factors, x=values, out=values)
+        ]
 
 
 def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
@@ -78,23 +87,19 @@ def _factor(read: Reader, pattern: Pattern, i: int) -> Term:
     return factor
 
 
-def _factors(read: Reader, pattern: Pattern) -> Results:
-    return {("out", i): _factor(read, pattern, i) for i in range(pattern.size)}
+def _factors(read: Reader, pattern: Pattern, i: int) -> Results:
+    return {("out", i): _factor(read, pattern, i)}
 
 
-def _is_scaled(read: Reader, pattern: Pattern) -> Results:
-    factors = _factors(read, pattern).values()
-    return {(FLAG, 0): read.total(abs(factor - 1) > 0.5 for factor in factors)}
+def _is_scaled(read: Reader, pattern: Pattern, i: int) -> Results:
+    return {(FLAG, 0): abs(_factor(read, pattern, i) - 1) > 0.5}
 
 
-def _scaled_rows(read: Reader, pattern: Pattern) -> Results:
-    rows = {("links", plane): key.row for key, plane in pattern.link_planes.items()}
-    rows |= {("sums", plane): pair[0] for pair, plane in pattern.sum_planes.items()}
-    return {
-        (f"scaled {name}", plane): read(name, plane) * read("factors", i)
-        for (name, plane), i in rows.items()
-    }
+def _scaled_rows(read: Reader, pattern: Pattern, i: int) -> Results:
+    planes = [("links", plane) for key, plane in pattern.link_planes.items() if key.row == i]
+    planes += [("sums", plane) for (row, _), plane in pattern.sum_planes.items() if row == i]
+    return {(f"scaled {name}", at): read(name, at) * read("factors", i) for name, at in planes}
 
 
-def _scaled_vector(read: Reader, size: int) -> Results:
-    return {("out", i): read("x", i) * read("factors", i) for i in range(size)}
+def _scaled_vector(read: Reader, i: int) -> Results:
+    return {("out", i): read("x", i) * read("factors", i)}

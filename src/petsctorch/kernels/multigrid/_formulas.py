@@ -12,7 +12,8 @@ from petsctorch.codegen.program import FLAG, Program
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._planes import HERE, Source, Triple
 
-_Places = dict[str, list[tuple[int, Triple]]]
+_Place = tuple[int, Triple]
+_Places = dict[str, list[_Place]]
 # What a formula gives for each output and plane.
 Results = Mapping[tuple[str, int], Term]
 
@@ -44,6 +45,44 @@ def bind(formula: Callable[..., Results], *constants: Hashable, **sources: Sourc
     program, places = _traced(formula, constants)
     views = {name: [sources[name](*place) for place in some] for name, some in places.items()}
     return Boxwise(program, views, torch.float64)
+
+
+def bind_each(
+    count: int, formula: Callable[..., Results], *constants: Hashable, **sources: Source
+) -> Callable[[], bool]:
+    """Return the kernels of `formula(reader, *constants, i)` for each i, which say if any flags.
+
+    Species that diffuse alike share one kernel, however many they are, on different planes.
+    """
+    first = bind(formula, *constants, 0, **sources)
+    if count == 1:
+        return first
+    kernels = [first]
+    for i in range(1, count):
+        if (moves := _moves(formula, constants, i)) is None:
+            kernels.append(bind(formula, *constants, i, **sources))
+            continue
+        distances = {
+            name: sources[name](*after).storage_offset() - sources[name](*before).storage_offset()
+            for name, before, after in moves
+        }
+        kernels.append(first.moved(distances))
+    return lambda: sum(kernel() for kernel in kernels) > 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _moves(
+    formula: Callable[..., Results], constants: tuple[Hashable, ...], i: int
+) -> list[tuple[str, _Place, _Place]] | None:
+    """Return where each array's first place goes, if case i is case 0 on later planes."""
+    (first, before), (program, after) = (_traced(formula, (*constants, case)) for case in (0, i))
+    if program != first or not torch.equal(program.constants, first.constants):
+        return None
+    for name, places in before.items():
+        later = after[name][0][0] - places[0][0]
+        if later < 0 or after[name] != [(plane + later, at) for plane, at in places]:
+            return None
+    return [(name, places[0], after[name][0]) for name, places in before.items()]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._interpolation import Interpolation, doubled, weight
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import HERE, Space, Triple, along, replaced
@@ -100,12 +100,25 @@ class Galerkin:
                 places,
                 _landings(pattern, coarse.space, axis),
             )
-            for i in range(pattern.size):
-                self._kernels.append(bind(_coarse_row, *constants, i, **sources))
+            self._kernels.append(bind_each(pattern.size, _coarse_row, *constants, **sources))
+            if pattern.local_pairs:
+                sources["so far"] = sources["coarse sums"]
+                self._kernels.append(bind(_lumped, pattern, axis, places, **sources))
 
     def __call__(self) -> None:
         for kernel in self._kernels:
             kernel()
+
+
+def _shares(
+    read: Reader, axis: int, places: _Places, unknown: int, point: Triple
+) -> dict[int, Term]:
+    """Return a fine point's row of P, by the coarse offset along the axis."""
+    parents = _parents(places[len(places) // 2 + point[axis]])
+    if len(parents) == 1:
+        return {parents[0]: read.zero + 1}
+    at = replaced(point, axis, parents[0])
+    return {parent: weight(read, unknown, side, at) for side, parent in enumerate(parents)}
 
 
 def _coarse_row(
@@ -117,30 +130,20 @@ def _coarse_row(
     landings: tuple[tuple[int, int | None], ...],
     i: int,
 ) -> Results:
-    entries, landing, one = Entries(read, fine), dict(landings), read.zero + 1
-
-    def shares(unknown: int, point: Triple) -> dict[int, Term]:
-        """Return a fine point's row of P, by the coarse offset along the axis."""
-        parents = _parents(places[len(places) // 2 + point[axis]])
-        if len(parents) == 1:
-            return {parents[0]: one}
-        at = replaced(point, axis, parents[0])
-        return {parent: weight(read, unknown, side, at) for side, parent in enumerate(parents)}
+    """Return the links of an unknown, and its sums but for the reactions."""
+    entries, landing = Entries(read, fine), dict(landings)
+    shares = functools.partial(_shares, read, axis, places)
 
     def whole(unknown: int, point: Triple) -> Term:
         return read.total(shares(unknown, point).values())
 
     links: dict[Key, list[Term]] = defaultdict(list)
     sums: dict[int, list[Term]] = defaultdict(list)
-    for row, (_, j) in itertools.product(_rows(places), (p for p in fine.pairs if p[0] == i)):
+    columns = [j for row, j in fine.pairs if row == i and (j == i or fine.offsets[i, j])]
+    for row, j in itertools.product(_rows(places), columns):
         at = along(axis, row)
-        values, row_sum, kept = entries.links(i, j, at), entries.sum(i, j, at), shares(i, at)[0]
-        if (i, j) in fine.local_pairs:
-            # One share for all unknowns keeps a fast reaction's equilibrium.
-            reacting = sorted({k for k, _ in fine.local_pairs})
-            lumped = (shares(k, at)[0] * whole(k, at) for k in reacting)
-            sums[j].append(row_sum * functools.reduce(lambda a, b: a.call("maximum", b), lumped))
-            row_sum = read.zero
+        values, kept = entries.links(i, j, at), shares(i, at)[0]
+        row_sum = read.zero if (i, j) in fine.local_pairs else entries.sum(i, j, at)
         values[HERE] = row_sum - read.total(values.values())
         # By differences, since these terms mostly cancel.
         spread = [row_sum * whole(j, at)]
@@ -150,12 +153,28 @@ def _coarse_row(
                 spread.append(value * (whole(j, point) - whole(j, at)))
             for parent, share in shares(j, point).items():
                 if landing[parent] is not None:
-                    links[Key(replaced(offset, axis, landing[parent]), i, j)].append(
-                        kept * value * share
-                    )
+                    key = Key(replaced(offset, axis, landing[parent]), i, j)
+                    links[key].append(kept * value * share)
         sums[j].append(kept * read.total(spread))
     return {
         ("coarse links", plane): read.total(links[key])
         for key, plane in coarse.link_planes.items()
         if key.row == i
     } | {("coarse sums", coarse.sum_planes[i, j]): read.total(some) for j, some in sums.items()}
+
+
+def _lumped(read: Reader, fine: Pattern, axis: int, places: _Places) -> Results:
+    """Add the reactions to the sums. One share for all keeps a fast reaction's equilibrium."""
+    entries, portions = Entries(read, fine), {}
+    for at in (along(axis, row) for row in _rows(places)):
+        rows = (
+            _shares(read, axis, places, i, at) for i in sorted({i for i, _ in fine.local_pairs})
+        )
+        each = (shares[0] * read.total(shares.values()) for shares in rows)
+        portions[at] = functools.reduce(lambda a, b: a.call("maximum", b), each)
+    results = {}
+    for i, j in sorted(fine.local_pairs):
+        plane = fine.sum_planes[i, j]  # All levels have the same pairs.
+        total = read.total(entries.sum(i, j, at) * portion for at, portion in portions.items())
+        results["coarse sums", plane] = total + read("so far", plane) if i == j else total
+    return results

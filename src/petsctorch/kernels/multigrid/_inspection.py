@@ -11,7 +11,7 @@ from torch import Tensor
 
 from petsctorch.codegen.program import FLAG
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Triple, every, in_planes, shape_of
 
@@ -19,7 +19,9 @@ from petsctorch.kernels.multigrid._planes import Triple, every, in_planes, shape
 _NARROW_RANGE = 1e24
 # Two roundings of float32.
 _ASYMMETRY = 3e-7
-_SAMPLED_POINTS, _FEWEST_LINES = 20_000, 25
+_SAMPLED_POINTS, _FEWEST_LINES = 10_000, 9
+# A count, and then the numbers of Strengths.
+_SAMPLED = 10
 _FLOATING = 1e-10
 
 
@@ -32,20 +34,20 @@ def unfit_point(operator: Operator) -> Triple | None:
     most = _NARROW_RANGE if operator.links.data.dtype == torch.float32 else math.inf
     if not operator.holds_anywhere(_is_unfit, most, FLAG):
         return None
-    marks = operator.sums.data.new_empty((1, *shape_of(box)))
-    bind(_is_unfit, operator.pattern, most, "out", out=in_planes(marks), **operator.at(box))()
-    place = torch.unravel_index(marks.argmax(), marks.shape[1:])
-    return tuple(along[int(at)] for along, at in zip(box, place[::-1], strict=True))
+    size = operator.pattern.size
+    marks = operator.sums.data.new_empty((size, *shape_of(box)))
+    sources = operator.at(box) | {"out": in_planes(marks)}
+    bind_each(size, _is_unfit, operator.pattern, most, "out", **sources)()
+    place = torch.unravel_index(marks.argmax(), marks.shape)
+    return tuple(along[int(at)] for along, at in zip(box, place[:0:-1], strict=True))
 
 
-def _is_unfit(read: Reader, pattern: Pattern, most: float, name: str) -> Results:
-    entries, fits = Entries(read, pattern), read.zero + 1
-    for i in range(pattern.size):
-        terms = [entries.link(key) for key in pattern.links if key.row == i]
-        terms += [entries.sum(*pair) for pair in pattern.pairs if pair[0] == i]
-        size = read.total(map(abs, terms))
-        fits *= (size > 1 / most) * (size < most)
-    return {(name, 0): 1 - fits}
+def _is_unfit(read: Reader, pattern: Pattern, most: float, name: str, i: int) -> Results:
+    entries = Entries(read, pattern)
+    terms = [entries.link(key) for key in pattern.links if key.row == i]
+    terms += [entries.sum(*pair) for pair in pattern.pairs if pair[0] == i]
+    size = read.total(map(abs, terms))
+    return {(name, i): 1 - (size > 1 / most) * (size < most)}
 
 
 def has_symmetric_links(operator: Operator) -> bool:
@@ -56,14 +58,14 @@ def has_symmetric_links(operator: Operator) -> bool:
     return not (pattern.links and operator.holds_anywhere(_is_skew))
 
 
-def _is_skew(read: Reader, pattern: Pattern) -> Results:
+def _is_skew(read: Reader, pattern: Pattern, i: int) -> Results:
     entries, faults = Entries(read, pattern), []
     for key in pattern.links:
-        if key < key.mirrored:
+        if key.row == i and key < key.mirrored:
             link = entries.link(key)
             faults.append(abs(link - entries.link(key, transpose=True)) > _ASYMMETRY * abs(link))
-    for i, j in pattern.pairs:
-        if i < j and pattern.offsets[i, j]:
+    for j in range(i + 1, pattern.size):
+        if pattern.offsets.get((i, j)):
             links = [*entries.links(i, j).values(), *entries.links(j, i).values()]
             size = read.total(map(abs, [entries.sum(i, j), *links]))
             faults.append(abs(entries.centre(i, j) - entries.centre(j, i)) > _ASYMMETRY * size)
@@ -91,49 +93,49 @@ class Survey:
         strides = [int(extent / wanted) | 1 for extent in space.sizes[1:]]
         line, *others = space.box
         points = line, *(every(s, s // 2, among) for s, among in zip(strides, others, strict=True))
-        self._shape, self._like = (9 + size, *shape_of(points)), operator.sums.data
-        self._kernel = None
+        self._samples = operator.sums.data.new_empty((size, _SAMPLED, *shape_of(points)))
+        self._kernels = []
         if all(points):
-            out = in_planes(torch.empty(self._shape, dtype=torch.float64, device="meta"))
-            self._kernel = bind(_strengths, operator.pattern, out=out, **operator.at(points))
+            sources = operator.at(points) | {"out": in_planes(self._samples.flatten(0, 1))}
+            self._kernels = [bind_each(size, _strengths, operator.pattern, **sources)]
 
     def __call__(self, over_ranks: Callable[[np.ndarray], np.ndarray]) -> Strengths:
         """`over_ranks` adds up all ranks' arrays."""
-        samples = self._like.new_empty(self._shape)
-        if self._kernel:
-            self._kernel(out=samples)
-        count, *totals = over_ranks(samples.sum((1, 2, 3)).cpu().numpy()).tolist()
-        means = [total / count if math.isfinite(total) else 0.0 for total in totals]
-        return Strengths(means[:3], means[3:6], *means[6:8], self._like.new_tensor(means[8:]))
+        for kernel in self._kernels:
+            kernel()
+        totals = over_ranks(self._samples.sum((2, 3, 4)).cpu().numpy())
+        by_unknown = np.nan_to_num(totals[:, 1:] / totals[:, :1], posinf=0, neginf=0)
+        means = (by_unknown[:, :-1].sum(0) / max(by_unknown[:, :3].any(1).sum(), 1)).tolist()
+        sizes = self._samples.new_tensor(by_unknown[:, -1])
+        return Strengths(means[:3], means[3:6], *means[6:], sizes)
 
 
-def _strengths(read: Reader, pattern: Pattern) -> Results:
-    entries, shares, rough, wrong = Entries(read, pattern), [read.zero] * 3, read.zero, read.zero
-    pairs = [(i, i) for i in range(pattern.size) if i not in pattern.passive]
-    pairs = pairs or [(i, j) for i, j in pattern.pairs if i != j and pattern.offsets[i, j]]
+def _strengths(read: Reader, pattern: Pattern, i: int) -> Results:
+    entries = Entries(read, pattern)
+    # A passive unknown has only its links to another to go by.
+    others = (j for j in range(pattern.size) if j != i and pattern.offsets.get((i, j)))
+    j = next(others, i) if i in pattern.passive else i
+    links: list[dict[int, Term]] = [defaultdict(lambda: read.zero) for _ in range(3)]
+    for offset, link in entries.links(i, j).items():
+        for by_steps, steps in zip(links, offset, strict=True):
+            by_steps[steps] += link
+    strengths = [read.total(abs(link) for at, link in some.items() if at) for some in links]
+    whole, across, centre = read.total(strengths), read.total(strengths[1:]), entries.centre(i, j)
+    shares = [_share(each, whole) for each in strengths]
+    # An edge of the grid is not rough.
+    sides = [(abs(some[-1]), abs(some[1])) for some in links[1:]]
+    rough = read.total(abs(a - b) * (a > 0) * (b > 0) for a, b in sides)
+    beside = (link for some in links[1:] for at, link in some.items() if at)
+    wrong = read.total(abs(link) * (link * centre > 0) for link in beside)
+    terms = (
+        *(read.zero + 1, *shares, *(each**8 for each in shares)),
+        *(_share(rough, across), _share(wrong, across), -read.total(entries.links(i, i).values())),
+    )
+    return {("out", i * _SAMPLED + at): term for at, term in enumerate(terms)}
 
-    def share(part: Term, whole: Term) -> Term:
-        return (whole > 0).where(part / (whole * len(pairs)), 0.0)
 
-    for pair in pairs:
-        links: list[dict[int, Term]] = [defaultdict(lambda: read.zero) for _ in range(3)]
-        for offset, link in entries.links(*pair).items():
-            for by_steps, steps in zip(links, offset, strict=True):
-                by_steps[steps] += link
-        strengths = [read.total(abs(link) for at, link in some.items() if at) for some in links]
-        whole, across = read.total(strengths), read.total(strengths[1:])
-        shares = [
-            so_far + share(each, whole) for so_far, each in zip(shares, strengths, strict=True)
-        ]
-        # An edge of the grid is not rough.
-        sides = [(abs(some[-1]), abs(some[1])) for some in links[1:]]
-        rough += share(read.total(abs(a - b) * (a > 0) * (b > 0) for a, b in sides), across)
-        centre = entries.centre(*pair)
-        beside = (link for some in links[1:] for at, link in some.items() if at)
-        wrong += share(read.total(abs(link) * (link * centre > 0) for link in beside), across)
-    pulls = (-read.total(entries.links(i, i).values()) for i in range(pattern.size))
-    terms = read.zero + 1, *shares, *(each**8 for each in shares), rough, wrong, *pulls
-    return {("out", plane): term for plane, term in enumerate(terms)}
+def _share(part: Term, whole: Term) -> Term:
+    return (whole > 0).where(part / whole, 0.0)
 
 
 def floating_components(line: Operator, sizes: Tensor) -> list[int]:

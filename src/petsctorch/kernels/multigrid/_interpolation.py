@@ -15,7 +15,7 @@ import torch
 
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.lines import LineSolver, row_kernels
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import (
     HERE,
@@ -75,7 +75,7 @@ class Interpolation:
         for points, live in self._parts(self.coarse.box, smoother):
             sources = {"weights": self.weights.at(points), "out": coarse.at(points)}
             rows = fine.at(doubled(points, self.axis))
-            steps.append(bind(_restricted, self._size, self.axis, live, fine=rows, **sources))
+            steps.append(bind_each(self._size, _restricted, self.axis, live, fine=rows, **sources))
         return steps
 
     def prolongation(self, coarse: Planes, fine: Planes, smoother: Settled | None) -> list[Step]:
@@ -90,9 +90,11 @@ class Interpolation:
                 first = among.start // 2
                 parents = replaced(box, axis, range(first, first + len(among)))
                 sources = {"weights": self.weights.at(parents), "coarse": coarse.at(parents)}
-                constants = self._size, axis, parity, smoother is not None
+                constants = axis, parity, smoother is not None
                 rows = fine.at(replaced(box, axis, among))
-                steps.append(bind(_prolonged, *constants, fine=rows, out=rows, **sources))
+                steps.append(
+                    bind_each(self._size, _prolonged, *constants, fine=rows, out=rows, **sources)
+                )
         return steps
 
     def _parts(self, box: Points, smoother: Settled | None) -> list[tuple[Points, Triple]]:
@@ -107,25 +109,19 @@ class Interpolation:
         return [(points, live) for points, live in parts if all(points)]
 
 
-def _restricted(read: Reader, size: int, axis: int, live: Triple) -> Results:
+def _restricted(read: Reader, axis: int, live: Triple, i: int) -> Results:
     before, after = along(axis, -1), along(axis, 1)
-    return {
-        ("out", i): read("fine", i) * live[0]
-        + weight(read, i, 1, before) * read("fine", i, before) * live[1]
-        + weight(read, i, 0, HERE) * read("fine", i, after) * live[1]
-        for i in range(size)
-    }
+    from_odd = weight(read, i, 1, before) * read("fine", i, before)
+    from_odd += weight(read, i, 0, HERE) * read("fine", i, after)
+    return {("out", i): read("fine", i) * live[0] + from_odd * live[1]}
 
 
-def _prolonged(read: Reader, size: int, axis: int, parity: int, adds: bool) -> Results:
-    results = {}
-    for i in range(size):
-        value = read("coarse", i)
-        if parity:
-            upper = read("coarse", i, along(axis, 1))
-            value = weight(read, i, 0, HERE) * value + weight(read, i, 1, HERE) * upper
-        results["out", i] = value + read("fine", i) if adds else value
-    return results
+def _prolonged(read: Reader, axis: int, parity: int, adds: bool, i: int) -> Results:
+    value = read("coarse", i)
+    if parity:
+        upper = read("coarse", i, along(axis, 1))
+        value = weight(read, i, 0, HERE) * value + weight(read, i, 1, HERE) * upper
+    return {("out", i): value + read("fine", i) if adds else value}
 
 
 class Weighing:
@@ -205,7 +201,7 @@ def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
         own = entries.links(i, i)
         sign = (entries.centre(i, i) < 0).where(-1.0, 1.0)
         pulls = [(offset, -sign * link) for offset, link in own.items()]
-        size += read.total([*map(abs, own.values()), *(abs(entries.sum(i, j)) for j in others)])
+        size += read.total(map(abs, own.values()))
         # What a reaction takes from one unknown it may give to another, so that is no leak.
         if (i, i) not in pattern.local_pairs:
             leak = (sign * entries.sum(i, i)).call("maximum", 0.0)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import torch
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind_each
 from petsctorch.kernels.multigrid._planes import HERE, Points, Source, Space, Triple
 
 Pair = tuple[int, int]
@@ -123,13 +123,12 @@ class Operator:
         return self.links.data.nbytes + self.sums.data.nbytes
 
     def holds_anywhere(self, formula: Callable[..., Results], *constants: Hashable) -> bool:
-        """Say whether the FLAG of `formula(reader, pattern, *constants)` holds in the box."""
+        """Say whether the FLAG of `formula(reader, pattern, *constants, unknown)` ever holds."""
         if not all(box := self.space.box):
             return False
         if (formula, constants) not in self._tests:
-            self._tests[formula, constants] = bind(
-                formula, self.pattern, *constants, **self.at(box)
-            )
+            arguments = self.pattern.size, formula, self.pattern, *constants
+            self._tests[formula, constants] = bind_each(*arguments, **self.at(box))
         return self._tests[formula, constants]()
 
     def exchange(self) -> None:

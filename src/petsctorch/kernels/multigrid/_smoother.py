@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._lines import Grouping, Lines, Pins, has_plain_rows
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import (
@@ -169,7 +169,8 @@ class Smoother:
     ) -> Step:
         points = self._lines[colour].points
         kept = self.residual.at(points)
-        return bind(
+        return bind_each(
+            self._operator.pattern.size,
             *(_remainder, self._operator.pattern, links, transpose, result),
             **self._operator.at(points),
             x=self.x.at(points),
@@ -204,19 +205,16 @@ def _links_between(
 
 
 def _remainder(
-    read: Reader, pattern: Pattern, links: tuple[Key, ...], transpose: bool, result: _Result
+    read: Reader, pattern: Pattern, links: tuple[Key, ...], transpose: bool, result: _Result, i: int
 ) -> Results:
-    entries, results = Entries(read, pattern), {}
-    link = functools.partial(entries.link, transpose=transpose)
-    for i in range(pattern.size):
-        own = (key for key in links if key.row == i)
-        value = -read.total(link(key) * read("x", key.column, key.offset) for key in own)
-        if result != "residual":
-            value += read("b", i)
-        if result == "right side, kept":
-            results["keep", i] = value
-        results["out", i] = value - read("kept", i) if result == "residual, of kept" else value
-    return results
+    link = functools.partial(Entries(read, pattern).link, transpose=transpose)
+    own = (key for key in links if key.row == i)
+    value = -read.total(link(key) * read("x", key.column, key.offset) for key in own)
+    if result != "residual":
+        value += read("b", i)
+    if result == "residual, of kept":
+        value -= read("kept", i)
+    return {("out", i): value} | ({("keep", i): value} if result == "right side, kept" else {})
 
 
 def _copied(read: Reader, count: int) -> Results:
