@@ -8,6 +8,7 @@ from petsc4py import PETSc
 from support.block_pcs import applied, set_up
 from support.build import needs_real_petsc
 from support.claw import BC, assert_same_run, problem
+from support.elliptic import diffusion, matrix_of, multigrid
 from support.grids import numbered
 from support.matrices import gathered, scattered
 from support.stencils import box, dense_on_grid, owned_stencil, random_stencil, random_values
@@ -61,6 +62,22 @@ def test_block_preconditioners_equal_petscs(ours, stock):
     mat, _ = matrix()
     expected = applied(set_up(mat.convert("baij"), stock), X)
     np.testing.assert_allclose(applied(set_up(mat, name=ours), X), expected, atol=1e-12)
+
+
+@needs_real_petsc
+@pytest.mark.parametrize("weights", [(1, 1, 1), (1, 1, 99)])
+def test_multigrid_takes_the_iterations_of_one_rank(monkeypatch, weights):
+    monkeypatch.setattr("petsctorch.solvers.pc.multigrid.placement.FEWEST_UNKNOWNS", 100)
+    terms = diffusion(np.exp(np.random.default_rng(0).normal(size=(21, 18, 23))), weights=weights)
+    residuals = []
+    for comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        ksp = multigrid(matrix_of(terms, pt.Grid((23, 18, 21), comm=comm)).to_aij())
+        x, b = ksp.getOperators()[0].createVecs()
+        b.set(1)
+        ksp.solve(b, x)
+        residuals.append(ksp.norm)
+        assert ksp.is_converged and ksp.its < 14
+    assert residuals[0] == pytest.approx(residuals[1], rel=1e-3)
 
 
 def test_overlapping_boxes_solve():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from petsc4py import PETSc
-from support.build import needs_real_petsc
+from support.build import PRECONDITIONERS, needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.bridge.scalars import SCALAR
@@ -16,7 +16,6 @@ from petsctorch.memory.probes import live_heap
 pytestmark = pytest.mark.skipif(live_heap() is None, reason="needs glibc's mallinfo2")
 
 STENCIL = {(0, 0): 5.0, (1, 0): -1.0, (-1, 0): -1.0, (0, 1): -1.0, (0, -1): -1.0}
-PRECONDITIONERS = ("BlockJacobi", "LowRank", "Line", "BlockILU")
 WINDOWS = 4
 # Less than three of the smallest PETSc objects.
 MOST_BYTES, MOST_OBJECTS = 4000, 4

@@ -14,4 +14,6 @@ INDEX_BYTES = 8 if "#define PETSC_USE_64BIT_INDICES" in _HEADER.read_text() else
 # How -ksp_view names full and narrow storage.
 WIDE, SINGLE = ("complex128", "complex64") if IS_COMPLEX else ("float64", "float32")
 
+PRECONDITIONERS = ("BlockJacobi", "LowRank", "Line", "BlockILU", *["Multigrid"] * (not IS_COMPLEX))
+
 needs_real_petsc = pytest.mark.skipif(IS_COMPLEX, reason="refused on a complex PETSc")

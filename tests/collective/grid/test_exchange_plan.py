@@ -106,3 +106,9 @@ def test_detached_regions_of_chosen_directions_and_their_transpose(data, layout)
     halo.add_back(owned)
     total = whole + summed(layout, fetched, whole[fetched])
     np.testing.assert_array_equal(owned, total[points[plan.interior]])
+
+
+def test_a_layout_finds_the_point_of_any_row():
+    layout = Layout.of([(2, 0, 3), (1, 4), (3, 2)], (False,) * 3, 0)
+    numbers = np.arange(125)
+    np.testing.assert_array_equal(layout.numbers(layout.coordinates_of(numbers)), numbers)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from petsc4py import PETSc
 from support.block_pcs import applied, set_up, view_of
-from support.build import needs_real_petsc
+from support.build import PRECONDITIONERS, needs_real_petsc
 from support.devices import ELSEWHERE, no_unplaced_tensors
 from support.matrices import distributed
 from support.stencils import box, dense_stencil, owned_stencil, random_stencil, star
@@ -17,7 +17,6 @@ from petsctorch.grid.layout import Layout
 from petsctorch.runtime.device import missing_for_cuda, petsc_has_cuda
 from petsctorch.solvers.pc.line.blocks import LineBlocks
 
-PCS = ["BlockJacobi", "LowRank", "Line", "BlockILU"]
 SIZES, DOF = (7, 6), 2
 ROWS = 7 * 6 * DOF
 without_cuda = pytest.mark.skipif(not missing_for_cuda(in_petsc=False), reason="CUDA is here")
@@ -42,7 +41,7 @@ def stencil_matrix(device=None, **options):
 
 
 @pytest.mark.parametrize("assembled", [False, True])
-@pytest.mark.parametrize("name", PCS)
+@pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_a_staged_apply_gives_the_same_numbers(name, assembled, shared_path):
     mat = stencil_matrix().to_aij() if assembled else stencil_matrix()
     axes = {"axis": "x,y"} if name == "Line" else {}
@@ -84,7 +83,7 @@ def test_staging_keeps_its_buffers():
 
 
 @pytest.mark.parametrize("assembled", [False, True])
-@pytest.mark.parametrize("name", PCS)
+@pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_a_solve_makes_every_tensor_on_the_device_of_its_matrix(name, assembled):
     mat = stencil_matrix().to_aij() if assembled else stencil_matrix()
     ksp = PETSc.KSP().create()

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from petsc4py import PETSc
+from support.build import PRECONDITIONERS
 from support.matrices import gathered, scattered
 
 import petsctorch as pt
 
-NAMES = ["BlockJacobi", "LowRank", "Line", "BlockILU", "Multigrid"]
 DOF = 3
 PC_FAILED = PETSc.KSP.ConvergedReason.DIVERGED_PCSETUP_FAILED
-every_pc = pytest.mark.parametrize("name", NAMES)
+every_pc = pytest.mark.parametrize("name", PRECONDITIONERS)
 
 
 def fill(mat, dmda, centre=0.0):

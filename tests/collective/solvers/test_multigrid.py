@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from petsc4py import PETSc
+from support.build import needs_real_petsc
 from support.elliptic import diffusion, iterations, matrix_of, multigrid, step, with_advection
 from support.matrices import gathered, scattered, uneven_counts
 from support.stencils import box, natural_rows, random_stencil, star
@@ -14,6 +15,7 @@ import petsctorch as pt
 from petsctorch.codegen.backends import forced
 from petsctorch.solvers.pc.multigrid import placement
 
+pytestmark = needs_real_petsc
 PC_FAILED = PETSc.KSP.ConvergedReason.DIVERGED_PCSETUP_FAILED
 
 

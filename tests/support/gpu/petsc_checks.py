@@ -12,9 +12,9 @@ import petsctorch as pt
 from petsctorch.bridge.devices import vec_type_for
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.runtime import libpetsc
+from support.build import PRECONDITIONERS
 from support.stencils import owned_stencil, random_stencil, star
 
-_PCS = ("BlockJacobi", "LowRank", "Line", "BlockILU")
 # About 50 ms: work that is not ordered after this overtakes it.
 _DELAY_CYCLES = 100_000_000
 
@@ -35,8 +35,8 @@ def stencil_system(device, side, dof=3):
 def preconditioner(mat, name, **settings):
     pc = PETSc.PC().create(mat.comm)
     pc.setOperators(mat)
-    pc.setType("python" if name in _PCS else name)
-    if name in _PCS:
+    pc.setType("python" if name in PRECONDITIONERS else name)
+    if name in PRECONDITIONERS:
         pc.setPythonContext(getattr(pt, name)(**settings))
     return pc
 
@@ -165,7 +165,7 @@ def block_jacobi_matches_pbjacobi(device):
 
 def host_vecs_are_staged(device):
     mat = stencil_system("cpu", _side(device))
-    for name in _PCS:
+    for name in PRECONDITIONERS:
         staged = preconditioner(mat, name, device=device)
         _assert_close(_applied(staged), _applied(preconditioner(mat, name)), 1e5)
 
@@ -215,7 +215,7 @@ CHECKS = {check.__name__: check for check in _FUNCTIONS} | {
     f"{name}_on_{form}_stays_on_the_device": functools.partial(
         _solve_stays_on_the_device, name=name, assembled=form == "aij"
     )
-    for name in _PCS
+    for name in PRECONDITIONERS
     for form in ("a_stencil", "aij")
 }
 ONLY_ON_A_GPU = {"other_streams_are_ordered"}

@@ -184,8 +184,8 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
             shared[name][0] = code.real()
         else:
             origins[name] = code.pointer(dtypes[name])
-    tiles = (code.tile(kind, slots) for slots in streams.slots)
-    origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None, *tiles)
+    short, long = (code.tile(kind, slots) for slots in streams.slots)
+    origin = _Run(tuple(origins[group.array] for group in plan.groups), offsets, None, short, long)
     for name in plan.shared:
         shared[name] = code.scratch(program.inputs[name], plan.dtype)
         for place in program.places_read[name]:

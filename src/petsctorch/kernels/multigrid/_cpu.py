@@ -17,10 +17,10 @@ def scatter(
 ) -> None:
     space, links, sums = operator.space, operator.links.owned, operator.sums.owned
     n, b = operator.pattern.size, part.values.shape[1]
-    types = (TYPE_NAMES[each.dtype] for each in (part.starts, part.values, links))
+    index, given, stored = (TYPE_NAMES[each.dtype] for each in (part.starts, part.values, links))
     periods = (size * periodic for size, periodic in zip(space.sizes, space.periodic, strict=True))
     run_split(
-        _scatter(*types, n > 1, b > 1, part.places is not None),
+        _scatter(index, given, stored, n > 1, b > 1, part.places is not None),
         len(lines),
         part.values.nbytes * len(lines) // (len(space.box[1]) * len(space.box[2])),
         *(lines.start, n, b, len(space.box[0]), len(space.box[1]), *periods),
@@ -42,7 +42,8 @@ def _scatter(
     links, sums, missed = code.pointer(stored), code.pointer("float64"), code.pointer("int64")
     n: Index = size if is_system else 1
     b: Index = block_size if is_blocked else 1
-    rows_in_point, lines = n // b, (first + first_line, last + first_line)
+    rows_in_point: Index = size // b if is_system else 1
+    lines = (first + first_line, last + first_line)
 
     most = code.variable(0)
     for point in code.loop(lines[0] * nx, lines[1] * nx):
@@ -72,7 +73,8 @@ def _scatter(
             for entry in code.loop(starts[top + row], starts[top + row + 1]):
                 for within in code.span(0, b * b):
                     slot = (entry - starts[top]) * b * b + within
-                    number = number_of(point, row * b + within % b, columns[entry], within // b)
+                    j, i = code.value(within) // b, code.value(within) % b
+                    number = number_of(point, i + row * b, columns[entry], j)
                     link, total = planes[2 * number], planes[2 * number + 1]
                     numbers[slot] = where(total < 0, number, -1)
                     has_unknown.value |= total < 0

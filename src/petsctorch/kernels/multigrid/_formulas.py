@@ -63,7 +63,9 @@ def bind_each(
             kernels.append(bind(formula, *constants, i, **sources))
             continue
         distances = {
-            name: sources[name](*after).storage_offset() - sources[name](*before).storage_offset()
+            name: int(
+                sources[name](*after).storage_offset() - sources[name](*before).storage_offset()
+            )
             for name, before, after in moves
         }
         kernels.append(first.moved(distances))

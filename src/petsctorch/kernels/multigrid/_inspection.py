@@ -107,7 +107,7 @@ class Survey:
         by_unknown = np.nan_to_num(totals[:, 1:] / totals[:, :1], posinf=0, neginf=0)
         means = (by_unknown[:, :-1].sum(0) / max(by_unknown[:, :3].any(1).sum(), 1)).tolist()
         sizes = self._samples.new_tensor(by_unknown[:, -1])
-        return Strengths(means[:3], means[3:6], *means[6:], sizes)
+        return Strengths(means[:3], means[3:6], means[6], means[7], sizes)
 
 
 def _strengths(read: Reader, pattern: Pattern, i: int) -> Results:

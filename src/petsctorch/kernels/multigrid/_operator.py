@@ -127,8 +127,9 @@ class Operator:
         if not all(box := self.space.box):
             return False
         if (formula, constants) not in self._tests:
-            arguments = self.pattern.size, formula, self.pattern, *constants
-            self._tests[formula, constants] = bind_each(*arguments, **self.at(box))
+            self._tests[formula, constants] = bind_each(
+                self.pattern.size, formula, self.pattern, *constants, **self.at(box)
+            )
         return self._tests[formula, constants]()
 
     def exchange(self) -> None:

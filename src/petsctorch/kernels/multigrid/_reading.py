@@ -57,8 +57,8 @@ def _key_of(number: int, n: int) -> Key | None:
 
 def _landing(key: Key, space: Space) -> Key | None:
     """Return a key within one period, or None if it leaves the grid from every point."""
-    offset = tuple(map(space.landing, range(3), key.offset))
-    return None if None in offset else key._replace(offset=offset)
+    offset = tuple(s for s in map(space.landing, range(3), key.offset) if s is not None)
+    return key._replace(offset=offset) if len(offset) == 3 else None
 
 
 def stencil_pattern(entries: Mapping[Key, Tensor], size: int, space: Space) -> Pattern:
@@ -71,7 +71,8 @@ def read_stencil(entries: Mapping[Key, Tensor], operator: Operator) -> None:
     if not all(box):
         return
     storages: dict[int, list[Tensor]] = defaultdict(list)
-    terms, masks = [], {}
+    masks: dict[tuple[int, int], Tensor] = {}
+    terms = []
     for key, values in entries.items():
         if (landing := _landing(key, space)) is None:
             continue

@@ -89,8 +89,8 @@ class Smoother:
 
     @property
     def nbytes(self) -> int:
-        held = self.x.data, self.b.data, self.residual.data, self._scratch, *self._lines.values()
-        return sum(each.nbytes for each in held)
+        held = self.x.data, self.b.data, self.residual.data, self._scratch
+        return sum(each.nbytes for each in held) + sum(c.nbytes for c in self._lines.values())
 
     def factor(self, pins: Pins | None, *, keep: bool) -> Triple | None:
         """Do `Lines.factor` for this rank's lines. Not collective."""
@@ -168,17 +168,10 @@ class Smoother:
         self, colour: _Colour, links: tuple[Key, ...], transpose: bool, result: _Result, out: Source
     ) -> Step:
         points = self._lines[colour].points
-        kept = self.residual.at(points)
-        return bind_each(
-            self._operator.pattern.size,
-            *(_remainder, self._operator.pattern, links, transpose, result),
-            **self._operator.at(points),
-            x=self.x.at(points),
-            b=self.b.at(points),
-            kept=kept,
-            keep=kept,
-            out=out,
-        )
+        pattern, kept = self._operator.pattern, self.residual.at(points)
+        sources = self._operator.at(points) | {"kept": kept, "keep": kept, "out": out}
+        sources |= {"x": self.x.at(points), "b": self.b.at(points)}
+        return bind_each(pattern.size, _remainder, pattern, links, transpose, result, **sources)
 
 
 def _turn(coarsened: tuple[int, ...], is_star: bool, colour: _Colour) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ _WRONG_SIGNS = 0.01
 
 def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
     """Return the levels that each visit to the level above visits twice, in a cycle of `kind`."""
-    levels, found = hierarchy.levels, set()
+    levels, found = hierarchy.levels, set[int]()
     is_scalar = levels[0].operator.pattern.size == 1
     is_safe = is_scalar and (
         hierarchy.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS

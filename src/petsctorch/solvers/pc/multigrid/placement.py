@@ -60,7 +60,7 @@ class Placement:
     def with_whole_lines(self, order: Sequence[int]) -> "Placement":
         """Return the placement with the axes in `order`, of which the first is not split."""
         layout = self.layout
-        splits, periodic = ([each[a] for a in order] for each in (layout.splits, layout.periodic))
+        splits, periodic = [layout.splits[a] for a in order], [layout.periodic[a] for a in order]
         if len(splits[0]) > 1 or _is_thin(splits):
             length, *across = map(sum, splits)
             counts = process_grid(across, self.comm.size)
@@ -143,11 +143,11 @@ class Move:
         sent = {other: tuple(box[2 - order[a]] for a in (2, 1, 0)) for other, box in sent.items()}
         self._kept = [(sent.pop(rank), received.pop(rank))] if rank in sent else []
         self._sent, self._received = list(sent.values()), list(received.values())
-        routes = (
+        sends, receives = (
             [Route(other, source.tag, count * math.prod(extents(box))) for other, box in each]
             for each in (sent.items(), received.items())
         )
-        self._swap = Swap(*routes, dtype, source.device) if sent or received else None  # type: ignore[call-arg]
+        self._swap = Swap(sends, receives, dtype, source.device) if sends or receives else None
 
     @property
     def nbytes(self) -> int:
