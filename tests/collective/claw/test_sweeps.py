@@ -58,6 +58,8 @@ def by_fortran(name, method, q, aux, is_split):
     solver.qbc[...], solver.auxbc[...], solver.dt = q.numpy(), aux.numpy(), DT
     solver.cfl.set_global_max(0.0)
     result = solver.dq_hyperbolic(state) if is_sharp else solver.step_hyperbolic(solution)
+    if is_sharp:  # Told of type 3, the Fortran forgets to free its arrays.
+        solver.fmod.clawparams.lim_type = 2
     return torch.tensor(result if is_sharp else state.q), solver.cfl.get_cached_max()
 
 
