@@ -16,13 +16,15 @@ import petsctorch.kernels
 
 
 def parameters(function):
-    """Return them as in a `def`, with * and ** and a bare * but no annotations."""
+    """Return them as in a `def`, unannotated, with a / after each that takes no keyword."""
     found, is_by_keyword = [], False
     for each in inspect.signature(function).parameters.values():
         if each.kind == each.KEYWORD_ONLY and not is_by_keyword:
             found.append("*")
         is_by_keyword |= each.kind in (each.KEYWORD_ONLY, each.VAR_POSITIONAL)
         found.append(re.sub(r" at 0x\w+", "", str(each.replace(annotation=each.empty))))
+        if each.kind == each.POSITIONAL_ONLY:
+            found.append("/")
     return found
 
 
