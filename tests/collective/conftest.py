@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 import tempfile
@@ -17,6 +18,14 @@ def pytest_configure(config):
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if WORLD.rank and reporter:
         reporter._tw.write = lambda *text, **markup: None
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        return all(WORLD.size == mark.args[0] for mark in item.iter_markers("on_ranks"))
+
+    items[:] = filter(is_wanted, items)
+    gc.freeze()  # Collections then pass over what was imported.
 
 
 def pytest_runtest_logreport(report):

@@ -2,6 +2,24 @@ import sys
 
 import pytest
 
+# Beside a busy process, a rank that waits by yielding loses a time slice for each message. One
+# that naps is back at once. The settings of Open MPI, then of MPICH:
+NAPPING_RANKS = {
+    "OMPI_MCA_threads_pthreads_yield_strategy": "nanosleep",
+    "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+    "MPIR_CVAR_POLLS_BEFORE_YIELD": "10",
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Unlike a fixture, this also covers the fixtures of a module."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("alone"):
+            for name, value in NAPPING_RANKS.items():
+                patch.setenv(name, value)
+        return (yield)
+
 
 @pytest.fixture(autouse=True)
 def mpi_stays_uninitialised():

@@ -16,6 +16,7 @@ TCP_OVER_LOOPBACK = {
 }
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(620)
 def test_results_are_right_on_twelve_ranks_over_tcp(tmp_path):
     tests = ROOT / "tests/collective/test_any_split.py"

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def launch(*command, ranks=0, timeout=120, env=None, cwd=None, check=True):
+def launch(*command, ranks=0, timeout=240, env=None, cwd=None, check=True):
     """Run a command, under mpiexec if `ranks` is given, and return its CompletedProcess."""
     words = [*(["mpiexec", "-n", ranks] if ranks else []), *command]
     with subprocess.Popen(

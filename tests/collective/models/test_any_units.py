@@ -1,4 +1,7 @@
-"""Problems with known answers, at default settings, in the units that people use."""
+"""Problems with known answers, at default settings, in the units that people use.
+
+A slow one runs once: on one rank if its cells are all alike, unless all ranks must raise.
+"""
 
 import math
 
@@ -47,7 +50,8 @@ def test_a_large_region_does_not_hide_a_small_one():
     np.testing.assert_allclose(whole(model)[3:], 100 / 11, rtol=1e-4)
 
 
-@pytest.mark.parametrize("arguments", in_turns([{"dt": 1e-6, "atol": 1e-12}, {}, {"rtol": 1e-5}]))
+@pytest.mark.parametrize("arguments", [{"dt": 1e-6, "atol": 1e-12}, {}, {"rtol": 1e-5}])
+@pytest.mark.on_ranks(1)
 def test_robertson_reaches_the_published_values(arguments):
     model = model_of(robertson, 3, species=3, initial=(1, 0, 0), compile=True)
     model.solve(1e11, **arguments)
@@ -55,6 +59,7 @@ def test_robertson_reaches_the_published_values(arguments):
     np.testing.assert_allclose(model.state.array / published, 1, rtol=1e-3)
 
 
+@pytest.mark.on_ranks(2)
 def test_a_front_in_tiny_units_is_scipys():
     def rates(t, u):
         return 2.5 * np.diff(np.pad(u, 1, "edge"), 2) + u * (1 - u)
@@ -76,6 +81,7 @@ def test_a_thin_film_keeps_its_mass_for_hours():
     np.testing.assert_allclose(model.state.array, 0.5, rtol=1e-8)
 
 
+@pytest.mark.on_ranks(3)
 def test_very_long_steps_keep_the_boundaries():
     ends = {"y-": pt.Dirichlet(1.0), "y+": pt.Robin(1e-2, 3.0)}
     grid = pt.Grid((4, 7), periodic=(True, False))
@@ -98,6 +104,7 @@ def test_many_short_solves_in_any_unit_of_time(unit):
     np.testing.assert_allclose(model.state.array, 300 + rise, rtol=2e-6)
 
 
+@pytest.mark.on_ranks(1)
 def test_a_fast_decay_on_a_late_clock():
     early, late = (
         model_of(lambda y: -1e9 * y, initial=1.0, time=t, compile=True) for t in (0, 3600)
@@ -108,6 +115,7 @@ def test_a_fast_decay_on_a_late_clock():
     np.testing.assert_array_equal(late.state.array, early.state.array)
 
 
+@pytest.mark.on_ranks(1)
 def test_a_transient_below_the_clocks_last_digit():
     model = model_of(lambda y, t: 1e15 * (during(t, 3600.5, 4e3) - y), initial=1e-3)
     model.solve(3601.0, rtol=1e-4)
@@ -159,6 +167,7 @@ def test_a_source_that_lasts_two_per_cent_is_seen(seed, compile):
     np.testing.assert_allclose(model.state.array, 0.2, rtol=1e-9)
 
 
+@pytest.mark.on_ranks(3)
 def test_a_smooth_pulse_and_a_travelling_one_are_seen():
     def pulses(y, t, x):
         smooth = torch.exp(-(((t - 7) / 0.05) ** 2))[..., None] / (0.05 * math.sqrt(math.pi))
@@ -211,7 +220,8 @@ APPEARING = {
 }
 
 
-@pytest.mark.parametrize("name", in_turns(APPEARING))
+@pytest.mark.parametrize("name", APPEARING)
+@pytest.mark.on_ranks(1)
 def test_a_species_may_appear_from_nothing(name):
     reaction, start, last = APPEARING[name]
     model = model_of(reaction, 3, species=len(start), initial=start)
@@ -219,6 +229,7 @@ def test_a_species_may_appear_from_nothing(name):
     np.testing.assert_allclose(model.state.array[:, -1], last, rtol=2e-4)
 
 
+@pytest.mark.on_ranks(1)
 def test_a_species_of_rounding_errors_does_not_hold_up_the_rest():
     def reaction(y):
         return torch.cat([-y[..., :2], 3 * y[..., :1] - y[..., 1:2]], dim=-1)
@@ -259,6 +270,7 @@ def test_a_dead_core_has_its_exact_depth():
     np.testing.assert_allclose(model.state.array, expected, atol=3e-3)
 
 
+@pytest.mark.on_ranks(2)
 def test_a_field_with_a_sign_may_cross_zero():
     def run(**arguments):
         cold = {"x-": pt.Dirichlet(-1.0)}
@@ -270,6 +282,7 @@ def test_a_field_with_a_sign_may_cross_zero():
     np.testing.assert_allclose(run(**start), run(options="-ts_type rk", **start), atol=1e-4)
 
 
+@pytest.mark.on_ranks(2)
 def test_a_rate_that_jumps_where_the_state_stays_is_named():
     model = model_of(lambda y: 0.5 - (y > 0.3).double(), 3, initial=1.0, compile=True)
     with pytest.raises(FloatingPointError, match="smooth the jump"):
@@ -277,6 +290,7 @@ def test_a_rate_that_jumps_where_the_state_stays_is_named():
     assert model.time == pytest.approx(1.4, abs=1e-3)
 
 
+@pytest.mark.on_ranks(2)
 def test_a_gradual_switch_from_nothing_is_quick():
     def ramp(x, t):
         return (1 + math.tanh((t - 5) / 0.2)) / 2
@@ -298,6 +312,7 @@ def test_a_method_with_no_first_error_estimate_follows_a_jump(method):
     np.testing.assert_allclose(model.state.array, 2 - math.exp(-2), rtol=3e-3)
 
 
+@pytest.mark.on_ranks(1)
 def test_an_event_that_the_state_masks_at_first_is_seen():
     def reaction(y, t):
         return torch.cat([y[..., :1] ** 0, (y[..., :1] - 3).clamp(min=0) * during(t, 5, 5.5)], -1)

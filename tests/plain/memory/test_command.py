@@ -195,6 +195,7 @@ MPI.COMM_WORLD.barrier()
 """
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
 def test_a_rank_may_leave_early_until_the_others_wait_for_it(tmp_path):
     (tmp_path / "sim.py").write_text(LEAVING_EARLY)
@@ -234,6 +235,7 @@ PETSc.COMM_WORLD.barrier()
 """
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
 def test_ranks_that_work_on_together_are_ended_only_when_they_wait_in_petsc(tmp_path):
     (tmp_path / "sim.py").write_text(WORKING_ON)
@@ -242,6 +244,7 @@ def test_ranks_that_work_on_together_are_ended_only_when_they_wait_in_petsc(tmp_
     assert "ended on rank 2 while others wait for it" in run.stderr
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(sys.platform != "linux", reason="looks through /proc")
 def test_a_rank_that_leaves_before_mpi_starts_ends_the_job(tmp_path):
     (tmp_path / "sim.py").write_text(

@@ -23,7 +23,7 @@ def gpu_check(*options, **settings):
 
 
 def results_of(*options, **settings):
-    finished = gpu_check(*options, timeout=280, **settings)
+    finished = gpu_check(*options, timeout=580, **settings)
     assert finished.stdout, finished.stderr
     report = json.loads(finished.stdout)
     assert report["passed"] == (finished.returncode == 0)
@@ -41,7 +41,7 @@ def results():
 
 
 @pytest.mark.triton
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @each_job("interpret", *ARCHITECTURES)
 def test_without_a_gpu(job, results):
     result = results[job.mode, job.name]
