@@ -88,6 +88,17 @@ def test_it_needs_few_iterations(name):
     assert iterations(multigrid(matrix.to_aij(), method)) <= most
 
 
+@pytest.mark.parametrize(("precision", "most"), [("adaptive", 9), ("single", 40)])
+def test_stiff_squares_that_float32_cannot_tell_from_floating_are_solved(precision, most):
+    y, x = np.indices((65, 65)) // 5
+    matrix = matrix_of(diffusion(np.where((x + y) % 2, 1e8, 1.0)), unevenly((65, 65), 1))
+    ksp, (found, b) = multigrid(matrix, precision=precision), matrix.createVecs()
+    ksp.setNormType(PETSc.KSP.NormType.PRECONDITIONED)
+    b.set(1)
+    ksp.solve(b, found)
+    assert ksp.its <= most and (matrix @ found - b).norm() < 1e-2 * b.norm()
+
+
 def test_iterations_do_not_grow_with_the_grid():
     counts = [
         iterations(multigrid(matrix_of(diffusion(np.ones((n, n))), pt.Grid((n, n)))))
@@ -161,6 +172,13 @@ def test_a_fourth_order_laplacian_on_rings_of_prime_length():
     }
     matrix = matrix_of(terms, unevenly((37, 29), 1, periodic=True))
     assert iterations(multigrid(matrix.to_aij())) <= 9
+
+
+def test_it_solves_a_fourth_order_equation():
+    far = {step(2, axis, side): 1.0 for axis in (0, 1) for side in (-2, 2)}
+    terms = {at: [20 + 1e-5, -8.0, 2.0][sum(map(abs, at))] for at in box(2)} | far
+    matrix = matrix_of(terms, unevenly((101, 97), 1, periodic=True))
+    assert iterations(multigrid(matrix)) <= 30
 
 
 def random_problem(seed, ranks):

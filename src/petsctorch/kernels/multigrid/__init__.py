@@ -13,6 +13,7 @@ from petsctorch.kernels.multigrid._inspection import (
     Strengths,
     Survey,
     floating_components,
+    has_steep_jumps,
     has_symmetric_links,
     unfit_point,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "Weighing",
     "coarse_pattern",
     "floating_components",
+    "has_steep_jumps",
     "has_symmetric_links",
     "one_ghost",
     "read_rows",

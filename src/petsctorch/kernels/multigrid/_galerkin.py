@@ -10,6 +10,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
+
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._interpolation import Interpolation, doubled, weight
@@ -84,6 +86,8 @@ class Galerkin:
 
     def __init__(self, fine: Operator, interpolation: Interpolation, coarse: Operator) -> None:
         axis, box, pattern = interpolation.axis, coarse.space.box, fine.pattern
+        landings = _landings(pattern, coarse.space, axis)
+        rounding = 2**-24 * (coarse.links.data.dtype == torch.float32)
         self._kernels = []
         runs = _runs(fine.space, axis, pattern.reach[axis], box[axis]) if all(box) else ()
         for run, places in runs:
@@ -93,13 +97,7 @@ class Galerkin:
                 "coarse links": coarse.links.at(points),
                 "coarse sums": coarse.sums.at(points),
             }
-            constants = (
-                pattern,
-                coarse.pattern,
-                axis,
-                places,
-                _landings(pattern, coarse.space, axis),
-            )
+            constants = pattern, coarse.pattern, axis, places, landings, rounding
             self._kernels.append(bind_each(pattern.size, _coarse_row, *constants, **sources))
             if pattern.local_pairs:
                 sources["so far"] = sources["coarse sums"]
@@ -128,6 +126,7 @@ def _coarse_row(
     axis: int,
     places: _Places,
     landings: tuple[tuple[int, int | None], ...],
+    rounding: float,
     i: int,
 ) -> Results:
     """Return the links of an unknown, and its sums but for the reactions."""
@@ -156,11 +155,14 @@ def _coarse_row(
                     key = Key(replaced(offset, axis, landing[parent]), i, j)
                     links[key].append(kept * value * share)
         sums[j].append(kept * read.total(spread))
-    return {
-        ("coarse links", plane): read.total(links[key])
-        for key, plane in coarse.link_planes.items()
-        if key.row == i
-    } | {("coarse sums", coarse.sum_planes[i, j]): read.total(some) for j, some in sums.items()}
+    results = {("coarse sums", coarse.sum_planes[i, j]): read.total(s) for j, s in sums.items()}
+    # Stiff links of both signs can cancel. Rounded to the stiffer side, they stay definite.
+    nudge = (entries.centre(i, i) < 0).where(rounding, -rounding)
+    for key, plane in coarse.link_planes.items():
+        if key.row == i:
+            link = read.total(links[key])
+            results["coarse links", plane] = link + nudge * abs(link) if key.column == i else link
+    return results
 
 
 def _lumped(read: Reader, fine: Pattern, axis: int, places: _Places) -> Results:

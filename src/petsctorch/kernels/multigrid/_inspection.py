@@ -1,5 +1,6 @@
 """What the set-up asks about a matrix: its range, its symmetry, and its strong axes."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from torch import Tensor
 from petsctorch.codegen.program import FLAG
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind_each
-from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import Triple, every, in_planes, shape_of
+from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
+from petsctorch.kernels.multigrid._planes import Triple, along, every, in_planes, shape_of
 
 # Leaves float32 room for a row's weak links, and for the growth of coarse rows.
 _NARROW_RANGE = 1e24
+_STEEPEST = 2e6
 # Two roundings of float32.
 _ASYMMETRY = 3e-7
 _SAMPLED_POINTS, _FEWEST_LINES = 10_000, 9
@@ -39,7 +41,7 @@ def unfit_point(operator: Operator) -> Triple | None:
     sources = operator.at(box) | {"out": in_planes(marks)}
     bind_each(size, _is_unfit, operator.pattern, most, "out", **sources)()
     place = torch.unravel_index(marks.argmax(), marks.shape)
-    return tuple(along[int(at)] for along, at in zip(box, place[:0:-1], strict=True))
+    return tuple(among[int(at)] for among, at in zip(box, place[:0:-1], strict=True))
 
 
 def _is_unfit(read: Reader, pattern: Pattern, most: float, name: str, i: int) -> Results:
@@ -48,6 +50,25 @@ def _is_unfit(read: Reader, pattern: Pattern, most: float, name: str, i: int) ->
     terms += [entries.sum(*pair) for pair in pattern.pairs if pair[0] == i]
     size = read.total(map(abs, terms))
     return {(name, i): 1 - (size > 1 / most) * (size < most)}
+
+
+def has_steep_jumps(operator: Operator) -> bool:
+    """Say whether float32 could lose a weak link beside the next point's, once they are coarsened.
+
+    The ghosts must be filled.
+    """
+    return operator.holds_anywhere(_is_steep)
+
+
+def _is_steep(read: Reader, pattern: Pattern, i: int) -> Results:
+    entries, faults = Entries(read, pattern), []
+    for ahead, axis in itertools.product(range(3), repeat=2):
+        if pattern.reach[axis]:
+            key = Key(along(ahead, 1), i, i)
+            own, other = abs(entries.link(key)), abs(entries.link(key, along(axis, 1)))
+            weak, stiff = own.call("minimum", other), own.call("maximum", other)
+            faults.append((weak > 0) * (stiff > _STEEPEST * weak))
+    return {(FLAG, 0): read.total(faults)}
 
 
 def has_symmetric_links(operator: Operator) -> bool:

@@ -72,12 +72,13 @@ class Hierarchy:
         scales = self.scales.factors.data.nbytes if self.scales else 0
         return sum(level.nbytes for level in self.levels) + scales + self.entry.nbytes
 
-    def update(self, mat: PETSc.Mat, axis: int | None, *, narrow: bool, is_singular: bool) -> None:
+    def update(
+        self, mat: PETSc.Mat, axis: int | None, *, precision: str, is_singular: bool
+    ) -> None:
         """Take a matrix's values, with lines along `axis`, or by default the best one."""
         # Whoever sets up twice will do so again, and gains from the work space that stays.
         keep = bool(self.levels)
-        operator, strengths = self._first_operator(mat, axis, narrow)
-        operator.exchange()
+        operator, strengths = self._first_operator(mat, axis, precision)
         self.is_symmetric = self._comm.allreduce(has_symmetric_links(operator), MPI.LAND)
         self._scale_conditions(operator)
         placement, surveys = self._placement, [strengths]
@@ -94,9 +95,9 @@ class Hierarchy:
                 self._factor(depth, above, is_singular, keep)
 
     def _first_operator(
-        self, mat: PETSc.Mat, axis: int | None, narrow: bool
+        self, mat: PETSc.Mat, axis: int | None, precision: str
     ) -> tuple[Operator, Strengths]:
-        given = self._reader.read(mat, narrow=narrow)
+        given = self._reader.read(mat, precision)
         strengths = Survey(given)(self._comm.allreduce)
         axis = self._line_axis(strengths) if axis is None else axis
         order = (axis, *(other for other in range(3) if other != axis))
@@ -111,6 +112,7 @@ class Hierarchy:
         if top is None or (top.pattern, top.links.data.dtype) != (pattern, dtype):
             self._top = top = Operator(self._placement.space, pattern, dtype)
         move_operator(given, self.given, top, self._placement, order)
+        top.exchange()
         self._reader.forget_operator()
         return top, strengths
 

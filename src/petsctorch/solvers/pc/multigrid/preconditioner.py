@@ -22,7 +22,7 @@ _PRECISION = Option(
     "precision",
     "adaptive",
     one_of("full", "single", "adaptive"),
-    "storage of the levels: full, or single where that has the range; arithmetic stays full",
+    "storage: full, single, or adaptive (single but for steep jumps); arithmetic stays full",
 )
 _AXIS = Option("axis", "auto", one_of("auto", *AXES), "of the lines: auto, x, y or z")
 _CYCLE = Option(
@@ -69,7 +69,7 @@ class Multigrid(Preconditioner):
         hierarchy.update(
             self._planes.matrix(entries) if self._planes else entries,
             self._line_axis(pc),
-            narrow=self._settings["precision"] != "full",
+            precision=self._settings["precision"],
             is_singular=any(each.getNullSpace().handle for each in pc.getOperators()),
         )
         self._twice = visited_twice(hierarchy, self._settings["cycle"])

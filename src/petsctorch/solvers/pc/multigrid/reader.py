@@ -13,6 +13,7 @@ from petsctorch.kernels.multigrid import (
     Pattern,
     SparsePart,
     Triple,
+    has_steep_jumps,
     read_rows,
     read_stencil,
     stencil_pattern,
@@ -35,22 +36,25 @@ class Reader:
         self._layout, self._size, self._placement = layout, size, placement
         self._pattern = Pattern.of(size, ())
         self._operator: Operator | None = None
+        self._is_wide = False
 
-    def read(self, mat: PETSc.Mat, *, narrow: bool) -> Operator:
-        """Return the last call's Operator again, with new values, if they fit it.
-
-        Its links are in float32 if that is asked for and holds them.
-        """
+    def read(self, mat: PETSc.Mat, precision: str) -> Operator:
+        """Return the matrix with its ghosts: in the last call's Operator again, if it fits that."""
         comm = self._placement.comm
-        for dtype in [torch.float32] * narrow + [torch.float64]:
-            operator = self._read(mat, dtype)
-            point = unfit_point(operator)
-            if not comm.allreduce(point is not None):
+        if precision != "full" and not self._is_wide:
+            operator = self._read(mat, torch.float32)
+            operator.exchange()
+            is_steep = precision == "adaptive" and has_steep_jumps(operator)
+            if not comm.allreduce(is_steep or unfit_point(operator) is not None):
                 return operator
+            del operator
+        operator = self._read(mat, torch.float64)
+        operator.exchange()
         with failing_together(comm):
-            if point is not None:
+            if (point := unfit_point(operator)) is not None:
                 raise Breakdown(f"a row is zero or not finite at {self.describe(point)}")
-        raise AssertionError
+        self._is_wide = True  # Trying float32 again would make new levels at each set-up.
+        return operator
 
     def forget_operator(self) -> None:
         self._operator = None
