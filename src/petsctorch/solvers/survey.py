@@ -30,6 +30,9 @@ class Survey(NamedTuple):
     """The same on all ranks. `stiffness` is along x, y and z."""
 
     stiffness: tuple[float, ...]
+    # For axes a and b, the share of a's coupling that is downwards times that of b's upwards:
+    # 1 / 4 for diffusion, and 0 for a flow that a sweep follows.
+    crossing: np.ndarray
     # Whether each unknown is coupled only to itself at neighbours, with the centre's opposite sign.
     is_monotone: bool
     # Whether constants grow far faster than the longest waves decay, as in Helmholtz's equation.
@@ -73,11 +76,14 @@ def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
     deviation = np.ma.filled(logarithms.std(axis=1), 0).max(initial=0)
     size = stencil.nbytes / layout.points
     found = np.nan_to_num([*stiffness, is_alike, is_indefinite, is_coupled, deviation, size])
-    comm.Allreduce(MPI.IN_PLACE, found, MPI.MAX)
+    crossing = _crossing(offsets, abs(diagonals))
+    for each in (found, crossing):
+        comm.Allreduce(MPI.IN_PLACE, each, MPI.MAX)
     *along, is_alike, is_indefinite, is_coupled, deviation, size = found.tolist()
     return Survey(
         # Near a resonance the sample may show more than any grid of this size can have.
         stiffness=tuple(min(each, float(sizes.max()) ** 2) for each in along),
+        crossing=crossing,
         is_monotone=not (is_alike or is_coupled),
         is_indefinite=bool(is_indefinite),
         spread=deviation,
@@ -86,6 +92,15 @@ def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
         is_plain_star=not is_coupled and abs(offsets).sum(axis=1).max() <= 1,
         bytes_per_point=size,
     )
+
+
+def _crossing(offsets: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        lower, upper = (
+            np.einsum("oa,opi->api", way, magnitudes) for way in (offsets < 0, offsets > 0)
+        )
+        down, up = (np.nan_to_num(part / (lower + upper)) for part in (lower, upper))
+    return np.einsum("api,bpi->ab", down, up) / down[0].size
 
 
 def is_hermitian(matrix: PETSc.Mat, row_factors: PETSc.Vec) -> bool:

@@ -59,6 +59,7 @@ def test_stiffness_is_that_of_the_slow_mixture_in_any_units(comm):
         (step(1e-7, 1e-7), "cg", "BlockJacobi"),
         (step(1e-3, 1e4), "cg", "(Line -pc_torch_axis y|BlockILU)"),
         (step(1, 1, drift=1), "bcgs", "BlockILU"),
+        ({(0, 0): 2.0, (-1, 0): -1.0, (0, -1): -1.0}, "bcgs", "BlockILU"),
         (step(1, 1, shift=0), "cg", "Multigrid"),
     ],
 )

@@ -5,10 +5,11 @@ to one core of the machine in docs/benchmarks.md, in nanoseconds for a point. On
 count, and nothing is timed, so a run repeats exactly.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.solvers.mat.stencil.product import Stencil
@@ -109,8 +110,9 @@ def _one_level(
         set_up += survey.offsets * (40 + 6 * n**2)
         apply += survey.offsets * (0.5 + 0.5 * n**2)
     # On an endless grid, the pivot and the dropped fill of ILU(0) are known.
-    pivot = (1 + total + math.sqrt((1 + total) ** 2 - sum(s**2 for s in stiffness))) / 2
-    fill = sum(a * b for a, b in itertools.combinations(stiffness, 2)) / (2 * pivot)
+    products = np.outer(stiffness, stiffness) * survey.crossing
+    pivot = (1 + total + math.sqrt(max((1 + total) ** 2 - 4 * products.trace(), 0))) / 2
+    fill = float(max(products.sum() - products.trace(), 0) / pivot)
     lost = sum(2 * s / (20 + math.sqrt(s)) for s in cut)
     yield Candidate(BlockILU), set_up, apply, 0.6 * fill + lost
     if survey.is_monotone:
