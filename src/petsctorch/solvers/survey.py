@@ -63,7 +63,7 @@ def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
     stiffness, is_indefinite = np.zeros(len(sizes)), False
     with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
         couplings = np.einsum("oa,opij->apij", phases, blocks)
-        longest = np.einsum("a,apij->pij", (math.pi / sizes) ** 2 / 2, couplings)
+        longest = _longest_wave(couplings, sizes)
         ratios = np.linalg.eigvals(np.linalg.solve(blocks.sum(axis=0) + longest, couplings))
         stiffness = np.quantile(abs(ratios).max(axis=-1), 1 - _SHARE, axis=-1)
         # A negative S amounts to a wavelength, and several of those fit into the grid.
@@ -92,6 +92,14 @@ def surveyed(stencil: Stencil, comm: MPI.Intracomm) -> Survey:
         is_plain_star=not is_coupled and abs(offsets).sum(axis=1).max() <= 1,
         bytes_per_point=size,
     )
+
+
+def _longest_wave(couplings: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return what it adds at each point. It may be constant along all but the weakest axis."""
+    waves = np.einsum("a,apij->apij", len(sizes) * (math.pi / sizes) ** 2 / 2, couplings)
+    strengths = abs(np.einsum("apii->api", waves)).sum(axis=-1)
+    weakest = np.where(strengths > 0, strengths, np.inf).argmin(axis=0)
+    return waves[weakest, np.arange(len(weakest))]
 
 
 def _crossing(offsets: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:

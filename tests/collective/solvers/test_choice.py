@@ -104,6 +104,15 @@ def test_flow_through_very_uneven_rock_needs_no_option(viewed, is_closed):
     assert residual.norm() < 1e-7 and iterations < 150
 
 
+@needs_real_petsc
+def test_a_strong_axis_with_closed_ends_hides_no_stiffness(viewed):
+    grid, layers = pt.Grid((LARGE, LARGE)), step(1, 1e4, shift=0)
+    centre = np.full((LARGE, 1), layers[0, 0])
+    centre[[0, -1]] -= 1e4
+    text, _, _ = viewed(grid, owned_stencil(layers | {(0, 0): centre}, grid))
+    assert float(re.search(r"stiffness of (\S+) along x", text)[1]) > 1000
+
+
 def test_an_indefinite_matrix_falls_back_on_gmres(viewed):
     grid, waves = pt.Grid((12, 11)), step(1, 1, shift=-0.2)
     text, x, _ = viewed(grid, waves)

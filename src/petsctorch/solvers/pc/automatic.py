@@ -96,7 +96,9 @@ class Automatic:
         cost = self._costs[candidate]
         # A smooth right-hand side, or a loose tolerance, spares the others iterations too.
         surprise = self._surprises.get(candidate, min([1, *self._surprises.values()]))
-        return cost.set_up + max(self._solves, 1) * max(surprise * cost.applies, 2) * cost.apply
+        solving = max(self._solves, 1) * max(surprise * cost.applies, 2) * cost.apply
+        # Whoever has solved before will solve many times more.
+        return cost.set_up + solving + (0 if self._surprises else cost.building)
 
     def _take(self, pc: PETSc.PC, candidate: Candidate) -> None:
         self.destroy(pc)

@@ -39,11 +39,15 @@ class Candidate(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Nanoseconds for a set-up and for an apply with its product, and the applies of a solve."""
+    """Nanoseconds for a set-up and for an apply with its product, and the applies of a solve.
+
+    The first set-up takes longer by `building`.
+    """
 
     set_up: float
     apply: float
     applies: float
+    building: float = 0
 
 
 def costs(
@@ -72,13 +76,13 @@ def costs(
             applies = 1 + 1.3 * digits / math.acosh(1 + 1 / max(left, 1e-30))
             found[candidate] = Cost(points * set_up, points * (iteration + apply), applies)
     if suits_multigrid(stencil, survey):
-        n, levels = stencil.dof, math.log2(max(layout.sizes))
-        weight = max(survey.offsets, 5) / 5
-        set_up = 1e6 * levels * (1 + n / 2) + points * weight * (60 * n + 30 * n**2)
-        apply = 1e5 * levels + points * (iteration + weight * (20 * n + 3 * n**2))
-        found[Candidate(Multigrid)] = Cost(
-            set_up, apply, 1 + digits * (0.4 + math.log(contrast) / 10)
-        )
+        n, sizes = stencil.dof, [size for size in layout.sizes if size > 1]
+        levels = math.log2(max(layout.sizes)) * max(len(sizes) - 1, 1)
+        weight = max(survey.offsets / 5, 1) * (1.3 if len(sizes) == 3 else 1)
+        set_up = 1.2e6 * levels + points * weight * (30 * n + 60 * n**2)
+        apply = 6e4 * levels * n**0.5 + points * (iteration + weight * (12 * n + 14 * n**2))
+        applies = 1 + digits * (0.35 + math.log(contrast) / 10)
+        found[Candidate(Multigrid)] = Cost(set_up, apply, applies, building=5e6 * levels)
     return found
 
 
@@ -117,7 +121,7 @@ def _one_level(
     yield Candidate(BlockILU), set_up, apply, 0.6 * fill + lost
     if survey.is_monotone:
         modified = (("modified", _MODIFIED),)
-        left = 0.5 * math.sqrt(fill) * fill / (1 + fill) + 0.02 * fill
+        left = 0.4 * math.sqrt(fill) * fill / (1 + fill) + 0.006 * fill
         yield Candidate(BlockILU, modified), 1.2 * set_up, apply, left + lost
         if cut and not must_be_symmetric:
             widened = Candidate(BlockILU, (*modified, ("overlap", _OVERLAP)))
