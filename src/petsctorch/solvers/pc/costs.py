@@ -26,7 +26,7 @@ _CALLS_NS, _GPU_SPEED = 40e3, 30
 # At 1, rows that add up to zero would leave a zero pivot.
 _MODIFIED, _OVERLAP = 0.99, 4
 # Beyond these, Multigrid's kernels take long to compile.
-_LARGEST_BLOCK, _LONGEST_REACH = 8, 2
+_LARGEST_BLOCK, _LONGEST_REACH = 12, 2
 
 
 class Candidate(NamedTuple):
@@ -78,9 +78,9 @@ def costs(
     if suits_multigrid(stencil, survey):
         n, sizes = stencil.dof, [size for size in layout.sizes if size > 1]
         levels = math.log2(max(layout.sizes)) * max(len(sizes) - 1, 1)
-        weight = max(survey.offsets / 5, 1) * (1.3 if len(sizes) == 3 else 1)
-        set_up = 1.2e6 * levels + points * weight * (30 * n + 60 * n**2)
-        apply = 6e4 * levels * n**0.5 + points * (iteration + weight * (12 * n + 14 * n**2))
+        weight = max(survey.offsets / 7, 1)
+        set_up = 1.2e6 * levels + points * weight * (30 * n + 40 * n**2)
+        apply = 6e4 * levels * n**0.5 + points * (iteration + weight * (12 * n + 11 * n**2))
         applies = 1 + digits * (0.35 + math.log(contrast) / 10)
         found[Candidate(Multigrid)] = Cost(set_up, apply, applies, building=5e6 * levels)
     return found
@@ -99,11 +99,11 @@ def _one_level(
     inverting, total = 1.5 * n**2 + 0.2 * n**3, sum(stiffness)
     yield Candidate(BlockJacobi), 5 + inverting, 0.6 * n**2, total
 
-    cut = [s for s, split in zip(stiffness, stencil.layout.splits, strict=True) if len(split) > 1]
+    cut = [axis for axis, split in enumerate(stencil.layout.splits) if len(split) > 1]
     axis = max(range(len(stiffness)), key=stiffness.__getitem__)
     # Lines hold only the nearest neighbours.
     if survey.reach <= 1:
-        passes = 2 if stiffness[axis] in cut or stencil.layout.periodic[axis] else 1
+        passes = 2 if axis in cut or stencil.layout.periodic[axis] else 1
         line, left = Candidate(Line, (("axis", AXES[axis]),)), total - stiffness[axis]
         yield line, passes * (8 + 2 * inverting), passes * (4 * n + 1.2 * n**2), left
     if stencil.device.type != "cpu":
@@ -117,7 +117,8 @@ def _one_level(
     products = np.outer(stiffness, stiffness) * survey.crossing
     pivot = (1 + total + math.sqrt(max((1 + total) ** 2 - 4 * products.trace(), 0))) / 2
     fill = float(max(products.sum() - products.trace(), 0) / pivot)
-    lost = sum(2 * s / (20 + math.sqrt(s)) for s in cut)
+    # What couples both ways across the ranks' borders is dropped too.
+    lost = sum(2 * s / (20 + math.sqrt(s)) for s in 2 * products.diagonal()[cut] ** 0.5)
     yield Candidate(BlockILU), set_up, apply, 0.6 * fill + lost
     if survey.is_monotone:
         modified = (("modified", _MODIFIED),)
