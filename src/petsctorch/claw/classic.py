@@ -42,7 +42,7 @@ class ClawSolver(Solver, serial.ClawSolver):
             order=order,
             limiters=tuple(np.ravel(self._mthlim).tolist()),
             transverse_waves=0 if self._is_split else max(transverse_waves, 0),
-            fwave=bool(self.fwave),
+            fwave=self._has_fwaves,
             num_ghost=self.num_ghost,
             index_capa=capacity - 1,
         )

@@ -2,7 +2,7 @@
 
 import importlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from petsctorch.claw import common_block, compiled, kernel_choice, workspace
 from petsctorch.claw.fortran_kernels import SharpClawChange
 from petsctorch.claw.riemann.contract import RiemannSolver
 from petsctorch.claw.solver import Solver
+from petsctorch.claw.ssp104 import take_ten_stages
 from petsctorch.claw.state import State, interior, stored
 
 if TYPE_CHECKING:
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
 
     from petsctorch.claw.sweeps import SharpClaw
     from petsctorch.claw.torch_kernels import TorchKernels
-
-# Small enough for a formula's temporaries to stay in the cache.
-_BLOCK_VALUES = 1 << 14
 
 
 class SharpClawSolver(Solver, serial.SharpClawSolver):
@@ -40,6 +38,9 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
     _unmatched: str | None = None
     # On a device, the largest Courant number of the stages that nobody has yet waited for.
     _pending: "Tensor | None" = None
+    # And the next step's first stage, with its Courant number.
+    _ahead: "tuple[Tensor, float] | None" = None
+    _end_time: float | None = None
 
     def _allocate_registers(self, solution: Any) -> None:
         super()._allocate_registers(solution)
@@ -92,7 +93,9 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
     def _torch_method(self) -> "SharpClaw":
         from petsctorch.claw.sweeps import SharpClaw
 
-        return SharpClaw(**self._settings or {})
+        method = SharpClaw(**self._settings or {})
+        is_own = isinstance(self.rp, RiemannSolver)
+        return method._replace(fwave=self._has_fwaves) if is_own else method
 
     def _obstacle_in_settings(self, state: State) -> str | None:
         if self._unmatched:
@@ -121,13 +124,44 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         """Advance by one Runge-Kutta or multistep step. Collective."""
         if self.accept_step:
             self.dq_dt = None  # Freed before its successor is made, not after.
+        else:
+            self._ahead = None
         if isinstance(self.rp, RiemannSolver):  # PyClaw copies it only at set-up.
             for register in self._registers:
                 register.problem_data = dict(solution.state.problem_data)
-        self._pending = None
+        self._pending, self._end_time = None, tend
         result = super().step(solution, take_one_step, tstart, tend)
-        self._wait(stored(solution.state, "q"))
+        self._wait_for_step(solution.state)
         return result
+
+    def _wait_for_step(self, state: State) -> None:
+        # A split source would change q before the next step.
+        if self._pending is None or self.implicit_source is not None:
+            is_followed = False
+        elif self._end_time is None:
+            is_followed = not self._ends_with_output
+        else:
+            is_followed = state.t + self.dt < self._end_time
+        if is_followed:
+            self._wait_and_look_ahead(state)
+        else:
+            self._wait(stored(state, "q"))
+
+    def _wait_and_look_ahead(self, state: State) -> None:
+        """PyClaw takes a step's length from its first stage. Given now, that needs no wait."""
+        from petsctorch.claw.torch_kernels import read_together
+
+        assert self._torch is not None and self._pending is not None
+        self._apply_bcs(state)
+        change, first = self._torch.change(self, state, self._torch_method())
+        numbers, self._pending = [self._pending, first], None
+        (number, ahead), self._stepped_finite = read_together(numbers, stored(state, "q"))
+        self._ahead = change, ahead
+        self.cfl.update_global_max(number)
+
+    def _leave_device(self) -> None:
+        self._ahead = None
+        super()._leave_device()
 
     def get_dt(self, *arguments: Any) -> None:
         if not self._dt_is_chosen:
@@ -135,7 +169,7 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
         super().get_dt(*arguments)
 
     def accept_reject_step(self, state: State) -> bool:
-        self._wait(stored(state, "q"))
+        self._wait_for_step(state)
         return super().accept_reject_step(state)
 
     def _wait(self, q: Any) -> None:
@@ -145,6 +179,10 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
             self._conclude(pending, q)
 
     def _change_in_torch(self, kernels: "TorchKernels", state: State) -> Any:
+        if self._ahead is not None:
+            (change, first), self._ahead = self._ahead, None
+            self.cfl.update_global_max(first)
+            return change
         self._apply_bcs(state)
         change, number = kernels.change(self, state, self._torch_method())
         self._pending = number if self._pending is None else number.maximum(self._pending)
@@ -207,43 +245,11 @@ class SharpClawSolver(Solver, serial.SharpClawSolver):
             stage = self._registers[0]
             own, stage.q = stage.q, interior(self.qbc, self.num_ghost)
             try:
-                self._ten_stages(state, stage)
+                take_ten_stages(self, state, stage)
             finally:
                 stage.q = own
         else:
-            self._ten_stages(state, self._registers[0])
-
-    def _ten_stages(self, state: State, stage: State) -> None:
-        dt = self.dt
-
-        def slope() -> np.ndarray:
-            if self.call_before_step_each_stage:
-                self.before_step(self, stage)
-            return self.dq(stage)
-
-        def take_four_stages() -> None:
-            for _ in range(4):
-                change = slope()
-                if self._torch is not None and self._is_undisturbed:
-                    self._torch.add_quotient(stage.q, change, 6.0)
-                else:
-                    _evaluate(stage.q, lambda q, dq: q + dq / 6.0, stage.q, change)
-                del change
-                stage.t += dt / 6.0
-
-        _evaluate(stage.q, lambda q, rate: q + dt * rate / 6.0, state.q, self.dq_dt)
-        stage.t = state.t + dt / 6.0
-        take_four_stages()
-        # A new array, as in PyClaw: a script may have kept the old one as a record.
-        fresh = state.q.copy("F") if self._residence else np.empty(state.q.shape, order="F")
-        state.q = _evaluate(fresh, lambda q, s: q / 25.0 + 0.36 * s, state.q, stage.q)
-        _evaluate(stage.q, lambda q, s: 15.0 * q - 5.0 * s, state.q, stage.q)
-        stage.t = state.t + dt / 3.0
-        take_four_stages()
-        last = slope()
-        state.q = _evaluate(
-            state.q, lambda q, s, dq: q + (0.6 * s + 0.1 * dq), state.q, stage.q, last
-        )
+            take_ten_stages(self, state, self._registers[0])
 
     def __del__(self) -> None:
         # PyClaw would free the Fortran's workspace, whichever solver has it.
@@ -263,18 +269,6 @@ def _evict(fmod: Any) -> None:
         modules = filter(compiled.is_compiled, (fmod, tenant.rp, tenant.tfluct))
         tenant._parked = [(module, compiled.variables_of(module)) for module in modules]
     workspace.free(fmod)
-
-
-def _evaluate(result: Any, formula: Callable[..., Any], *operands: Any) -> Any:
-    """Store a pointwise formula in `result`, which may be an operand, a block at a time."""
-    if not isinstance(result, np.ndarray):  # A device wants few launches.
-        result[...] = formula(*operands)
-        return result
-    layers = max(1, _BLOCK_VALUES * result.shape[-1] // result.size)
-    for start in range(0, result.shape[-1], layers):
-        block = (..., slice(start, start + layers))
-        result[block] = formula(*[operand[block] for operand in operands])
-    return result
 
 
 class SharpClawSolver1D(SharpClawSolver, pyclaw.SharpClawSolver1D):

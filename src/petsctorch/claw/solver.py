@@ -8,7 +8,7 @@ from clawpack.pyclaw.solver import BC
 
 from petsctorch.claw import check, fit, ghosts, kernel_choice
 from petsctorch.claw.division import Division
-from petsctorch.claw.finite import require_finite
+from petsctorch.claw.finite import require_capacity, require_finite
 from petsctorch.claw.gauges import record_gauges
 from petsctorch.claw.geometry import require_parallel
 from petsctorch.claw.implicit_source import ImplicitSource
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from petsctorch.claw.torch_kernels import TorchKernels
 
+# How much shorter a step is taken again if a speed in it was infinite, and how often.
+_SHORTENING, _MOST_OVERFLOWS = 1e3, 5
+
 
 class Solver(Switching):
     """The first base of every parallel solver. PyClaw's own class for it comes second."""
@@ -32,6 +35,7 @@ class Solver(Switching):
     implicit_source: ImplicitSource | None = None
     check_finite = True
     _dt_is_chosen = False
+    _overflows = 0
     # Whether q has been found finite: at the end of the last call, and on this rank by a kernel.
     _ended_finite = _stepped_finite = False
     # Whether none of the script's code can run before the next step.
@@ -58,10 +62,12 @@ class Solver(Switching):
         adopt_parts(solution)
         if not self._is_set_up:
             self.setup(solution)
+        # With callbacks, each step looks for itself. On a device, nothing can have changed.
+        is_undisturbed = self._torch_kernels(solution.state) and not self._needs_numpy()
+        if is_undisturbed and self._residence is None:
+            self._look_again(solution.state)
         with self._on_device(solution.state):
-            if self._torch is not None:
-                self._torch.refresh()
-                self._is_undisturbed = not self._needs_numpy()
+            self._is_undisturbed = bool(is_undisturbed)
             try:
                 status = super().evolve_to_time(solution, tend)
             finally:
@@ -83,8 +89,8 @@ class Solver(Switching):
         if self.check_finite and not self._ended_finite:
             require_finite(state, is_known=self._stepped_finite)
         self._ended_finite = self._stepped_finite = False
-        if self._torch is not None and not self._is_undisturbed:
-            self._torch.refresh()
+        if not self._is_undisturbed:
+            self._look_again(state)
         if source is None:
             result = super().step(solution, take_one_step, tstart, tend)
             self._mention_wild_trial(state)
@@ -104,6 +110,12 @@ class Solver(Switching):
             source._after_step(self, state, time)
         return result
 
+    def _look_again(self, state: State) -> None:
+        """Take in what the script's code may have changed for the torch kernels. Collective."""
+        if self._torch is not None:
+            self._torch.refresh()
+            require_capacity(state)
+
     def _mention_wild_trial(self, state: State) -> None:
         """A NaN resets the Fortran's running maximum, which no parallel one can follow."""
         if self._torch is None or not self._torch.is_twin or self.accept_reject_step(state):
@@ -117,9 +129,23 @@ class Solver(Switching):
                 "may have other lengths than on the Fortran, unless solver.dt_initial is shorter",
             )
 
-    def get_dt(self, *arguments: Any) -> None:
-        if not self._dt_is_chosen:
-            super().get_dt(*arguments)
+    def get_dt(self, time: float, *arguments: Any) -> None:
+        if self._dt_is_chosen:
+            return
+        if self._torch is not None:
+            self._survive_overflow(time)
+        super().get_dt(time, *arguments)
+
+    def _survive_overflow(self, time: float) -> None:
+        """After an infinite Courant number PyClaw would stand still, and return as if done."""
+        self._overflows = self._overflows + 1 if self.cfl.get_cached_max() == math.inf else 0
+        if self._overflows:
+            self.cfl.set_global_max(_SHORTENING * self.cfl_desired)
+        if self._overflows > _MOST_OVERFLOWS:
+            raise FloatingPointError(
+                f"a wave's speed is infinite at t = {time:g}, however short the step; a depth, a "
+                "density or a ghost cell's capacity may be 0"
+            )
 
     def _allocate_bc_arrays(self, state: State) -> None:
         require_parallel("solver", state, State)
@@ -182,7 +208,7 @@ class Solver(Switching):
         from petsctorch.claw.torch_kernels import read_together
 
         is_last = self._is_undisturbed and self.implicit_source is None and self.check_finite
-        number, self._stepped_finite = read_together(courant_number, q if is_last else None)
+        (number,), self._stepped_finite = read_together([courant_number], q if is_last else None)
         self.cfl.update_global_max(number)
 
     def write_gauge_values(self, solution: Any) -> None:

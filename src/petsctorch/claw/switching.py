@@ -28,6 +28,7 @@ class Switching(serial.Solver):
 
     kernel_language: str
     rp: Any
+    fwave: Any
     num_eqn: Any
     num_waves: Any
     device: Any = "cpu"
@@ -52,6 +53,9 @@ class Switching(serial.Solver):
         self._torch, self._chosen_for = None, ()
         if isinstance(self.rp, RiemannSolver):
             self._take_sizes(state)
+        elif language == "Torch" and callable(self.rp) and self.num_waves is None:
+            name = kernel_choice.name_of(self.rp)
+            raise TypeError(f"a Riemann solver in torch must be RiemannSolver({name}), not {name}")
         if kernel_choice.is_asked_for(self):
             self.kernel_language = kernel_choice.plain_language(self)
             self._owes_fortran = self.kernel_language == "Fortran"
@@ -72,7 +76,19 @@ class Switching(serial.Solver):
             raise ValueError(
                 f"solver.num_waves is {self.num_waves}, but {self.rp.__name__} gives {count} waves"
             )
-        self.num_eqn, self.num_waves, self.fwave = state.num_eqn, count, self.rp.fwave
+        self.num_eqn, self.num_waves = state.num_eqn, count
+        self.fwave = self._has_fwaves
+
+    @property
+    def _has_fwaves(self) -> bool:
+        if not isinstance(self.rp, RiemannSolver):
+            return bool(self.fwave)
+        if self.fwave and not self.rp.fwave:
+            raise ValueError(
+                f"solver.fwave is True, but {self.rp!r} gives jumps in q; if its waves are jumps "
+                "in the flux, make it with RiemannSolver(..., fwave=True)"
+            )
+        return self.rp.fwave
 
     def _torch_kernels(self, state: State) -> "TorchKernels | None":
         """Return the torch kernels if the next step is theirs, or else have the Fortran ready."""
@@ -134,10 +150,14 @@ class Switching(serial.Solver):
         stays = False
         try:
             yield
-            stays = self._calls % self._calls_per_output != 0
+            stays = not self._ends_with_output
         finally:
             if not stays:
                 self._leave_device()
+
+    @property
+    def _ends_with_output(self) -> bool:
+        return self._calls % self._calls_per_output == 0
 
     def _leave_device(self) -> None:
         if self._residence is not None:
@@ -145,7 +165,7 @@ class Switching(serial.Solver):
             self._settle_on_host(residence.leave())
 
     def _may_stay_on_device(self, state: State) -> bool:
-        kernels = self._torch_kernels(state)
+        kernels = self._torch
         if kernels is None or not kernels.is_elsewhere:
             return False
         if parts := self._needs_numpy():

@@ -109,9 +109,9 @@ def count_waves(riemann: RiemannSolver, state: State) -> int:
     return Sweeps(riemann).count_waves(torch.as_tensor(state.q), aux, state.problem_data)
 
 
-def read_together(courant_number: Tensor, q: np.ndarray | Tensor | None) -> tuple[float, bool]:
-    """Return the number, and whether there is a q with a finite sum, for one wait."""
+def read_together(numbers: list[Tensor], q: np.ndarray | Tensor | None) -> tuple[list[float], bool]:
+    """Return the numbers, and whether there is a q with a finite sum, for one wait."""
     if q is None:
-        return courant_number.item(), False
-    number, total = torch.stack([courant_number, torch.as_tensor(q).sum()]).tolist()
-    return number, bool(np.isfinite(total))
+        return torch.stack(numbers).tolist(), False
+    *values, total = torch.stack([*numbers, torch.as_tensor(q).sum()]).tolist()
+    return values, bool(np.isfinite(total))

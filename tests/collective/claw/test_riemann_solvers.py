@@ -74,7 +74,7 @@ def hll_solution(solver, initial, time, cells=400):
 
 
 def test_hll_from_one_bound_opens_a_transonic_fan_and_leaves_rest_alone():
-    burgers = pyclaw.hll_solver(lambda q: q[0] ** 2 / 2, lambda q: q[0])
+    burgers = pyclaw.hll_solver(lambda q: q[0] ** 2 / 2, lambda q: q)
     solver = pyclaw.ClawSolver1D(burgers)
     x, (q,) = hll_solution(solver, lambda x: [np.where(x < -0.6, 0, np.sign(x))], 0.3)
     exact = np.where(x < -0.75, 0, np.clip(x / 0.3, -1, 1))
@@ -82,13 +82,13 @@ def test_hll_from_one_bound_opens_a_transonic_fan_and_leaves_rest_alone():
     assert (solver.num_eqn, solver.num_waves, solver.kernel_language) == (1, 2, "Torch")
 
 
-def test_hll_from_two_bounds_breaks_a_dam():
+def test_hll_from_speeds_in_any_order_breaks_a_dam():
     def flux(q, problem_data):
         return [q[1], q[1] ** 2 / q[0] + problem_data["grav"] * q[0] ** 2 / 2]
 
     def speeds(q, problem_data):
         u, c = q[1] / q[0], (problem_data["grav"] * q[0]).sqrt()
-        return u - c, u + c
+        return u + c, u, u - c
 
     solver = pyclaw.SharpClawSolver1D(pyclaw.hll_solver(flux, speeds))
     x, (h, hu) = hll_solution(solver, lambda x: [np.where(x < 0, 3.0, 1.0), 0 * x], 0.3, 100)
@@ -100,11 +100,14 @@ def test_hll_from_two_bounds_breaks_a_dam():
 
 
 def test_hll_names_what_is_wrong_with_its_functions():
-    with pytest.raises(TypeError, match=r"flux must take q, then any of .* it takes \(q, gamma\)"):
+    with pytest.raises(TypeError, match=r"flux must take \(q\), then .* it takes \(q, gamma\)"):
         pyclaw.hll_solver(lambda q, gamma: q, abs)
     solver = pyclaw.ClawSolver1D(pyclaw.hll_solver(lambda q: [q[0]], lambda q: 1.0))
     with pytest.raises(ValueError, match="the flux has 1 entries, but q has 2"):
         hll_solution(solver, lambda x: [x, x], 0.1)
+    solver = pyclaw.ClawSolver1D(pyclaw.hll_solver(lambda q: q, lambda q: None))
+    with pytest.raises(ValueError, match="speeds must return tensors or numbers, not None"):
+        hll_solution(solver, lambda x: [x], 0.1)
 
 
 def test_a_lake_stays_at_rest_under_transverse_waves():

@@ -161,6 +161,7 @@ def test_a_users_solver_follows_problem_data_and_what_it_closes_over(kind):
     [
         ({"weno_order": 7}, "mine cannot run on the torch kernels: solver.weno_order is 7"),
         ({"num_waves": 2}, "solver.num_waves is 2, but mine gives 1"),
+        ({"fwave": True}, r"solver.fwave is True, but RiemannSolver\(mine\) gives jumps in q"),
         ({"device": "gpu"}, "the device must be cpu, cuda or cuda:N, not 'gpu'"),
     ],
 )
@@ -168,6 +169,52 @@ def test_a_users_solver_has_nothing_to_fall_back_on(settings, words):
     rp = pyclaw.RiemannSolver(lambda left, right: ([right - left], [1.0]), name="mine")
     with pytest.raises(ValueError, match=words):
         stepped(*problem(pyclaw, "advection_1D", "SharpClawSolver", rp=rp, **settings))
+
+
+@pytest.mark.parametrize("kind", ["ClawSolver", "SharpClawSolver"])
+@on_one_rank
+def test_a_solver_that_takes_anothers_place_says_whether_it_has_fwaves(kind):
+    waves = pyclaw.RiemannSolver(lambda left, right: ([right - left], [0.8]))
+    solver, solution = problem(pyclaw, "advection_1D", kind, rp=waves)
+    with forced("torch"):
+        stepped(solver, solution, 1)
+        solver.rp = pyclaw.RiemannSolver(lambda a, b: ([0.8 * (b - a)], [0.8]), fwave=True)
+        found = stepped(solver, solution, 1)
+    assert_close(found, stepped(*problem(serial, "advection_1D", kind)))
+
+
+def test_a_bare_function_is_no_solver_in_torch():
+    with pytest.raises(TypeError, match=r"must be RiemannSolver\(abs\), not abs"):
+        stepped(*in_torch("advection_1D", rp=abs, num_waves=None))
+
+
+@pytest.mark.parametrize(("value", "has_callback"), [(0.0, False), (-1.0, True), (np.nan, False)])
+def test_a_capacity_that_is_not_positive_is_named_on_all_ranks(value, has_callback):
+    def spoil(solver, state):
+        state.aux[1, state.grid.x.centers > 21] = value
+
+    solver, solution = in_torch("advection_color_1D", capacity=True, order=1)
+    stepped(solver, solution, 1)
+    if has_callback:
+        solver.before_step = spoil
+    else:
+        spoil(solver, solution.state)
+    with pytest.raises(ValueError, match=rf"aux\[1\], must be .* {value} in cell \(210,\)"):
+        stepped(solver, solution, 1)
+
+
+@pytest.mark.parametrize("is_lasting", [True, False])
+def test_an_infinite_speed_shortens_the_step_and_raises_if_it_stays(is_lasting):
+    def normal(left, right):  # As sweeps along x outgrow their data, those along y overflow.
+        return [right - left], [torch.where((left[0].abs() > 2) | is_lasting, np.inf, 1.0)]
+
+    solver, solution = problem(pyclaw, "advection_2D", rp=pyclaw.RiemannSolver(normal), dt=0.9)
+    solver.num_waves, solver.cfl_desired, solver.cfl_max, solver.max_steps = None, 0.9, 1.0, 30
+    with forced("torch"), contextlib.ExitStack() as stack:
+        if is_lasting:
+            stack.enter_context(pytest.raises(FloatingPointError, match="infinite at t = 0, how"))
+        solver.evolve_to_time(solution, 0.9)
+    assert solution.t == (0 if is_lasting else 0.9) and abs(solution.q).max() < 2
 
 
 @contextlib.contextmanager
@@ -204,25 +251,41 @@ def controller(solver, solution, steps):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "settings", "waits"),
+    ("name", "kind", "settings"),
     [
-        ("acoustics_2D", "ClawSolver", {"capacity": True, "bc_lower": [2, 3], "dt": 0.05}, 1),
-        ("advection_color_1D", "SharpClawSolver", RK4, 2),
-        ("advection_1D", "SharpClawSolver", {}, 2),
+        ("acoustics_2D", "ClawSolver", {"capacity": True, "bc_lower": [2, 3], "dt": 0.05}),
+        ("advection_color_1D", "SharpClawSolver", RK4),
+        pytest.param("advection_1D", "SharpClawSolver", {}, marks=on_one_rank),
     ],
 )
-def test_a_state_stays_on_the_device_between_outputs(name, kind, settings, waits):
+def test_a_state_stays_on_the_device_between_outputs(name, kind, settings):
     expected = stepped(*problem(serial, name, kind, **settings), 4)
     with a_gpu() as reads:
         solver, solution = problem(pyclaw, name, kind, device="cuda", **settings)
         stepped(solver, solution, 1)  # The classic step is too long, and is rejected.
         reads.clear()
         controller(solver, solution, 3).run()
-    arrays = [count for count in reads if count > 2]
-    assert arrays == [solution.q.size] * waits  # SharpClaw also keeps a slope.
-    assert len(reads) - len(arrays) == 3 * waits
+    # SharpClaw also keeps a slope, and waits for the first one after an output.
+    arrays, extra = [count for count in reads if count > 3], kind == "SharpClawSolver"
+    assert arrays == [solution.q.size] * (1 + extra)
+    assert len(reads) - len(arrays) == 3 + extra
     assert isinstance(solution.q, np.ndarray) and solution.q.flags.writeable
     assert_close(stepped(solver, solution, 0), expected)
+
+
+@on_one_rank
+def test_sharpclaw_drops_what_a_device_has_done_ahead_of_a_rejected_step():
+    def run(package, **settings):
+        settings |= {"time_integrator": "SSP33", "dt": 0.07}
+        solver, solution = problem(package, "burgers_1D", "SharpClawSolver", **settings)
+        solver.cfl_desired, solver.cfl_max = 0.2, 0.5
+        return solver.evolve_to_time(solution, 0.15)["numsteps"], *stepped(solver, solution, 0)
+
+    with a_gpu() as reads:
+        steps, *found = run(pyclaw, device="cuda")
+    # All tries look ahead but the last, and the first is rejected.
+    assert reads.count(3) == steps
+    assert_close([steps, *found], run(serial))
 
 
 @on_one_rank
@@ -244,14 +307,17 @@ def test_numpy_callbacks_work_beside_a_device_with_one_warning():
 
 @needs_real_petsc
 @pytest.mark.filterwarnings("ignore:the gauges' cells are", "ignore:implicit diffusion copies")
+@pytest.mark.parametrize(("kind", "diffusion"), [("ClawSolver", 0.1), ("SharpClawSolver", None)])
 @on_one_rank
-def test_gauges_and_an_implicit_source_follow_the_state_to_the_device():
+def test_gauges_and_an_implicit_source_follow_the_state_to_the_device(kind, diffusion):
     def run(**settings):
-        source = pyclaw.ImplicitSource(lambda q, aux: -q * aux**2, diffusion=0.1, rtol=1e-5)
-        solver, solution = problem(pyclaw, "advection_color_1D", implicit_source=source, **settings)
+        source = pyclaw.ImplicitSource(lambda q, aux: -q * aux**2, diffusion=diffusion, rtol=1e-5)
+        settings |= {"implicit_source": source}
+        solver, solution = problem(pyclaw, "advection_color_1D", kind, **settings)
         solution.state.keep_gauges = True
         solution.state.grid.add_gauges([[3.0], [20.0]])
-        return *stepped(solver, solution, 1), solution.state.gauge_data
+        solver.evolve_to_time(solution, 0.004)
+        return *stepped(solver, solution, 0), solution.state.gauge_data
 
     with a_gpu():
         found = run(device="cuda")

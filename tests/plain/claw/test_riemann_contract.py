@@ -91,6 +91,17 @@ def test_fwaves_go_where_their_speeds_take_them(speed):
         assert_advects(sweeps, speed, method=UPWIND._replace(fwave=True))
 
 
+def test_an_fwave_is_shared_at_rest_and_not_lost_at_a_speed_that_is_nan():
+    sweeps = Sweeps(RiemannSolver(lambda a, b: ([b - a], [(a[0] - a[0].abs()).sqrt()]), fwave=True))
+    q, _ = rough(1, 0, (9,))
+    q[0, 9] = -1
+    with forced("torch"):
+        found, _ = advanced(sweeps, UPWIND._replace(fwave=True), q, None)
+    expected = q[:, 2:-2] - DT / DELTA[0] * (q[:, 3:-1] - q[:, 1:-3]) / 2
+    expected[:, 7:] = math.nan
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-15, equal_nan=True)
+
+
 def test_transverse_solvers_are_told_their_side_axes_and_cells():
     # aux holds each cell's place, and q is its x, so each call can check what it is given.
     cells = torch.stack(torch.meshgrid(*[torch.arange(7.0).double()] * 3, indexing="ij"))
@@ -148,6 +159,9 @@ def test_what_cannot_be_traced_runs_eagerly_with_one_warning(hide, reason):
         (lambda a, b: ([b - a], [None]), ValueError, r"the speeds .* it gave \[None\]"),
         (lambda a, b: ([b - a], [1], a, b[:1]), ValueError, "each fluctuation"),
         (lambda a, b: ([b - a], [a.max()]), ValueError, "each interface alike and alone"),
+        (lambda a, b: ([b - a], [float(a.max())]), ValueError, "each interface alike and alone"),
+        (lambda a, b: ([b - a], [max(a[0], 1)]), RuntimeError, "at once: use torch.where"),
+        (lambda a, b, aux_left: aux_left[0], IndexError, r"tried on .* aux_left \(0, 23\)"),
         (lambda a, b, problem_data: problem_data["g"], KeyError, r"problem_data\['g'\], which"),
         (lambda a, b: ([b - a], [1]), ValueError, "no transverse solver"),
     ],

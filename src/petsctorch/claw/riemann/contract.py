@@ -69,17 +69,24 @@ class RiemannSolver:
 
 
 def named_arguments(function: Function, role: Role) -> tuple[str, ...]:
-    """Return the arguments that a function asks for by name."""
+    """Return the arguments that a Riemann solver's function asks for by name."""
+    return asked_for(function, f"the {role} Riemann solver", POSITIONAL[role], _NAMED[role])
+
+
+def asked_for(
+    function: Callable[..., Any], title: str, first: Sequence[str], offered: Sequence[str]
+) -> tuple[str, ...]:
+    """Return those of the `offered` arguments that a function takes after the `first`."""
     if not callable(function):
-        raise TypeError(f"the {role} Riemann solver must be a function, not {function!r}")
-    signature, first = inspect.signature(getattr(function, "forward", function)), POSITIONAL[role]
+        raise TypeError(f"{title} must be a function, not {function!r}")
+    signature = inspect.signature(getattr(function, "forward", function))
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    names = tuple(name for name in _NAMED[role] if takes_all or name in signature.parameters)
+    names = tuple(name for name in offered if takes_all or name in signature.parameters)
     try:
         signature.bind(*first, **dict.fromkeys(names))
     except TypeError as error:
         raise TypeError(
-            f"the {role} Riemann solver must take ({', '.join(first)}), then any of "
-            f"{', '.join(_NAMED[role])} by name; it takes {signature}: {error}"
+            f"{title} must take ({', '.join(first)}), then any of {', '.join(offered)} by name; "
+            f"it takes {signature}: {error}"
         ) from None
     return names

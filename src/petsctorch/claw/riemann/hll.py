@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from petsctorch.claw.riemann.contract import RiemannSolver
+from petsctorch.claw.riemann.contract import RiemannSolver, asked_for
 
 if TYPE_CHECKING:  # `petsctorch.claw` exports this module's solver, and must not load torch.
     from torch import Tensor
@@ -39,46 +39,42 @@ def hll_solver(
 
     Args:
         flux: Returns a vector like q.
-        speeds: Returns a bound on the size of the waves' speeds, or else a pair of bounds on the
-            lowest and the highest, which smears less.
+        speeds: Returns a bound on the size of the waves' speeds. It smears less if it returns
+            several speeds, in any order, between which those of all waves lie.
         name: What messages call it. By default, the name of `flux`.
     """
     flux_of, speeds_of = _by_name(flux, "flux"), _by_name(speeds, "speeds")
 
     def bounds(q: Tensor, **given: Any) -> list[Tensor]:
-        found = speeds_of(q, **given)
-        is_pair = isinstance(found, list | tuple) or getattr(found, "ndim", 0) == 2
-        if is_pair and len(found) != 2:
-            raise ValueError(f"speeds must return one bound or two, not {len(found)}")
-        pair = found if is_pair else (-abs(found), abs(found))
-        return [q.new_zeros(()) + bound for bound in pair]
+        found = [q.new_zeros(()) + each for each in _entries(speeds_of(q, **given), "speeds")]
+        return found if len(found) > 1 else [-abs(found[0]), abs(found[0])]
 
     def normal(
         left: Tensor, right: Tensor, aux_left: Tensor, aux_right: Tensor, **given: Any
     ) -> tuple[list[Vector], Vector]:
         sides = (left, aux_left), (right, aux_right)
-        behind, ahead = (flux_of(q, aux=aux, **given) for q, aux in sides)
-        if not isinstance(ahead, list | tuple) and ahead.ndim < 2:
-            behind, ahead = [behind], [ahead]  # A scalar law needs no list.
+        behind, ahead = (_entries(flux_of(q, aux=aux, **given), "flux") for q, aux in sides)
         if len(ahead) != len(left):
             raise ValueError(f"the flux has {len(ahead)} entries, but q has {len(left)}")
-        (low, high), (next_low, next_high) = (bounds(q, aux=aux, **given) for q, aux in sides)
         jump = [after - before for before, after in zip(behind, ahead, strict=True)]
-        return two_waves(left, right, jump, low.minimum(next_low), high.maximum(next_high))
+        known = [speed for q, aux in sides for speed in bounds(q, aux=aux, **given)]
+        slowest = functools.reduce(lambda a, b: a.minimum(b), known)
+        fastest = functools.reduce(lambda a, b: a.maximum(b), known)
+        return two_waves(left, right, jump, slowest, fastest)
 
     return RiemannSolver(normal, name=name or getattr(flux, "__name__", "hll"))
 
 
+def _entries(result: Any, role: str) -> list[Any]:
+    """A scalar law, or one bound, needs no list."""
+    is_vector = isinstance(result, list | tuple) or getattr(result, "ndim", 0) > 1
+    entries = list(result) if is_vector else [result]
+    if not entries or any(entry is None for entry in entries):
+        raise ValueError(f"{role} must return tensors or numbers, not {result!r}")
+    return entries
+
+
 def _by_name(function: Callable[..., Any], role: str) -> Callable[..., Any]:
     """Return a function that takes all of the named arguments, and passes on those wanted."""
-    signature = inspect.signature(getattr(function, "forward", function))
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    names = [name for name in _NAMED if takes_all or name in signature.parameters]
-    try:
-        signature.bind("q", **dict.fromkeys(names))
-    except TypeError as error:
-        raise TypeError(
-            f"{role} must take q, then any of {', '.join(_NAMED)} by name; it takes {signature}: "
-            f"{error}"
-        ) from None
+    names = asked_for(function, role, ["q"], _NAMED)
     return lambda q, **given: function(q, **{name: given[name] for name in names})

@@ -17,6 +17,8 @@ from petsctorch.codegen.tracing.trace import MixesCells, Tensors, Trace, trace
 DATA = "problem_data."
 # Unlike any count of equations or waves that a mistake could put in its place.
 _TRIAL_INTERFACES = 23
+# An iteration may go on until all interfaces have converged, so they may move each other this much.
+_ITERATION_ERROR = 1e-3
 
 
 class TracedCall:
@@ -43,6 +45,7 @@ class TracedCall:
             try:
                 self._attempt(as_tensors=False)
             except Exception:
+                self._explain(error)
                 raise error from None
         else:
             if self.trace is None and self.variables:
@@ -50,14 +53,36 @@ class TracedCall:
                     self._attempt(as_tensors=False)
                 if self.trace is None:
                     self._attempt(as_tensors=True)
+        if self.trace is None:
+            self._require_pointwise()
         self._fingerprints = self._fingerprints_in(data)
+
+    def _trial_arrays(self) -> dict[str, torch.Tensor]:
+        return {name: x[:, None].repeat(1, _TRIAL_INTERFACES) for name, x in self._examples.items()}
+
+    def _explain(self, error: Exception) -> None:
+        shapes = (f"{name} {tuple(x.shape)}" for name, x in self._trial_arrays().items())
+        error.add_note(f"The {self._call.role} Riemann solver was tried on {', '.join(shapes)}.")
+        if "is ambiguous" in str(error):
+            error.add_note("It gets many interfaces at once: use torch.where, minimum or maximum.")
+
+    def _require_pointwise(self) -> None:
+        """With no trace to show it, see whether other interfaces move the first one's results."""
+        arrays = self._trial_arrays()
+        for array in arrays.values():
+            array[:, 1] *= 0.9
+            array[:, 2] *= 1.1
+        alike, mixed = (self.eagerly(each, self._data) for each in (self._trial_arrays(), arrays))
+        for before, after in zip(alike, mixed, strict=True):
+            if (after - before)[..., 0].abs().max() > _ITERATION_ERROR * before.abs().max():
+                raise MixesCells
 
     def _attempt(self, *, as_tensors: bool) -> None:
         device = self._examples["left"].device
         self._device = device if as_tensors else None
         seen = ProblemData(self._data, self._device)
-        many = {name: x[:, None].repeat(1, _TRIAL_INTERFACES) for name, x in self._examples.items()}
-        self.shapes = [tuple(result.shape[:-1]) for result in self._call(many, seen)]
+        results = self._call(self._trial_arrays(), seen)
+        self.shapes = [tuple(result.shape[:-1]) for result in results]
         self._asked = list(seen.asked)
         values = {key: as_variable(self._data.get(key)) for key in self._asked if as_tensors}
         uniform = {key: value for key, value in values.items() if value is not None}

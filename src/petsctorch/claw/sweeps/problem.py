@@ -54,7 +54,8 @@ class Problem:
 
     def _share(self, speed: Term, sign: int) -> Term:
         if self.fwave:
-            return speed.equals(0).where(0.5, sign * speed > 0)
+            # Half at a speed of 0, and NaN at NaN.
+            return (sign * speed > 0).where(1, (sign * speed < 0).where(0, speed + 0.5))
         return (sign * speed < 0).where(0, speed)
 
     def below(self, value: Term, axis: int) -> Term:
