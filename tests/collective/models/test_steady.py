@@ -64,6 +64,7 @@ def test_newton_is_right_in_any_units(unit, pace):
         "-snes_type ksponly -ksp_rtol 1e-9",
         "-snes_type qn -snes_qn_scale_type jacobian",
         "-snes_mf_operator",
+        "-snes_type ngmres -npc_snes_type newtonls",
         "-snes_atol 1e9 -ksp_rtol 0.1",
     ],
 )

@@ -60,7 +60,7 @@ class ErrorBound:
         shares = 1 / torch.arange(1, species + 1, device=balance.equations.device).sqrt()
         torch.mul(by_cell(balance.row_sizes, "r"), shares, out=by_cell(left, "w"))
         allowed = _LEFT_OF_ONE if species == 1 else _LEFT_OF_SEVERAL
-        tolerances, operators, size = ksp.getTolerances(), ksp.getOperators(), 0.0
+        tolerances, size = ksp.getTolerances(), 0.0
         ksp.setOperators(balance.matrix)
         try:
             for rtol in (allowed / 30, 1e-2, 1e-5, 1e-9):
@@ -77,4 +77,3 @@ class ErrorBound:
             return math.inf
         finally:
             ksp.setTolerances(*tolerances)
-            ksp.setOperators(*operators)
