@@ -46,10 +46,10 @@ class _Problem:
         self._start = np.array(self.model.state)
         self._levels = max(2, 1 + round(np.log2(len(self._start) / self.coarsest)))
 
-    def ours(self) -> SolveStatistics:
+    def ours(self, steps: int = 0) -> SolveStatistics:
         self.model.state.array, self.model.time = self._start, 0.0
         if self.steps:
-            return self.model.solve(self.steps * _DT, dt=_DT, progress=False)
+            return self.model.solve((steps or self.steps) * _DT, dt=_DT, progress=False)
         return self.model.solve_steady(rtol=self.newton_rtol)
 
     def solver(self, name: str) -> contextlib.closing[StockSolver]:
@@ -117,10 +117,10 @@ def race(name: str, n: int, steps: int, rounds: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     started = time.perf_counter()
     problem = _problem(name, n, steps)
-    problem.ours()
+    problem.ours(1)
     first_run, trials = time.perf_counter() - started, problem.trials()
     best = min(trials, key=trials.__getitem__)
-    ours, stock_seconds = [problem.ours()], []
+    ours, stock_seconds = [], []
     for _ in range(rounds):
         with problem.solver(best) as solver:
             solution, count = problem.stock(solver)
@@ -140,7 +140,7 @@ def race(name: str, n: int, steps: int, rounds: int) -> dict[str, Any]:
         "seconds": seconds,
         "speedup": baseline / seconds,
         "galerkin_over_best": trials["Galerkin"] / trials[best] if "Galerkin" in trials else None,
-        "compiling_seconds": first_run - seconds,
+        "compiling_seconds": first_run - (problem.ours(1).seconds if problem.steps else seconds),
         "relative_difference": float(difference.max()),
     }
 

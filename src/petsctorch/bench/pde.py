@@ -22,8 +22,11 @@ _TIMINGS = ("problem", "stock_solver", "stock_seconds", "seconds", "speedup")
 _SCRIPTS = Path(__file__).with_name("pde_scripts")
 _PACKAGES = {"petsctorch": "petsctorch", "py-pde": "pde", "FiPy": "fipy"}
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# Our script, with this tolerance in place of its own, gives the reference solution.
-_TIGHTER = "rtol=1e-2", "rtol=1e-5"
+# Our script, with a tighter tolerance, gives the reference solution.
+_TIGHTER = {
+    "bratu": ("steady()", "steady(rtol=1e-13)"),
+    "cahn_hilliard": ("rtol=1e-2", "rtol=1e-4"),
+}
 
 
 def run(quick: bool) -> list[Table]:
@@ -85,7 +88,7 @@ def _commands(problem: str, quick: bool) -> list[dict[str, Any]]:
             continue
         seconds = None
         if reference is None:  # This also fills our cache.
-            seconds, reference = _timed(code.replace(*_TIGHTER))
+            seconds, reference = _timed(code.replace(*_TIGHTER[problem]))
         result = reference
         if not (quick and seconds):
             seconds, result = _timed(code)

@@ -63,7 +63,7 @@ class ErrorBound:
         tolerances, size = ksp.getTolerances(), 0.0
         ksp.setOperators(balance.matrix)
         try:
-            for rtol in (allowed / 30, 1e-2, 1e-5, 1e-9):
+            for rtol in (1e-2 if species == 1 else 1e-7, 1e-2, 1e-5, 1e-9):
                 ksp.setTolerances(rtol=rtol, atol=0)
                 ksp.solve(left, step)
                 self.iterations += ksp.its

@@ -58,7 +58,7 @@ class Newton:
         if snes.ksp.getType() is None:  # The bound needs one, even if the method does not.
             snes.ksp.setFromOptions()
         self._economises = may_economise and searches
-        self._loosest = _LOOSEST if len(balance.sizes) == 1 else _CAUTIOUS
+        self._loosest = _LOOSEST if len(balance.sizes) == 1 else _TIGHTEST
         self.bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0], self._vecs[1:])
 
     def destroy(self) -> None:
