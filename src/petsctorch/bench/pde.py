@@ -25,7 +25,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "MKL_NUM_TH
 # Our script, with a tighter tolerance, gives the reference solution.
 _TIGHTER = {
     "bratu": ("steady()", "steady(rtol=1e-13)"),
-    "cahn_hilliard": ("rtol=1e-2", "rtol=1e-4"),
+    "cahn_hilliard": ("rtol=0.1", "rtol=3e-3"),
 }
 
 
