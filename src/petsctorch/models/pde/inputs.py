@@ -15,6 +15,7 @@ from petsctorch.bridge.halo import TensorHalo
 from petsctorch.grid.exchange_plan import ExchangePlan
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.layout import Layout
+from petsctorch.kernels.pages import allocate
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.pde.conditions import Conditions
 from petsctorch.models.pde.setting import (
@@ -44,7 +45,7 @@ class Ghosted:
     @torch.inference_mode(False)
     def __init__(self, grid: Grid, reach: Offset, dof: int, device: torch.device) -> None:
         halo = grid._halo(_plan, reach)
-        self.whole = torch.zeros((*halo.plan.shape, dof), dtype=torch.float64, device=device)
+        self.whole = allocate((*halo.plan.shape, dof), torch.float64, device).zero_()
         self.owned = self.whole[halo.plan.interior]
         self._halo = halo if self.whole.is_cpu else TensorHalo(halo, self.whole, device)
         self._array = self.whole.numpy() if self.whole.is_cpu else self.whole
