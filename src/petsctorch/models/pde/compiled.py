@@ -16,7 +16,6 @@ from torch import Tensor
 from petsctorch.codegen.backends import backend_for, forced
 from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.graph import ZERO
-from petsctorch.codegen.notice import compiling
 from petsctorch.codegen.program import FLAG
 from petsctorch.codegen.terms import Term
 from petsctorch.models.pde.boxes import Box, Formula, Window, shell, vector_like
@@ -177,8 +176,7 @@ class Compiled:
             formula = self._formulas.rows(has_slope, self._flags[0] is not None, is_inside)
             kernels.append(formula.bound(box, self._windows(is_inside), outputs))
         self._kernels[has_slope] = kernels
-        with compiling("the rate"):
-            return self.write_rows(v, v_dot, out)
+        return self.write_rows(v, v_dot, out)
 
     def flagged_cell(self, *, forget: bool = False) -> int | None:
         for (box, _), flags in zip(self._boxes, self._flags, strict=True):
@@ -248,16 +246,10 @@ class Compiled:
         ]
 
         def write(v: Tensor, keeps_resting: bool) -> None:
-            if keeps_resting:
-                self._run(kernels, v, {})
-                return
-            with compiling("the Jacobian"):
-                for kernel, cells in resting:
-                    with (
-                        forced("torch") if cells < _SMALLEST_COMPILED else contextlib.nullcontext()
-                    ):
-                        kernel()
-                self._run(kernels, v, {})
+            for kernel, cells in () if keeps_resting else resting:
+                with forced("torch") if cells < _SMALLEST_COMPILED else contextlib.nullcontext():
+                    kernel()
+            self._run(kernels, v, {})
 
         return write
 

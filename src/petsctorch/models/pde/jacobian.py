@@ -42,7 +42,9 @@ class Jacobian:
         stencil = Stencil.from_pattern(grid._layout, n, pattern, like.device)
         self._stencil = stencil.become_context_of(StencilMatrix(), grid.comm)
         self.entries = targets = stencil.entries()
-        self._blocks = stencil.coefficients[(0,) * grid.dim].view(-1, n, n) if has_blocks else None
+        self._blocks = self._shifted = like.new_empty(0)
+        if has_blocks:
+            self._blocks = stencil.coefficients[(0,) * grid.dim].view(-1, n, n)
         if self._diagonal is not None:
             targets = targets | dict(zip(self._on_diagonal, self._diagonal.unbind(-1), strict=True))
         self._write = evaluator.jacobian_writer(targets)
@@ -75,24 +77,20 @@ class Jacobian:
         windows, diagonal = self._evaluator.windows, self._diagonal
         # Methods may scale or shift the matrix that they were given, as ARKIMEX does at its start.
         is_intact = (windows.version, self.matrix.stateGet()) == (self._version, self._state)
-        is_same = is_intact and shift == self._shift and diagonal is not None and blocks is None
-        self._has_changed, self._version = not is_same, -1
-        is_finite = True
-        if not is_same:
+        is_same = is_intact and shift == self._shift and diagonal is not None
+        self._has_changed, self._version = not is_same or blocks is not None, -1
+        if diagonal is None or not is_intact:
             windows[SHIFT].fill_(shift)
             self._write(v, is_intact)
         if diagonal is not None and not is_same:
             diagonal = torch.addcmul(diagonal, windows[WEIGHTS], windows[INERTIA], value=shift)
-            if blocks is not None and self._blocks is not None:
-                rows = (
-                    diagonal
-                    if diagonal[..., 0].numel() == 1
-                    else diagonal.expand(*self._grid.shape, -1)
-                )
-                is_finite = blocks(v, rows.reshape(-1, v.shape[1]), self._blocks)
-            else:
+            if blocks is None:
                 for entry, values in zip(self._on_diagonal, diagonal.unbind(-1), strict=True):
                     self.entries[entry].copy_(values)
+            else:
+                cells = self._grid.shape if diagonal.numel() > v.shape[1] else diagonal.shape[:-1]
+                self._shifted = diagonal.expand(*cells, -1).reshape(-1, v.shape[1])
+        is_finite = blocks is None or blocks(v, self._shifted, self._blocks)
         if self._idle is not None and not shift:  # Any row will do where the rate is always 0.
             for entry, idle in zip(self._on_diagonal, self._idle.unbind(-1), strict=True):
                 own = self.entries[entry]
