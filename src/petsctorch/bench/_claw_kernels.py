@@ -112,10 +112,11 @@ def on_one_rank(names: list[str], quick: bool) -> dict[str, dict[str, float]]:
     return seconds
 
 
-def on_two_ranks(names: list[str], quick: bool) -> dict[str, dict[str, float]]:
+def on_two_ranks(names: list[str], quick: bool, cache: str) -> dict[str, dict[str, float]]:
     """Return the same on rank-local arrays, whose steps end together."""
     import torch
 
+    os.environ["PETSCTORCH_CACHE"] = cache
     torch.set_num_threads(1)
     return {
         name: time_in_turn(
@@ -141,12 +142,17 @@ def starts(names: list[str], cache: str) -> dict[str, float]:
     return seconds
 
 
+def in_a_later_run(names: list[str], quick: bool, cache: str) -> list[dict[str, Any]]:
+    return [starts(names, cache), on_one_rank(names, quick)]
+
+
 def tables(quick: bool) -> list[Table]:
     names = list(CASES)[: 1 if quick else None]
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (in_new_process(__name__, "starts", names=names, cache=cache) for _ in "12")
-    alone = in_new_process(__name__, "on_one_rank", names=names, quick=quick)
-    shared = in_new_process(__name__, "on_two_ranks", ranks=2, names=names, quick=quick)
+        run_apart = partial(in_new_process, __name__, names=names, cache=cache)
+        cold = run_apart("starts")
+        warm, alone = run_apart("in_a_later_run", quick=quick)
+        shared = run_apart("on_two_ranks", ranks=2, quick=quick)
     speeds = Table(
         "Million cells a second in a whole PyClaw step, on Fortran and on torch kernels",
         f"Medians of {_ROUNDS} steps, taken in turn. The Fortran on one rank is serial PyClaw. "

@@ -12,8 +12,11 @@ from support.claw_kernels import DATA, TWINS, num_dim_of, problem, stepped
 
 import petsctorch.claw as pyclaw
 from petsctorch.claw.riemann import euler, shallow
+from petsctorch.codegen.backends import forced
 
 pytestmark = pytest.mark.skipif(MPI.COMM_WORLD.size > 1, reason="a Riemann solver knows no ranks")
+# Plain torch runs the same formulas at a tenth of the cost. The sweeps' tests compile others.
+COMPILED = {"burgers_1D", "euler_4wave_2D", "shallow_bathymetry_fwave_1D"}
 
 
 def both(name, kind="ClawSolver", prepare=lambda state: None, **settings):
@@ -33,7 +36,8 @@ def test_a_step_equals_the_fortrans(name):
     dim, settings = num_dim_of(name), {}
     if dim > 1 and not TWINS[name].transverse_fault:
         settings = {"dimensional_split": False, "transverse_waves": 2 if dim == 2 else 22}
-    expected, found = both(name, limiters=4, **settings)
+    with forced("cpu" if name in COMPILED else "torch"):
+        expected, found = both(name, limiters=4, **settings)
     for theirs, ours in zip(expected, found, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-13, equal_nan=False)
 
@@ -116,4 +120,5 @@ def test_a_lake_stays_at_rest_under_transverse_waves():
     solution.q[0], solution.q[1:] = 1 - solution.aux[0], 0
     solution.problem_data.update(DATA)
     before = solution.q.copy()
-    np.testing.assert_allclose(stepped(solver, solution)[0], before, rtol=0, atol=1e-14)
+    with forced("torch"):
+        np.testing.assert_allclose(stepped(solver, solution)[0], before, rtol=0, atol=1e-14)

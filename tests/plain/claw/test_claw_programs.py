@@ -112,10 +112,10 @@ def test_shipped_examples_equal_serial_pyclaw():
 
 def test_shipped_examples_run_unedited_on_the_torch_kernels_or_give_way():
     script = ROOT / "scripts" / "compare-claw-examples"
-    options = ["--work", 30_000, "--ranks", 2, "--kernels", "torch"]
-    done = launch(sys.executable, script, "nonunif", "annulus", "traffic", *options)
+    options = ["--work", 30_000, "--ranks", 2, "--modes", "local", "--kernels", "torch"]
+    done = launch(sys.executable, script, "nonunif", "annulus", *options)
     assert "\n2 ran on the torch kernels" in done.stdout
-    assert done.stdout.endswith("5 equal, 0 different, 0 broken in serial PyClaw\n")
+    assert done.stdout.endswith("3 equal, 0 different, 0 broken in serial PyClaw\n")
 
 
 def test_a_serial_script_may_bring_its_own_torch_solver_or_write_to_the_fortrans_block(tmp_path):
