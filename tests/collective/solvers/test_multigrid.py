@@ -99,6 +99,31 @@ def test_stiff_squares_that_float32_cannot_tell_from_floating_are_solved(precisi
     assert ksp.its <= most and (matrix @ found - b).norm() < 1e-2 * b.norm()
 
 
+@pytest.mark.parametrize(("spread", "time_step"), [(1e-1, 65), (1e-4, 1e4)])
+def test_a_conservative_flow_may_run_into_closed_walls(spread, time_step):
+    terms = diffusion(np.full((47, 53), spread), held=False)
+    terms[0, 0] += 1 / time_step
+    for axis, speed in enumerate((1, 0.5)):
+        terms[step(2, axis, -1)] -= speed
+        np.moveaxis(terms[0, 0], 1 - axis, 0)[:-1] += speed
+    matrix = matrix_of(terms, unevenly((53, 47), 0))
+    ksp, (found, b) = multigrid(matrix, "gmres"), matrix.createVecs()
+    ksp.setNormType(PETSc.KSP.NormType.PRECONDITIONED)
+    b.set(1)
+    ksp.solve(b, found)
+    assert ksp.its <= 14
+    assert found.sum() == pytest.approx(time_step * b.sum(), rel=1e-6)
+
+
+def test_a_cycle_that_blows_up_is_a_failure(comm, capfd):
+    terms = {at: np.full((47, 53), 0.05 if at == (0, 0) else -1.0) for at in star(2)}
+    matrix = matrix_of(terms, unevenly((53, 47), 1))
+    ksp, (x, b) = multigrid(matrix, "gmres"), matrix.createVecs()
+    b.set(1)
+    ksp.solve(b, x)
+    assert ksp.reason == PC_FAILED and "multiplies the error" in comm.bcast(capfd.readouterr().err)
+
+
 def test_iterations_do_not_grow_with_the_grid():
     counts = [
         iterations(multigrid(matrix_of(diffusion(np.ones((n, n))), pt.Grid((n, n)))))

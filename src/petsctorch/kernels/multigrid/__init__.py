@@ -7,6 +7,7 @@ is contiguous, so colours and coarse points are choices of whole rows, and every
 All but the reading of sparse rows is a formula for one point, which `codegen` runs on any back end.
 """
 
+from petsctorch.kernels.multigrid._columns import deficits, has_negative_rows, write_transpose
 from petsctorch.kernels.multigrid._conditions import RowScales
 from petsctorch.kernels.multigrid._galerkin import Galerkin, coarse_pattern
 from petsctorch.kernels.multigrid._inspection import (
@@ -44,7 +45,9 @@ __all__ = [
     "Triple",
     "Weighing",
     "coarse_pattern",
+    "deficits",
     "floating_components",
+    "has_negative_rows",
     "has_steep_jumps",
     "has_symmetric_links",
     "one_ghost",
@@ -52,4 +55,5 @@ __all__ = [
     "read_stencil",
     "stencil_pattern",
     "unfit_point",
+    "write_transpose",
 ]

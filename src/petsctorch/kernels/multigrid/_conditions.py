@@ -22,7 +22,7 @@ class RowScales:
     """A factor for each row of an operator that is not folded, and whose ghosts are filled."""
 
     def __init__(self, operator: Operator) -> None:
-        space, self._pattern = operator.space, operator.pattern
+        self.operator, space, self._pattern = operator, operator.space, operator.pattern
         self._box, self.factors = (
             space.box,
             space.planes(self._pattern.size, (0, 0, 0), torch.float32),

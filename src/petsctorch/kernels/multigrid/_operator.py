@@ -122,6 +122,9 @@ class Operator:
     def nbytes(self) -> int:
         return self.links.data.nbytes + self.sums.data.nbytes
 
+    def fits(self, space: Space, pattern: Pattern, dtype: torch.dtype) -> bool:
+        return self.space is space and (self.pattern, self.links.data.dtype) == (pattern, dtype)
+
     def holds_anywhere(self, formula: Callable[..., Results], *constants: Hashable) -> bool:
         """Say whether the FLAG of `formula(reader, pattern, *constants, unknown)` ever holds."""
         if not all(box := self.space.box):

@@ -26,7 +26,7 @@ def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
     levels, found = hierarchy.levels, set[int]()
     is_scalar = levels[0].operator.pattern.size == 1
     is_safe = is_scalar and (
-        hierarchy.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS
+        hierarchy.first.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS
     )
     last = levels[0].unknowns
     for depth, (level, strengths) in enumerate(zip(levels[:-1], hierarchy.strengths, strict=False)):

@@ -1,5 +1,6 @@
 """The Multigrid preconditioner."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from petsc4py import PETSc
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.bridge.tensor import export
 from petsctorch.kernels.multigrid import Step
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.solvers.mat.stencil.product import stencil_of
-from petsctorch.solvers.pc.base import Preconditioner
+from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
 from petsctorch.solvers.pc.multigrid.cycle import cycle, visited_twice
+from petsctorch.solvers.pc.multigrid.first_level import FirstLevel
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.options import Option, one_of, positive_integer
 
@@ -29,6 +32,8 @@ _CYCLE = Option(
     "cycle", "auto", one_of("auto", "v", "w"), "auto, v, or w to visit coarse levels more often"
 )
 _SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and after a coarse level")
+# A Krylov method removes a few errors that grow by less than the second.
+_HARMLESS_GROWTH, _MOST_GROWTH = 10, 300
 
 
 class Multigrid(Preconditioner):
@@ -49,7 +54,7 @@ class Multigrid(Preconditioner):
 
     @property
     def nbytes(self) -> int:
-        return self._hierarchy.nbytes if self._hierarchy and self._hierarchy.levels else 0
+        return self._hierarchy.nbytes if self._hierarchy else 0
 
     @torch.inference_mode(False)  # Or the levels could not be written outside that mode.
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
@@ -63,24 +68,54 @@ class Multigrid(Preconditioner):
             if not mat.size[0]:  # The subdomain of a rank with no rows.
                 return
             comm = pc.comm.tompi4py()
-            self._hierarchy = Hierarchy(self._layout, self._size, comm, new_tag(pc), self._device)
+            first = FirstLevel(self._layout, self._size, comm, new_tag(pc), self._device)
+            self._hierarchy = Hierarchy(first)
         if (hierarchy := self._hierarchy) is None:
             return
         hierarchy.update(
             self._planes.matrix(entries) if self._planes else entries,
             self._line_axis(pc),
-            precision=self._settings["precision"],
-            is_singular=any(each.getNullSpace().handle for each in pc.getOperators()),
+            self._settings["precision"],
+            any(each.getNullSpace().handle for each in pc.getOperators()),
         )
         self._twice = visited_twice(hierarchy, self._settings["cycle"])
-        if self._made_for != (made_for := (hierarchy.generation, self._twice)):
+        first = hierarchy.first
+        made_for = *hierarchy.levels, self._twice, first.scales, first.is_transposed
+        if self._made_for != made_for:
             self._cycles, self._made_for = {}, made_for
+        if first.has_negative_rows or not first.is_symmetric or self._size > 1:
+            self._require_no_blow_up(mat)
+
+    def _require_no_blow_up(self, mat: PETSc.Mat) -> None:
+        """A Krylov method that measures the preconditioned residual would take one for success."""
+        comm, (error, product) = mat.comm.tompi4py(), mat.createVecs()
+        values = export(error, "w")
+        values.copy_(torch.arange(*error.getOwnershipRange(), device=values.device)).sin_().add_(1)
+        growth, norm = 0.0, error.norm()
+        # The first cycle may only have mixed unknowns of different units.
+        for most in (_HARMLESS_GROWTH, _MOST_GROWTH):
+            mat.mult(error, product)
+            correction = export(product, "r").to(self._device, copy=True)
+            self._solve(correction, correction, transpose=False)
+            values = export(error, "rw")
+            values -= correction.to(values.device)
+            before, norm = norm, math.sqrt(comm.allreduce(float(values.norm()) ** 2))
+            if (growth := norm / before) < most:
+                break
+        error.destroy()
+        product.destroy()
+        if not growth < _MOST_GROWTH:
+            raise Breakdown(
+                f"a cycle multiplies the error by {growth:.1g}, so this matrix needs another "
+                "preconditioner, such as BlockILU or hypre"
+            )
 
     def destroy(self, pc: PETSc.PC) -> None:
         # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
         if self._planes:
             self._planes.destroy()
         self._hierarchy, self._planes, self._cycles = None, None, {}
+        self._made_for = None
         self.reset(pc)
 
     def _line_axis(self, pc: PETSc.PC) -> int | None:
@@ -95,18 +130,23 @@ class Multigrid(Preconditioner):
         if (hierarchy := self._hierarchy) is None:
             return
         given, result = (self._planes.fetch(x),) * 2 if self._planes else (x, out)
-        shape, top = (*hierarchy.given.layout.shape, self._size), hierarchy.levels[0].smoother
-        hierarchy.entry.forward(given.view(shape).permute(3, 0, 1, 2), top.b.owned)
+        shape, top = (*hierarchy.first.given.layout.shape, self._size), hierarchy.levels[0].smoother
+        hierarchy.first.entry.forward(given.view(shape).permute(3, 0, 1, 2), top.b.owned)
         for step in self._cycle(hierarchy, transpose):
             step()
-        hierarchy.entry.back(result.view(shape).permute(3, 0, 1, 2), top.x.owned)
+        hierarchy.first.entry.back(result.view(shape).permute(3, 0, 1, 2), top.x.owned)
         if self._planes:
             self._planes.send_back(result, out)
 
     def _cycle(self, hierarchy: Hierarchy, transpose: bool) -> list[Step]:
         if transpose not in self._cycles:
-            steps = cycle(hierarchy.levels, self._settings["sweeps"], self._twice, transpose)
-            if scales := hierarchy.scales:
+            steps = cycle(
+                hierarchy.levels,
+                self._settings["sweeps"],
+                self._twice,
+                transpose != hierarchy.first.is_transposed,
+            )
+            if scales := hierarchy.first.scales:
                 top = hierarchy.levels[0].smoother
                 steps = (
                     steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
@@ -117,14 +157,14 @@ class Multigrid(Preconditioner):
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         if (hierarchy := self._hierarchy) is None:
             return []
-        order, dim, settings = hierarchy.order, len(self._layout.sizes), self._settings
+        order, dim, settings = hierarchy.first.order, len(self._layout.sizes), self._settings
         smoothed = f"lines along {AXES[order[0]]}" if order[0] < dim else "points"
         stored = describe_storage(hierarchy.levels[0].operator.links.data.dtype)
+        symmetry = "symmetric" if hierarchy.first.is_symmetric else "unsymmetric"
         lines = [
             f"{'W' if self._twice else 'V'}-cycle, with {settings['sweeps']} sweep(s) of "
             f"Gauss-Seidel by {smoothed} before and after",
-            f"{self._size} rows at each point; {'' if hierarchy.is_symmetric else 'un'}symmetric "
-            f"links between points, in {stored}",
+            f"{self._size} rows at each point; {symmetry} links between points, in {stored}",
         ]
         for depth, level in enumerate(hierarchy.levels):
             sizes = (level.placement.layout.sizes[order.index(axis)] for axis in range(dim))
@@ -134,8 +174,10 @@ class Multigrid(Preconditioner):
                 f"stencil, on {level.placement.busy_ranks} rank(s)"
                 + (", visited twice" if depth in self._twice else "")
             )
-        if hierarchy.scales:
+        if hierarchy.first.is_transposed:
+            lines.append("the levels are those of the transpose, as suits a conservative flow")
+        if hierarchy.first.scales:
             lines.append("rows of boundary conditions are scaled to match their neighbours")
-        if self._planes or hierarchy.entry.sends_messages:
+        if self._planes or hierarchy.first.entry.sends_messages:
             lines.append("the ranks do not own whole lines, so each apply moves its vectors")
         return lines
