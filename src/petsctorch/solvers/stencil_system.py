@@ -34,6 +34,7 @@ from petsctorch.solvers.true_residual import Equations, Verdict, checked_solve
 _NEEDS_A_TRANSPOSE = "the backward pass needs a solver with a transpose, in each of its parts; "
 # A chosen solver that needs more than this was a wrong choice, and the plain one has its turn.
 _MOST_ITERATIONS = 500
+_PLAIN = choice.options_for("gmres", BlockILU)
 # Subtracting its mean leaves this much of a right-hand side in the way.
 _ROUNDING = 1000 * float(np.finfo(PETSc.RealType).eps)
 
@@ -115,7 +116,8 @@ class Solver:
                     equations = Equations(
                         self._matrix, scaling.factors, is_scaled, columns, normals
                     )
-                    verdict, names = self._attempt(equations, b, x, is_symmetric)
+                    is_last = defaults == _PLAIN
+                    verdict, names = self._attempt(equations, b, x, is_symmetric, is_last)
                     if verdict.converged:
                         export(x, "r")  # Uploads it, if a solver left it on the host.
                         return self._without(self._left if transpose else self._right, solution)
@@ -127,16 +129,15 @@ class Solver:
         self, is_symmetric: bool, failures: list[_Attempt]
     ) -> Iterator[dict[str, Any]]:
         """Yield the chosen solver's options, Multigrid's if that was not it, and the plain ones."""
-        plain = choice.options_for("gmres", BlockILU)
         chosen = choice.defaults(self._system.prefix, "gmres", BlockILU, is_symmetric=is_symmetric)
-        if chosen != plain:
+        if chosen != _PLAIN:
             limit, stencil = {"ksp_max_it": _MOST_ITERATIONS}, self._matrix._stencil
             yield chosen | limit
             multigrid = choice.options_for(chosen["ksp_type"], Multigrid)
             is_new = all(name != multigrid["pc_python_type"] for _, (_, name) in failures)
             if is_new and suits_multigrid(stencil, surveyed(stencil, self._system.grid.comm)):
                 yield multigrid | limit
-        yield plain
+        yield _PLAIN
 
     def _vec(self, tensor: torch.Tensor) -> PETSc.Vec:
         plain, system = tensor.detach().resolve_conj().contiguous(), self._system
@@ -189,7 +190,7 @@ class Solver:
         return scaling, columns if of_columns else None
 
     def _attempt(
-        self, equations: Equations, b: PETSc.Vec, x: PETSc.Vec, is_symmetric: bool
+        self, equations: Equations, b: PETSc.Vec, x: PETSc.Vec, is_symmetric: bool, is_last: bool
     ) -> _Attempt:
         grid, prefix = self._system.grid, self._system.prefix
         with contextlib.ExitStack() as stack:
@@ -206,6 +207,8 @@ class Solver:
             if dmda is not None:
                 pc.setDM(dmda)
             ksp.setFromOptions()
+            if not is_last:
+                ksp.setErrorIfNotConverged(False)
             context = pc.getPythonContext() if pc.getType() == "python" else None
             if isinstance(context, Automatic):
                 context.is_symmetric = is_symmetric

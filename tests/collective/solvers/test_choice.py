@@ -120,6 +120,10 @@ def test_an_indefinite_matrix_falls_back_on_gmres(viewed):
     dense = dense_stencil(waves, grid.sizes, grid.periodic, 1)
     expected = np.linalg.solve(dense, np.ones(len(dense))).reshape(11, 12)
     np.testing.assert_allclose(x, expected[grid.slices], atol=1e-7)
+    strict = pt.solve_stencil(
+        grid, waves, torch.ones(grid.shape, dtype=SCALAR), options="-ksp_error_if_not_converged"
+    )
+    np.testing.assert_allclose(strict, expected[grid.slices], atol=1e-7)
 
 
 @needs_real_petsc
