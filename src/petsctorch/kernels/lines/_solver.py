@@ -12,7 +12,8 @@ block of twice the size per junction. A periodic line is a segment joined to its
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -147,6 +148,30 @@ class LineSolver:
             corrections = self._segments.spread(joined).contiguous()
         for pack in self.packs:
             self._kernels.solve(pack, b, out, transpose, corrections)
+
+    def in_place(self, rows: Tensor, transpose: bool) -> Callable[[], None]:
+        """Return a cheaper `solve(rows, rows, transpose)`, for whole lines and until `factor`.
+
+        It multiplies a ring's ends by an explicit inverse, and threads may not share it.
+        """
+        solve = self._kernels.solve
+        ends = corrections = None
+        steps: list[Callable[[], object]] = []
+        if self._junctions:
+            count, n = self.lines.count, self.size
+            units = torch.eye(2 * n, dtype=rows.dtype, device=rows.device).expand(count, -1, -1)
+            inverse = self._junctions.solve(units.reshape(count, 1, 2, n, 2 * n), transpose)
+            ends, corrections = rows.new_empty((2, count, 2, n, 1))
+            steps += [partial(solve, pack, rows, None, transpose, ends) for pack in self.packs]
+            factors = (each.reshape(count, 2 * n, -1) for each in (inverse, ends))
+            steps.append(partial(torch.bmm, *factors, out=corrections.view(count, 2 * n, 1)))
+        steps += [partial(solve, pack, rows, rows, transpose, corrections) for pack in self.packs]
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        return run
 
     def _by_point(self, values: Tensor) -> Tensor:
         axes = len(self.shape)

@@ -88,6 +88,7 @@ class Lines:
         self._rows = _Rows(operator, points, real[..., 0]) if has_plain_rows(operator) else None
         self._solver: LineSolver | None = None
         self._blocks: _Blocks | None = None
+        self._solves: dict[bool, Step] = {}
 
     @property
     def nbytes(self) -> int:
@@ -98,6 +99,7 @@ class Lines:
 
         With `keep`, the work space stays for the next call. `values` is overwritten.
         """
+        self._solves = {}
         if self._rows and not (pins and pins.always) and self._rows.factor():
             self._solver = self._blocks = None
             return None
@@ -129,10 +131,14 @@ class Lines:
             return
         for end in self._idle:
             end.zero_()
-        packed = self._values.contiguous()
-        self._solver.solve(packed.view(-1), packed.view(-1), transpose)
-        if packed is not self._values:
-            self._values.copy_(packed)
+        if self._values.is_contiguous():
+            if transpose not in self._solves:
+                self._solves[transpose] = self._solver.in_place(self._values.view(-1), transpose)
+            self._solves[transpose]()
+        else:
+            packed = self._values.flatten().clone()
+            self._solver.solve(packed, packed, transpose)
+            self._values.copy_(packed.view(self._values.shape))
 
 
 class _Rows:

@@ -17,6 +17,8 @@ _SHRUNK = 3
 _FEWEST_UNKNOWNS = 1000
 # Left to choose, the cycle does so where interpolation is poor: across jumps, and in a strong flow.
 _ROUGH = 0.2
+# Noise that averages out on the way down needs no such help.
+_PERSISTENT = 0.8
 # A second visit would square the errors of a cycle that diverges, which these links hint at.
 _WRONG_SIGNS = 0.01
 
@@ -28,9 +30,9 @@ def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
     is_safe = is_scalar and (
         hierarchy.first.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS
     )
-    last = levels[0].unknowns
+    last, rough = levels[0].unknowns, max(_ROUGH, _PERSISTENT * hierarchy.strengths[0].roughness)
     for depth, (level, strengths) in enumerate(zip(levels[:-1], hierarchy.strengths, strict=False)):
-        pays = is_safe and depth > 1 and strengths.roughness > _ROUGH
+        pays = is_safe and depth > 1 and strengths.roughness > rough
         if (
             kind == "w" or (kind == "auto" and pays)
         ) and _FEWEST_UNKNOWNS <= level.unknowns <= last / _SHRUNK:
