@@ -251,6 +251,15 @@ def test_the_cycle_is_symmetric_and_never_overshoots(monkeypatch, sizes, periodi
     assert eigenvalues.min() > 0.6 and eigenvalues.max() == pytest.approx(1, abs=1e-4)
 
 
+def test_a_transposed_cycle_leaves_nothing_behind_where_links_go_one_way():
+    grid, x = unevenly((9, 14), 1), noise(9 * 14)
+    with forced("torch"):
+        pc = multigrid(matrix_of({(0, 0): 3.0, (0, -1): -1.0, (1, -1): -1.0}, grid), axis="x").pc
+        before = applied(pc, grid, x)
+        assert x @ applied(pc, grid, x, transpose=True) == pytest.approx(x @ before)
+        np.testing.assert_array_equal(applied(pc, grid, x), before)
+
+
 def test_all_formats_and_back_ends_give_one_cycle(comm):
     random, sizes = np.random.default_rng(0), (13, 9)
     grid = unevenly(sizes, 0)

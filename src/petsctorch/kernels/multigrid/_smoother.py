@@ -118,16 +118,12 @@ class Smoother:
         result: _Result = "right side" if from_zero else "right side, kept"
         steps += self._sweep(self._order, result, transpose, from_zero=from_zero)
         steps += self.x.exchanges
+        result = "residual" if from_zero else "residual, of kept"
         for turn, colour in enumerate(self._order):
-            later = self._links(colour, transpose, self._order[turn + 1 :])
-            if colour not in self._lines:
-                continue
-            out = self.residual.at(self._lines[colour].points)
-            if from_zero and later:
-                steps.append(self._kernel(colour, later, transpose, "residual", out))
-            elif not from_zero:
-                links = self._links(colour, transpose, self._order)
-                steps.append(self._kernel(colour, links, transpose, "residual, of kept", out))
+            if colour in self._lines and not self.is_settled((0, *colour)):
+                links = self._links(colour, transpose, self._order[from_zero * (turn + 1) :])
+                out = self.residual.at(self._lines[colour].points)
+                steps.append(self._kernel(colour, links, transpose, result, out))
         return steps
 
     def after(self, sweeps: int, transpose: bool) -> list[Step]:
@@ -145,9 +141,11 @@ class Smoother:
                 stale = set()
             stale.add(colour)
             if lines := self._lines.get(colour):
+                # A settled line's residual is never written, and so stays zero.
+                wanted = "right side" if self.is_settled((0, *colour)) else result
                 links = self._links(colour, transpose, order[:turn] if from_zero else order)
                 steps += [
-                    self._kernel(colour, links, transpose, result, lines.source),
+                    self._kernel(colour, links, transpose, wanted, lines.source),
                     functools.partial(lines.solve, transpose),
                 ]
                 if not self._is_in_place:

@@ -4,7 +4,6 @@ PETSc's PCMG would need a Mat, a KSP and Vecs for each level, and calls back int
 on each. It could neither share ghosts between them nor take the residual from the smoother.
 """
 
-import functools
 from collections.abc import Sequence
 
 from petsctorch.kernels.multigrid import Step
@@ -33,9 +32,8 @@ def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
     last, rough = levels[0].unknowns, max(_ROUGH, _PERSISTENT * hierarchy.strengths[0].roughness)
     for depth, (level, strengths) in enumerate(zip(levels[:-1], hierarchy.strengths, strict=False)):
         pays = is_safe and depth > 1 and strengths.roughness > rough
-        if (
-            kind == "w" or (kind == "auto" and pays)
-        ) and _FEWEST_UNKNOWNS <= level.unknowns <= last / _SHRUNK:
+        is_wanted = kind == "w" or (kind == "auto" and pays)
+        if is_wanted and _FEWEST_UNKNOWNS <= level.unknowns <= last / _SHRUNK:
             found, last = found | {depth}, level.unknowns
     return frozenset(found)
 
@@ -47,25 +45,21 @@ def cycle(
 
     The second half mirrors the first, so the transposed matrix gives the transposed cycle.
     """
-
-    @functools.cache
-    def round_trip(depth: int) -> list[Step]:
-        level, below = levels[depth], levels[depth + 1].smoother
-        assert level.descent is not None
-        return [
-            *level.descent.restriction(level.smoother, below.b),
-            *visit(depth + 1, from_zero=True),
-            *(visit(depth + 1, from_zero=False) if depth + 1 in twice else ()),
-            *level.descent.prolongation(below.x, level.smoother),
-            *level.smoother.after(sweeps, transpose),
+    visits = levels[-1].smoother.solving(transpose)  # all that one visit from above does to a level
+    for depth in reversed(range(len(levels) - 1)):
+        smoother, below, descent = (
+            levels[depth].smoother,
+            levels[depth + 1].smoother,
+            levels[depth].descent,
+        )
+        assert descent is not None
+        round_trip = [
+            *descent.restriction(smoother, below.b),
+            *visits,
+            *descent.prolongation(below.x, smoother),
+            *smoother.after(sweeps, transpose),
         ]
-
-    def visit(depth: int, *, from_zero: bool) -> list[Step]:
-        smoother = levels[depth].smoother
-        if depth == len(levels) - 1:
-            return smoother.solving(transpose)
-        return smoother.before(sweeps, transpose, from_zero=from_zero) + round_trip(depth)
-
-    steps = visit(0, from_zero=True)
-    round_trip.cache_clear()  # The two functions refer to each other, and would outlive the levels.
-    return steps
+        visits = smoother.before(sweeps, transpose, from_zero=True) + round_trip
+        if depth in twice:
+            visits += smoother.before(sweeps, transpose, from_zero=False) + round_trip
+    return visits

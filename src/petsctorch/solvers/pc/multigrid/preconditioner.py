@@ -1,6 +1,5 @@
 """The Multigrid preconditioner."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from petsc4py import PETSc
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.bridge.tensor import export
 from petsctorch.kernels.multigrid import Step
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.solvers.mat.stencil.product import stencil_of
-from petsctorch.solvers.pc.base import Breakdown, Preconditioner
+from petsctorch.solvers.pc.base import Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
+from petsctorch.solvers.pc.multigrid.blow_up import require_no_blow_up
 from petsctorch.solvers.pc.multigrid.cycle import cycle, visited_twice
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
@@ -32,8 +31,6 @@ _CYCLE = Option(
     "cycle", "auto", one_of("auto", "v", "w"), "auto, v, or w to visit coarse levels more often"
 )
 _SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and after a coarse level")
-# A Krylov method removes a few errors that grow by less than the second.
-_HARMLESS_GROWTH, _MOST_GROWTH = 10, 300
 
 
 class Multigrid(Preconditioner):
@@ -84,31 +81,7 @@ class Multigrid(Preconditioner):
         if self._made_for != made_for:
             self._cycles, self._made_for = {}, made_for
         if first.has_negative_rows or not first.is_symmetric or self._size > 1:
-            self._require_no_blow_up(mat)
-
-    def _require_no_blow_up(self, mat: PETSc.Mat) -> None:
-        """A Krylov method that measures the preconditioned residual would take one for success."""
-        comm, (error, product) = mat.comm.tompi4py(), mat.createVecs()
-        values = export(error, "w")
-        values.copy_(torch.arange(*error.getOwnershipRange(), device=values.device)).sin_().add_(1)
-        growth, norm = 0.0, error.norm()
-        # The first cycle may only have mixed unknowns of different units.
-        for most in (_HARMLESS_GROWTH, _MOST_GROWTH):
-            mat.mult(error, product)
-            correction = export(product, "r").to(self._device, copy=True)
-            self._solve(correction, correction, transpose=False)
-            values = export(error, "rw")
-            values -= correction.to(values.device)
-            before, norm = norm, math.sqrt(comm.allreduce(float(values.norm()) ** 2))
-            if (growth := norm / before) < most:
-                break
-        error.destroy()
-        product.destroy()
-        if not growth < _MOST_GROWTH:
-            raise Breakdown(
-                f"a cycle multiplies the error by {growth:.1g}, so this matrix needs another "
-                "preconditioner, such as BlockILU or hypre"
-            )
+            require_no_blow_up(mat, lambda x: self._solve(x, x, transpose=False), self._device)
 
     def destroy(self, pc: PETSc.PC) -> None:
         # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
