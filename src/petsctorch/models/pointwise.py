@@ -229,6 +229,25 @@ class Pointwise:
         if few.equal(again) and (many - few[0]).abs().max() > 1e-4 * few.abs().max():
             raise ValueError(MIXES_CELLS)
 
+    def require_own_branches(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> None:
+        """Raise if far larger or smaller cells change the one given, as by `if y.max() > 1`."""
+        states = _without_zeros(y) * y.new_tensor([[0.97], [1e-2], [1e2]])
+        own = {name: value[[0] * 3] for name, value in inputs.items()}
+
+        def rates_of(cells: list[int]) -> torch.Tensor:
+            with torch.no_grad():
+                return self.rates(states[cells], t[[0] * 3], own).nan_to_num(0, 0, 0)
+
+        try:
+            together, again = rates_of([0, 1, 2]), rates_of([0, 1, 2])
+            alone = torch.stack([rates_of([cell] * 3)[0] for cell in range(3)])
+        except Exception:  # It may refuse states that it will never meet.
+            return
+        # An iteration within the function may go on until all cells meet its tolerance.
+        allowed = 1e-2 * alone.abs() + 1e-4 * alone.abs().max()
+        if together.equal(again) and ((together - alone).abs() > allowed).any():
+            raise ValueError(MIXES_CELLS)
+
     def require_independent_cells(
         self,
         y: torch.Tensor,

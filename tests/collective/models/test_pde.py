@@ -137,6 +137,53 @@ def test_a_converging_flow_is_not_taken_for_a_sink():
     assert totals(model)[0] == pytest.approx(1 / 3, abs=1e-14)
 
 
+@pytest.mark.parametrize("form", ["drift", "product", "parameter"])
+def test_a_wall_stops_a_species_that_drifts_in_one_that_is_held(form):
+    def rate(y, d, x):
+        c, potential = y.unbind(-1)
+        if form == "product":
+            own = d.laplacian(c * potential.exp())
+        else:
+            own = d.laplacian(c) + d.diffusion(c, potential if form == "drift" else x[..., 0])
+        return torch.stack([own, d.laplacian(potential)], dim=-1)
+
+    held = [None, pt.Dirichlet(lambda x, t: x[..., 0])]
+    model = line(rate, species=2, initial=(1, 0), boundaries=held)
+    model.solve_steady()
+    boltzmann = np.exp(-(np.arange(12) + 0.5) / 12)
+    np.testing.assert_allclose(whole(model)[:, 0], boltzmann / boltzmann.mean(), rtol=1e-3)
+
+
+def test_a_held_species_still_drives_one_that_has_no_condition():
+    def string(y, d):
+        u, speed = y.unbind(-1)
+        return torch.stack([speed, d.laplacian(u + 1e-3 * speed)], dim=-1)
+
+    model = line(string, species=2, initial=(1, 0), boundaries=[pt.Dirichlet(0), None])
+    force = np.concatenate(model.grid.comm.allgather(model.evaluate(string)[:, 1]))
+    np.testing.assert_allclose(force[[0, -1]], -2 * 12**2)
+
+
+def test_one_condition_for_all_faces_leaves_out_the_axis_of_symmetry():
+    model = line(diffusing, symmetry="spherical", initial=torch.square, boundaries=pt.Dirichlet(1))
+    error = model.evaluate(lambda u, d, x: d.gradient(u, 0) - 2 * x)
+    assert error.abs().max() < 0.05
+
+
+def test_a_transfer_may_change_between_solves():
+    transfer = 1.0
+    model = line(lambda u, d: d.laplacian(u) + 1, boundaries={"x+": pt.Robin(lambda x: transfer)})
+    for transfer in (1.0, 2.0):
+        model.solve_steady()
+        assert whole(model)[0, 0] == pytest.approx(0.5 + 1 / transfer)
+
+
+def test_a_gradient_of_a_gradient_warns_where_a_value_is_held():
+    model = line(lambda u, d: d.gradient(u * d.gradient(u, 0), 0), boundaries=pt.Dirichlet(1))
+    with pytest.warns(UserWarning, match="write it as d.diffusion"):
+        model.solve(0.0)
+
+
 def test_a_robin_inlet_admits_the_velocity_times_its_value():
     model = line(
         lambda c, d: d.diffusion(0.01, c) - d.advection(0.5, c),
@@ -274,6 +321,9 @@ REFUSED = [
     (lambda u, d: u * d.gradient(u, 0).abs().max(), {}, ValueError, "in on_step"),
     (lambda u, d: d.diffusion(u.sum(), u), {}, ValueError, "in on_step"),
     (lambda u, d: u - u.sum().item(), {}, ValueError, "in on_step"),
+    (lambda u, d: -u if u.max() > 5 else u, {}, ValueError, "in on_step"),
+    (lambda u, d, x: u * x.max(), {"periodic": True}, ValueError, "in on_step"),
+    (lambda u, d: (d.shift(u, 1) - u) * len(u), {}, ValueError, "sizes from the grid"),
     (lambda u, d: u.roll(1, 0), {}, ValueError, "d.shift"),
     (lambda u, d: d.shift(u, 13), {}, ValueError, "reaches 13 cells along x, but a rank has only"),
     (lambda u, d: d.shift(u, (1, 0)), {}, ValueError, "offset on this grid is 1 integers"),

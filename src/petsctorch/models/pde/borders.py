@@ -68,12 +68,13 @@ class Borders:
         carried = [None if s is None or not kinds[s].sets_flux else s for s in about.carries]
         is_held = [
             s is None
+            and (moved is None or kinds[moved] is not Condition.WALL)
             and any(
                 kinds[each] is Condition.DIRICHLET
                 or (kinds[each].sets_flux and not about.is_nested)
                 for each in species
             )
-            for s, species in zip(carried, about.species, strict=True)
+            for s, species, moved in zip(carried, about.species, about.moves, strict=True)
         ]
         inflow = within.new_zeros(())
         if any(is_held):

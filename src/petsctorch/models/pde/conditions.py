@@ -141,6 +141,8 @@ class Conditions:
         names = list(map(str, faces))
         if not isinstance(boundaries, Mapping):
             boundaries = {} if boundaries is None else dict.fromkeys(names or ["x-"], boundaries)
+            if self._mesh.radial_power and self._mesh.origin[0] == 0:
+                boundaries.pop("x-", None)  # The axis of symmetry is no boundary.
         for name in boundaries:
             if name not in names:
                 raise ValueError(f"{name!r} is not among the faces that are not periodic: {names}")

@@ -57,6 +57,9 @@ class Discretisation:
         self._reactions: dict[bool, Reaction] = {}
         self.evaluator: Evaluator
         if formulas is not None and self.is_compiled:
+            if not function.is_constant:  # A trace takes len(u) for a constant.
+                with failing_together(comm):
+                    self._local(True).require_any_count(self._examples)
             self.evaluator = Compiled(formulas, inputs, self._windows(formulas.reaches))
         else:
             self.evaluator = self._eager()

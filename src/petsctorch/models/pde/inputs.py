@@ -225,7 +225,7 @@ class Windows(dict[str, torch.Tensor]):
 
     def renew(self, inputs: Inputs | None) -> None:
         """Read the conditions again, and any new inputs of the same setting. Collective."""
-        self._unread = [n for n in self._resting if "transfer" not in n or n in self._unread]
+        self._unread = self._resting
         if inputs is not None:
             for name in self._given:
                 self.replace(name, inputs.window(name, self.reaches[name], self._device))

@@ -3,8 +3,9 @@
 Time stepping looks there for events, for reactants that run out, and for the size of terms.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +36,16 @@ class _Noting(dict[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         self.read.add(name)
         return super().__getitem__(name)
+
+
+@contextlib.contextmanager
+def _in_a_rates_words() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if str(error) == REACTION_MIXES_CELLS:
+            raise ValueError(MIXES_CELLS) from None
+        raise
 
 
 class Local:
@@ -76,13 +87,21 @@ class Local:
         self._tracer = Tracer(self._function, compile=compile)
 
     def require_independent_cells(self, examples: Mapping[str, Tensor], time: float) -> None:
+        """Check by trial what a trace would have shown."""
+        y, first = examples[STATE], self._first(examples)
+        with _in_a_rates_words():
+            self._tracer.mechanism(y, first, self._uniform, time, time)
+            self._function.require_own_branches(y, examples[TIME], first)
+
+    def require_any_count(self, examples: Mapping[str, Tensor]) -> None:
+        with _in_a_rates_words():
+            self._function.require_any_count(examples[STATE], examples[TIME], self._first(examples))
+
+    def _first(self, examples: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A position of 0, as on a periodic axis, would hide whatever it multiplies."""
         first = {name: examples[name] for name in self._names}
-        try:
-            self._tracer.mechanism(examples[STATE], first, self._uniform, time, time)
-        except ValueError as error:
-            if str(error) == REACTION_MIXES_CELLS:
-                raise ValueError(MIXES_CELLS) from None
-            raise
+        points = (name for name in first if name.startswith("the point along"))
+        return first | {name: first[name].masked_fill(first[name] == 0, 1e-3) for name in points}
 
     def bound(self, inputs: Inputs, y: Tensor, time: float) -> Reaction:
         """`y` is (cells, species)."""

@@ -20,6 +20,7 @@ class About:
         species: For each entry of what diffuses, the species that it may depend on.
         carries: For each, the species whose Neumann or Robin condition sets its flux, if any.
         is_species: For each, whether it is that species itself.
+        moves: For each, the species whose flux it is, if that matters at a wall.
     """
 
     per_cell: bool
@@ -29,6 +30,7 @@ class About:
     species: Sequence[frozenset[int]] = ()
     carries: Sequence[int | None] = ()
     is_species: Sequence[bool] = ()
+    moves: Sequence[int | None] = ()
 
 
 class Neighbours:
@@ -66,6 +68,9 @@ class Neighbours:
             raise ValueError("the rate must call the same operators of d whatever the values")
         self._asked.append(self.facts[len(self._asked)])
         return self._asked[-1]
+
+    def note_gradient(self, a: torch.Tensor, axis: int) -> None:
+        """Hear that a gradient of `a` is taken."""
 
     def diffusing(self, a: torch.Tensor, k: Sequence[torch.Tensor]) -> tuple[torch.Tensor, About]:
         """Return `a` and what is known of its entries, whose coefficients are `k`."""

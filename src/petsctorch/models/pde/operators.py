@@ -16,7 +16,8 @@ from petsctorch.runtime.partition import AXIS_NAMES
 MIXES_CELLS = (
     "the rate mixes cells other than through d: species are the last axis, so take them with "
     "u[..., i], and give stack and reductions dim=-1; reach neighbours with d.shift, not by "
-    "slices or roll; and compute a sum or mean over the grid in on_step, as a parameter"
+    "slices or roll; take sizes from the grid, not from len(u); and compute a sum or mean over "
+    "the grid in on_step, as a parameter"
 )
 _SCHEMES, _MEANS = ("limited", "upwind", "central"), (None, "harmonic", "arithmetic")
 
@@ -66,6 +67,7 @@ class Operators:
             raise ValueError(f"axis must be one of {[*self._axes, *names]}, not {axis!r}")
         axis = names.index(axis) if isinstance(axis, str) else int(axis)
         a, about = self._operand(a)
+        self._cells.note_gradient(a, axis)
         lower, upper = self._interpolated(a, about, axis)
         return (upper - lower) * (1 / self._width(axis, a))
 

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from petsctorch.codegen.tracing.calls import EXPORTS, tensors_in, writes_first
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.neighbours import About, Neighbours
-from petsctorch.models.pde.setting import STATE, Face, Offset, Setting
+from petsctorch.models.pde.setting import STATE, Condition, Face, Offset, Setting
 
 # There are so many cells, and as many again for each species, in which that one is changed.
 _CELLS = 32
@@ -92,7 +93,11 @@ class _Surveyor(Neighbours):
         if facts is None:
             self.facts = self._asked
         self.candidates: list[_Candidate] = []
-        self._notes.append(self.candidates)
+        # Of each entry that diffuses: (fact, entry), and (1 + coefficients, cells) of values.
+        self.fluxes: list[tuple[tuple[int, int], Tensor]] = []
+        # The axes of gradients of what is already a difference along the same.
+        self.doubled: list[int] = []
+        self._notes += [self.candidates, self.fluxes, self.doubled]
         self.sources = _Sources()
         for name, (_, _, axes) in setting.inputs.items():
             if axes:
@@ -118,6 +123,10 @@ class _Surveyor(Neighbours):
         self._asked.append(About(per_cell, bool(sources), bool(state), any(map(any, state))))
         return self._asked[-1]
 
+    def note_gradient(self, a: Tensor, axis: int) -> None:
+        if any(is_state and at[axis] for is_state, at in self.sources.of(a)):
+            self.doubled.append(axis)
+
     def diffusing(self, a: Tensor, k: Sequence[Tensor]) -> tuple[Tensor, About]:
         about, fact, count = self.about(a), len(self._asked) - 1, math.prod(a.shape[1:])
         if self._is_first:
@@ -126,10 +135,13 @@ class _Surveyor(Neighbours):
             changes = _changes(entries)
             about.species = [frozenset(own.nonzero()[:, 0].tolist()) or everyone for own in changes]
             about.carries, about.is_species = [None] * count, [False] * count
+            about.moves = [None] * count
             both = torch.stack([a, *(each.expand(a.shape) for each in k)]).flatten(0, 1)
             for entry, (species, *others) in enumerate(about.species):
+                values = both.reshape(len(both), count)[:, entry]
+                if k:
+                    self.fluxes.append(((fact, entry), values.view(-1, len(a))))
                 if k and about.of_state and not (others or about.is_nested):
-                    values = both.reshape(len(both), count)[:, entry]
                     self.candidates.append(_Candidate(fact, entry, species, values))
                     is_same = _are_same(entries[:, entry], self._state[:, species])
                     about.is_species[entry] = bool(is_same.all())
@@ -198,6 +210,8 @@ def _surveyed(function: Function, setting: Setting, inputs: dict[str, Tensor]) -
         own = list(found.candidates)
         if function.expression is not None:
             function.expressed(setting, inputs, found)
+        elif not found.fluxes:
+            _warn_of_undamped(setting, found.doubled)
 
     def alike(one: _Candidate, among: Sequence[_Candidate]) -> list[_Candidate]:
         same = (each for each in among if each.species == one.species)
@@ -222,7 +236,50 @@ def _surveyed(function: Function, setting: Setting, inputs: dict[str, Tensor]) -
             )
         for each in alike(terms[0], found.candidates) if terms else ():
             found.facts[each.fact].carries[each.entry] = species  # type: ignore[index]
+    for species in range(setting.species):
+        for flux in _fluxes_at_wall(function, setting, inputs, species, rates):
+            same = dict(found.fluxes)[flux]
+            for (fact, entry), values in found.fluxes:
+                if values.shape == same.shape and _are_same(values, same).all():
+                    found.facts[fact].moves[entry] = species  # type: ignore[index]
     return list(found.facts)
+
+
+def _warn_of_undamped(setting: Setting, axes: Sequence[int]) -> None:
+    for face, kinds in setting.conditions.items():
+        if face.axis in axes and Condition.DIRICHLET in kinds:
+            warnings.warn(
+                "a gradient of a gradient along the same axis does not damp the zigzag from cell "
+                f"to cell that the Dirichlet condition on face {face} excites, so the result may "
+                "be far off; write it as d.diffusion(k, u) or d.laplacian(u)",
+                stacklevel=2,
+            )
+            return
+
+
+def _fluxes_at_wall(
+    function: Function, setting: Setting, inputs: dict[str, Tensor], species: int, rates: Tensor
+) -> Iterator[tuple[int, int]]:
+    """Yield the terms that move a species, if it has a wall where another has a condition.
+
+    They vanish with it and change no other rate, as the drift of ions in a potential does.
+    """
+    kinds = setting.conditions.values()
+    if not any(own[species] is Condition.WALL and len(set(own)) > 1 for own in kinds):
+        return
+    without = inputs | {STATE: inputs[STATE].clone()}
+    without[STATE][:, species] = 0
+    # A function may refuse a state of 0.
+    with _watched(_Surveyor(setting, without)) as found, contextlib.suppress(Exception):
+        function.raw(setting, without, found)
+    for flux, values in found.fluxes:
+        vanishes = (values == 0) | values.isnan()
+        if vanishes[0].all() or vanishes[1:].all():
+            with _watched(_Surveyor(setting, inputs, nudged=[flux])) as other:
+                changed = function.raw(setting, inputs, other).value
+            fed = (~_are_same(changed, rates)).any(dim=0).nonzero()[:, 0].tolist()
+            if fed == [species] or not (fed or found.facts[flux[0]].of_state):
+                yield flux
 
 
 @torch.inference_mode(False)
