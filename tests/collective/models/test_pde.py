@@ -170,6 +170,17 @@ def test_one_condition_for_all_faces_leaves_out_the_axis_of_symmetry():
     assert error.abs().max() < 0.05
 
 
+def test_what_only_looks_like_values_on_faces_is_refused():
+    tensor = {"k": torch.tensor([[[[2.0, 0], [0, 1]]]])}
+    model = pt.PDE(pt.Grid((6, 6)), lambda u, d, k: -u, species=2, parameters=tensor)
+    with pytest.raises(ValueError, match="vectors in cells"):
+        model.evaluate(lambda u, d: d.divergence(2 * d.gradient(u)))
+    with pytest.raises(ValueError, match="symmetric tensor"):
+        model.evaluate(lambda u, d, k: d.diffusion(k, u))
+    steepness = model.evaluate(lambda u, d: d.divergence(d.flux(d.gradient(u).norm(dim=-1), u)))
+    assert not steepness.any()
+
+
 def test_a_transfer_may_change_between_solves():
     transfer = 1.0
     model = line(lambda u, d: d.laplacian(u) + 1, boundaries={"x+": pt.Robin(lambda x: transfer)})

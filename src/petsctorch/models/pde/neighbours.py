@@ -72,6 +72,12 @@ class Neighbours:
     def note_gradient(self, a: torch.Tensor, axis: int) -> None:
         """Hear that a gradient of `a` is taken."""
 
+    def note_vectors(self, gradients: torch.Tensor) -> None:
+        """Hear of gradients in cells that have the shape of values on faces."""
+
+    def note_faces(self, values: torch.Tensor, *, is_coefficient: bool = False) -> None:
+        """Hear that these are taken, by their shape, for values on faces."""
+
     def diffusing(self, a: torch.Tensor, k: Sequence[torch.Tensor]) -> tuple[torch.Tensor, About]:
         """Return `a` and what is known of its entries, whose coefficients are `k`."""
         return a, self.about(a)

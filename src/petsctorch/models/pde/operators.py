@@ -61,7 +61,10 @@ class Operators:
     def gradient(self, a: Any, axis: int | str | None = None) -> Tensor:
         """Return ∂a/∂x along an axis: 0 or "x" and so on; with none, all, as (..., dim)."""
         if axis is None:
-            return torch.stack([self.gradient(a, each) for each in self._axes], dim=-1)
+            gradients = torch.stack([self.gradient(a, each) for each in self._axes], dim=-1)
+            if self._is_on_faces(gradients):
+                self._cells.note_vectors(gradients)
+            return gradients
         names = list(AXIS_NAMES[: len(self._axes)])
         if axis not in (*self._axes, *names):
             raise ValueError(f"axis must be one of {[*self._axes, *names]}, not {axis!r}")
@@ -121,6 +124,7 @@ class Operators:
                 f"divergence takes values on faces, (..., {len(self._axes)}, 2), as flux and faces "
                 f"give; for a vector in cells use advection(vector, 1.0)"
             )
+        self._cells.note_faces(flux)
         return self._divergence(_split(flux, flux[..., 0, 0]))
 
     def _divergence(self, fluxes: Sequence[Sides]) -> Tensor:
@@ -249,6 +253,7 @@ class Operators:
     def _coefficients(self, k: Any, a: Tensor) -> list[tuple[Sides, About | None]]:
         """With values in cells, both sides are those; with values on faces, nothing is known."""
         if self._is_on_faces(k) and k.ndim > a.ndim:
+            self._cells.note_faces(k, is_coefficient=True)
             return [(sides, None) for sides in _split(k, a)]
         names = list(AXIS_NAMES[: len(self._axes)])
         if isinstance(k, Mapping) and set(k) != set(names):
@@ -265,6 +270,7 @@ class Operators:
     def _velocities(self, velocity: Any, a: Tensor) -> list[Sides]:
         dim = len(self._axes)
         if self._is_on_faces(velocity):
+            self._cells.note_faces(velocity)
             return _split(velocity, a)
         if not isinstance(velocity, tuple | list):
             whole = self._operand(velocity)[0]

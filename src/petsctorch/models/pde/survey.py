@@ -23,8 +23,9 @@ from petsctorch.models.pde.setting import STATE, Condition, Face, Offset, Settin
 
 # There are so many cells, and as many again for each species, in which that one is changed.
 _CELLS = 32
-# Whether it is the state that is read or another input, and at which offset.
-Source = tuple[bool, Offset]
+# Whether it is the state that is read or another input, and at which offset. None stands for
+# gradients in cells that have the shape of values on faces.
+Source = tuple[bool | None, Offset]
 
 
 class _Sources(TorchFunctionMode):
@@ -126,6 +127,26 @@ class _Surveyor(Neighbours):
     def note_gradient(self, a: Tensor, axis: int) -> None:
         if any(is_state and at[axis] for is_state, at in self.sources.of(a)):
             self.doubled.append(axis)
+
+    def note_vectors(self, gradients: Tensor) -> None:
+        if sources := self.sources.of(gradients):
+            self.sources.assign(gradients, sources | {(None, (0,) * self._setting.dim)})
+
+    def note_faces(self, values: Tensor, *, is_coefficient: bool = False) -> None:
+        """In 2D, the gradients of two species and a tensor have that shape too."""
+        if {at for kind, at in self.sources.of(values) if kind is None} == {(0, 0)}:
+            raise ValueError(
+                "d.gradient gives vectors in cells, where values on faces are needed: "
+                "-d.flux(1, a) is the gradient there, and d.laplacian(a) its divergence"
+            )
+        if is_coefficient and values.shape[1:] == (2, 2):
+            xx, xy, yx, yy = values.flatten(1).unbind(1)
+            if ((xy == yx) & (xy != xx) & (xy != yy)).all():
+                raise ValueError(
+                    "k is a symmetric tensor, but (..., 2, 2) means values on faces; give its "
+                    'diagonal as {"x": kxx, "y": kyy}, and the other terms as '
+                    'd.gradient(kxy * d.gradient(a, "y"), "x") and its like'
+                )
 
     def diffusing(self, a: Tensor, k: Sequence[Tensor]) -> tuple[Tensor, About]:
         about, fact, count = self.about(a), len(self._asked) - 1, math.prod(a.shape[1:])
