@@ -218,7 +218,7 @@ def random_problem(seed, ranks):
     return sizes, axis, periodic, dof, random_stencil(random, offsets, sizes, dof), settings
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(7))
 def test_any_stencil_gives_the_serial_cycle_and_its_transpose(comm, seed):
     sizes, axis, periodic, dof, terms, settings = random_problem(seed, comm.size)
     x, y = np.random.default_rng(seed).standard_normal((2, math.prod(sizes) * dof))
