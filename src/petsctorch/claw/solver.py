@@ -129,12 +129,12 @@ class Solver(Switching):
                 "may have other lengths than on the Fortran, unless solver.dt_initial is shorter",
             )
 
-    def get_dt(self, time: float, *arguments: Any) -> None:
+    def get_dt(self, *arguments: Any) -> None:
         if self._dt_is_chosen:
             return
         if self._torch is not None:
-            self._survive_overflow(time)
-        super().get_dt(time, *arguments)
+            self._survive_overflow(time=arguments[0])
+        super().get_dt(*arguments)
 
     def _survive_overflow(self, time: float) -> None:
         """After an infinite Courant number PyClaw would stand still, and return as if done."""
