@@ -97,6 +97,7 @@ def cycle(make, comm):
     part.Free()
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("make", [grids, solvers, pytest.param(models, marks=needs_real_petsc)])
 def test_making_and_dropping(make, comm):
     readings = []
@@ -107,6 +108,7 @@ def test_making_and_dropping(make, comm):
     assert_flat(readings)
 
 
+@pytest.mark.on_ranks(2)
 @needs_real_petsc
 @pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_time_steps(name, comm):

@@ -31,6 +31,7 @@ def along(x):
     return x[..., 0]
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize(("b0", "atol"), [(1e6, 1.0), (100.0, 1e-4), (1e-30, None)])
 def test_a_large_species_does_not_hide_a_small_one(b0, atol):
     def reaction(y):
@@ -130,6 +131,7 @@ def test_no_time_is_taken_for_a_sentinel(end):
     np.testing.assert_allclose(model.state.array, end + 5)
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("seed", in_turns(range(6)))
 def test_units_and_the_clock_change_no_result(seed):
     def solved(second, metre, amounts, start):
@@ -178,6 +180,7 @@ def test_a_smooth_pulse_and_a_travelling_one_are_seen():
     np.testing.assert_allclose(model.state.array / [2, 1.2], 1, rtol=1e-4)
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize(
     "options", ["", *in_turns(f"-ts_type {kind}" for kind in ("bdf", "rosw", "rk"))]
 )
@@ -248,6 +251,7 @@ SINKS = {
 }
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("name", in_turns(SINKS))
 def test_a_reactant_runs_out_and_its_product_gets_all_of_it(name):
     def reaction(y):
@@ -262,6 +266,7 @@ def test_a_reactant_runs_out_and_its_product_gets_all_of_it(name):
     assert model.state.array.min() > -1e-12
 
 
+@pytest.mark.on_ranks(2)
 def test_a_dead_core_has_its_exact_depth():
     feed = {"x-": pt.Dirichlet(1.0)}
     model = model_of(lambda y: -(y > 0).double(), 20, diffusion=0.125, boundaries=feed)

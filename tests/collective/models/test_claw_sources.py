@@ -46,6 +46,7 @@ def classic_2d():
     return solver
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("make", [classic, sharpclaw, classic_2d])
 @needs_real_petsc
 def test_splitting_is_second_order(comm, make):

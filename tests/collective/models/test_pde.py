@@ -137,6 +137,7 @@ def test_a_converging_flow_is_not_taken_for_a_sink():
     assert totals(model)[0] == pytest.approx(1 / 3, abs=1e-14)
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("form", ["drift", "product", "parameter"])
 def test_a_wall_stops_a_species_that_drifts_in_one_that_is_held(form):
     def rate(y, d, x):

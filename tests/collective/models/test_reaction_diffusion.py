@@ -79,6 +79,7 @@ def manufactured_error(dim, cells, by_cell):
     return largest_error(model, solution(x))
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize(
     ("dim", "cells", "by_cell"), [(1, 40, False), (1, 40, True), (2, 16, True), (3, 10, False)]
 )

@@ -88,6 +88,7 @@ def test_the_bratu_fold_is_where_it_is_published():
     assert folds[1] + (folds[1] - folds[0]) / 3 == pytest.approx(6.808, abs=1e-3)
 
 
+@pytest.mark.on_ranks(2)
 def test_beyond_the_fold_all_ranks_fail_and_keep_their_state():
     model = burning(CELLS, 3.6, initial=0.1)  # In 1D it is at 3.51.
     with pytest.raises(pt.NotConvergedError, match="no steady state was found"):

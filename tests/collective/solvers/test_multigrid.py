@@ -218,6 +218,7 @@ def random_problem(seed, ranks):
     return sizes, axis, periodic, dof, random_stencil(random, offsets, sizes, dof), settings
 
 
+@pytest.mark.on_ranks(3)
 @pytest.mark.parametrize("seed", range(7))
 def test_any_stencil_gives_the_serial_cycle_and_its_transpose(comm, seed):
     sizes, axis, periodic, dof, terms, settings = random_problem(seed, comm.size)

@@ -22,6 +22,7 @@ def test_on_a_gpu(name):
     CHECKS[name](usable_device("cuda", name, in_petsc=in_petsc))
 
 
+@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in ONLY_ON_A_GPU])
 def test_the_check_holds_on_the_cpu(name):
     with forced("torch"):
