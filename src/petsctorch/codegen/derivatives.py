@@ -80,10 +80,15 @@ _TAME = {
 
 
 class Derivatives:
-    """Adds derivatives to a graph whose inputs are finite."""
+    """Adds derivatives to a graph whose inputs and weights are finite.
 
-    def __init__(self, graph: Graph, *, finite: bool) -> None:
-        self._graph, self._finite = graph, finite
+    Args:
+        stand_in: With `finite`, a node that such a slope counts as, in place of zero. A derivative
+            that changes with it is not the true one. Nothing else is replaced then.
+    """
+
+    def __init__(self, graph: Graph, *, finite: bool, stand_in: int = ZERO) -> None:
+        self._graph, self._finite, self._stand_in = graph, finite, stand_in
         self._known_finite: list[bool] = []
 
     def forward(
@@ -110,7 +115,7 @@ class Derivatives:
                 for way, change in found.get(operand, {}).items() if slope != ZERO else ():
                     own[way] = graph.add(own.get(way, ZERO), self._times(slope, change))
         return [
-            {way: self._checked(node) for way, node in found.get(result, {}).items() if node}
+            {way: self._result(node) for way, node in found.get(result, {}).items() if node}
             for result in results
         ]
 
@@ -142,7 +147,7 @@ class Derivatives:
             for operand, slope in zip(operands, self._slopes(number), strict=True):
                 if operand in varying:
                     add(operand, self._times(slope, weight))
-        return [self._checked(found.get(node, ZERO)) for node in inputs]
+        return [self._result(found.get(node, ZERO)) for node in inputs]
 
     def _slopes(self, number: int) -> list[int]:
         graph = self._graph
@@ -162,11 +167,14 @@ class Derivatives:
                 product = graph.apply("where", factor, product, ZERO)
         return product
 
+    def _result(self, number: int) -> int:
+        return self._checked(number) if self._stand_in == ZERO else number
+
     def _checked(self, number: int) -> int:
         if not self._finite or self._is_finite(number):
             return number
         term = Term(self._graph, number)
-        checked = term.is_finite().where(term, 0).node
+        checked = term.is_finite().where(term, Term(self._graph, self._stand_in)).node
         self._is_finite(checked)
         self._known_finite[checked] = True
         return checked
@@ -176,7 +184,7 @@ class Derivatives:
         while len(known) <= number:
             operation, operands = graph.nodes[len(known)]
             if operation == "constant":
-                known.append(math.isfinite(graph.constants[len(known)]))
+                known.append(math.isfinite(graph.constants.get(len(known), 0)))
             elif operation == "div":
                 known.append(known[operands[0]] and bool(graph.constants.get(operands[1])))
             else:

@@ -14,7 +14,7 @@ def factored(
     """Return `results`, rearranged where they depend on `unknowns`. `shared` are inputs."""
     # Each node that depends on the unknowns is the product of an own part and a shared factor.
     parts = {node: (node, ONE) for node in unknowns}
-    is_shared = {*shared, *graph.constants}
+    is_shared = {*shared, *graph.constants, *graph.weights}
 
     def whole(node: int) -> int:
         return graph.multiply(*parts[node]) if node in parts else node

@@ -31,11 +31,17 @@ class Node(NamedTuple):
 
 
 class Graph:
-    """Nodes are known by their numbers, and equal operations on equal nodes share one."""
+    """Nodes are known by their numbers, and equal operations on equal nodes share one.
+
+    Attributes:
+        constants, weights: The values of the "constant" nodes. Nothing folds into a weight, so
+            it can be differentiated by, and its value never changes the graph's form.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[int, float] = {}
+        self.weights: dict[int, float] = {}
         self._numbers: dict[object, int] = {}
         self.constant(0.0)
         self.constant(1.0)
@@ -47,6 +53,14 @@ class Graph:
             self.constants[len(self.nodes)] = float(value)
             self.nodes.append(Node("constant"))
         return self._numbers[key]
+
+    def weight(self, value: float) -> int:
+        self.weights[len(self.nodes)] = float(value)
+        self.nodes.append(Node("constant"))
+        return len(self.nodes) - 1
+
+    def value(self, constant: int) -> float:
+        return (self.weights if constant in self.weights else self.constants)[constant]
 
     def input(self) -> int:
         self.nodes.append(Node("input"))

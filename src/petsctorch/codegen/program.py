@@ -69,7 +69,7 @@ class Program:
                     self.steps.append(leaves[number])
                 elif operation == "constant":
                     self.steps.append(Step("read", (), CONSTANTS, len(constants)))
-                    constants.append(graph.constants[number])
+                    constants.append(graph.value(number))
                 else:
                     assert operands, "an output needs an input that is not listed"
                     self.steps.append(Step(operation, tuple(done[each] for each in operands)))

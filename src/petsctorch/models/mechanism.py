@@ -15,7 +15,9 @@ from petsctorch.codegen.terms import Term
 from petsctorch.codegen.tracing.calls import Untraceable
 from petsctorch.codegen.tracing.closure import Closure
 from petsctorch.codegen.tracing.trace import MOST_NODES, MixesCells, Tensors, Trace, flat, trace
-from petsctorch.models.pointwise import MIXES_CELLS, Inputs, Pointwise
+from petsctorch.models import independence
+from petsctorch.models.cell_inputs import Inputs
+from petsctorch.models.pointwise import MIXES_CELLS, Pointwise
 
 # No keyword can have this name.
 _STATE = "the state"
@@ -26,6 +28,7 @@ class Mechanism:
 
     Attributes:
         pattern: For each rate, the species that it depends on, and its own.
+        weights: What the function closes over that requires a gradient.
         signal_count: The terms through which the time can make an event, such as sin t and t > 2.
     """
 
@@ -33,7 +36,7 @@ class Mechanism:
         self._graph, inputs = traced.graph, dict(traced.inputs)
         self._y, (self._t,) = flat([inputs.pop(_STATE)]), flat([inputs.pop("t")])
         self._inputs = {"y": self._y, "t": [self._t], "inputs": flat(inputs.values())}
-        self._f = flat(traced.results)
+        self._f, self.weights = flat(traced.results), traced.weights
         # An infinite slope, as of √y at 0, would make a step of nothing with no estimated error.
         rows = Derivatives(self._graph, finite=True).jacobian(self._f, [*self._y, self._t])
         self._by_time = [row.pop(len(self._y), ZERO) for row in rows]
@@ -132,8 +135,10 @@ class Tracer:
             if self._mechanism:
                 self._closure = Closure(self._call, cell)
             else:
-                self.function.require_independent_cells(y, inputs, uniform, time, other_time)
-            self.function.require_any_count(y, cell["t"], inputs)
+                independence.require_independent_cells(
+                    self.function, y, inputs, uniform, time, other_time
+                )
+            independence.require_any_count(self.function, y, cell["t"], inputs)
             self._signature = signature
         return self._mechanism
 

@@ -1,19 +1,16 @@
-"""A user's pointwise torch function, with its per-cell inputs and its derivatives."""
+"""Call a user's pointwise torch function eagerly, for its values or its derivatives."""
 
 import contextlib
 import inspect
-import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken, Widening
-from petsctorch.models.arguments import as_torch, real_tensor
-
-Inputs = dict[str, torch.Tensor]
+from petsctorch.models.cell_inputs import Inputs
 
 MIXES_CELLS = (
     "the reaction mixes cells; species are the last axis, so take them with y[..., i], and give "
@@ -21,52 +18,6 @@ MIXES_CELLS = (
 )
 _DIFFERENCE = 2.0**-26
 _MIXED_PRECISION = re.compile("dtype|double|float", re.IGNORECASE)
-
-
-def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> Inputs:
-    """Return each parameter expanded to `cells` + its own trailing shape, sharing memory."""
-    expanded = {}
-    for name, values in (parameters or {}).items():
-        if name == "t":
-            raise ValueError("no parameter may be called 't', which is the time")
-        tensor = as_torch(values) if hasattr(values, "dtype") else None
-        if tensor is None or tensor.is_floating_point() or tensor.is_complex():
-            tensor = real_tensor(values, f"parameter {name!r}")
-        leading = tuple(tensor.shape[: len(cells)]) if tensor.ndim else (1,) * len(cells)
-        if len(leading) < len(cells) or any(
-            size not in (1, count) for size, count in zip(leading, cells, strict=True)
-        ):
-            raise ValueError(
-                f"parameter {name!r} has shape {tuple(tensor.shape)}, which does not start with "
-                f"the cells' shape {cells}"
-            )
-        expanded[name] = tensor.expand(*cells, *tensor.shape[len(cells) :])
-    return expanded
-
-
-def uniform_among(inputs: Inputs, cells: tuple[int, ...]) -> list[str]:
-    """Name the results of `per_cell` that were given once for all cells."""
-    return [
-        name
-        for name, tensor in inputs.items()
-        if all(size == 1 or not step for size, step in zip(cells, tensor.stride(), strict=False))
-    ]
-
-
-def as_columns(inputs: Inputs, y: torch.Tensor) -> torch.Tensor:
-    """Copy inputs of shape (cells, ...) side by side into one (cells, columns) tensor like `y`."""
-    columns = [
-        tensor.reshape(len(y), math.prod(tensor.shape[1:])).to(y.dtype)
-        for tensor in inputs.values()
-    ]
-    return torch.cat([y.new_empty((len(y), 0)), *columns], dim=1).contiguous()
-
-
-def _without_zeros(y: torch.Tensor) -> torch.Tensor:
-    """Return a state near `y` in which no product is hidden by a zero."""
-    smallest = 1e-3 * float(y.abs().where(y != 0, 1.0).nan_to_num(1.0).min())
-    spread = torch.linspace(1, 2, y.shape[1], dtype=y.dtype, device=y.device)
-    return y.where(y != 0, smallest * spread)
 
 
 class Pointwise:
@@ -212,71 +163,3 @@ class Pointwise:
             rows = [torch.autograd.grad(total, variables, **options) for total in totals]
         by_y, by_t = (torch.stack(parts, dim=1).detach() for parts in zip(*rows, strict=True))
         return rates.detach(), by_y, by_t
-
-    def require_any_count(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> None:
-        """Raise if the one cell given has rates that change with the count, as by `len(y)`."""
-        near = 0.97 * _without_zeros(y)  # At an equilibrium there would be only rounding errors.
-
-        def rates_among(count: int) -> torch.Tensor:
-            own = {name: value[[0] * count] for name, value in inputs.items()}
-            with torch.no_grad():
-                return self.rates(near[[0] * count], t[[0] * count], own).nan_to_num(0, 0, 0)
-
-        try:
-            few, again, many = map(rates_among, (2, 2, 5))
-        except Exception:  # The solve itself shows whether the function fails where it matters.
-            return
-        if few.equal(again) and (many - few[0]).abs().max() > 1e-4 * few.abs().max():
-            raise ValueError(MIXES_CELLS)
-
-    def require_own_branches(self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs) -> None:
-        """Raise if far larger or smaller cells change the one given, as by `if y.max() > 1`."""
-        states = _without_zeros(y) * y.new_tensor([[0.97], [1e-2], [1e2]])
-        own = {name: value[[0] * 3] for name, value in inputs.items()}
-
-        def rates_of(cells: list[int]) -> torch.Tensor:
-            with torch.no_grad():
-                return self.rates(states[cells], t[[0] * 3], own).nan_to_num(0, 0, 0)
-
-        try:
-            together, again = rates_of([0, 1, 2]), rates_of([0, 1, 2])
-            alone = torch.stack([rates_of([cell] * 3)[0] for cell in range(3)])
-        except Exception:  # It may refuse states that it will never meet.
-            return
-        # An iteration within the function may go on until all cells meet its tolerance.
-        allowed = 1e-2 * alone.abs() + 1e-4 * alone.abs().max()
-        if together.equal(again) and ((together - alone).abs() > allowed).any():
-            raise ValueError(MIXES_CELLS)
-
-    def require_independent_cells(
-        self,
-        y: torch.Tensor,
-        inputs: Inputs,
-        uniform: Collection[str],
-        time: float,
-        other_time: float,
-    ) -> None:
-        """Raise if the rates of cells near the one given change with each other's arguments."""
-        # With as many cells as species, a product along the wrong axis would pass.
-        count = 3 + (y.shape[1] == 3)
-        factors = torch.linspace(1, 0.997, count, dtype=y.dtype, device=y.device)
-        states = _without_zeros(y) * factors[:, None]
-        states[0] = y[0]  # The given cell stays as it is.
-        times = torch.full_like(factors, other_time)
-        times[1] = time
-        own = {name: value[[0] * count].to(y.device) for name, value in inputs.items()}
-        for name in own.keys() - uniform:
-            if own[name].is_floating_point():
-                own[name] = (own[name].movedim(0, -1) * factors).movedim(-1, 0)
-
-        def rates_of(cells: list[int]) -> torch.Tensor:
-            with torch.no_grad():
-                picked = {name: value[cells] for name, value in own.items()}
-                return self.rates(states[cells], times[cells], picked).nan_to_num(0, 0, 0)
-
-        together, again = rates_of(list(range(count))), rates_of(list(range(count)))
-        # An iteration within the function may go on until all cells meet its tolerance.
-        allowed = 1e-6 * together.abs().max()
-        for cell in range(count) if together.equal(again) else ():
-            if (rates_of([cell] * count) - together[cell]).abs().max() > allowed:
-                raise ValueError(MIXES_CELLS)

@@ -4,8 +4,9 @@ import torch
 
 from petsctorch.codegen.backends import backend_for
 from petsctorch.codegen.cellwise import Array, Cellwise
+from petsctorch.models.cell_inputs import Inputs, as_columns
 from petsctorch.models.mechanism import Mechanism
-from petsctorch.models.pointwise import Inputs, Pointwise, as_columns
+from petsctorch.models.pointwise import Pointwise
 from petsctorch.models.stepping.forcing import is_rough
 
 # Samples of the forcing are judged in pieces that stay in the cache.

@@ -7,13 +7,14 @@ import torch
 
 from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import evaluated, require_not_negative, species_values
+from petsctorch.models.cell_inputs import per_cell, uniform_among
 from petsctorch.models.mechanism import Tracer
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.model import PDE
 from petsctorch.models.pde.operators import Operators, Sides
 from petsctorch.models.pde.rows import Terms
-from petsctorch.models.pointwise import Pointwise, per_cell, uniform_among
+from petsctorch.models.pointwise import Pointwise
 from petsctorch.models.reaction import Reaction
 from petsctorch.runtime.partition import AXIS_NAMES
 from petsctorch.runtime.together import failing_together, require_same

@@ -207,6 +207,42 @@ def test_other_coefficients_give_the_same_program():
     assert not torch.equal(first.constants, second.constants)
 
 
+def by_weights(function, y):
+    found = traced(function)
+    graph, f = found.graph, flat(found.results)
+    slopes = Derivatives(graph, finite=False).transposed(f, [1] * len(f), found.weights.nodes)
+    program = Program(graph, {"y": flat(found.inputs.values())}, {"out": slopes})
+    return found.weights, program, program.interpreted({"y": y})["out"].sum(0)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.Softplus, nn.SiLU, nn.GELU])
+def test_weights_have_gradients_and_their_values_never_change_the_program(activation):
+    network = nn.Sequential(nn.Linear(2, 3), activation(), nn.Linear(3, 2)).double()
+    logarithm = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    k = logarithm.exp()
+    same_memory = k.detach()
+
+    def function(y):
+        return network(y) * k + same_memory * y
+
+    y = torch.rand(4, 2, dtype=torch.float64)
+    weights, program, gradient = by_weights(function, y)
+    assert list(map(id, weights.tensors)) == list(map(id, [*network.parameters(), k]))
+    theirs = torch.autograd.grad(function(y).sum(), weights.tensors)
+    torch.testing.assert_close(weights.split(gradient), list(theirs), rtol=1e-12, atol=1e-14)
+    nn.init.zeros_(network[2].weight), nn.init.ones_(network[0].bias)
+    assert by_weights(function, y)[1] == program
+
+
+@pytest.mark.parametrize(
+    "use", [torch.linalg.det, lambda w: w[0, 0].item(), lambda w: w.tolist()[0][0]]
+)
+def test_weights_that_cannot_be_followed_are_constants_and_say_so(use):
+    weight = torch.eye(2, dtype=torch.float64, requires_grad=True)
+    found = traced(lambda y: y * use(weight)).weights
+    assert found.tensors[0] is weight and found.obstacle and not found.nodes
+
+
 def through_a_buffer(y):
     buffer = np.empty(y.shape)
     torch.from_numpy(buffer).copy_(y)

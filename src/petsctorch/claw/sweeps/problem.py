@@ -92,7 +92,7 @@ class Problem:
         for node in trace.graph.needed_by(flat(trace.results)):
             operation, operands = trace.graph.nodes[node]
             if operation == "constant":
-                new[node] = graph.constant(trace.graph.constants[node])
+                new[node] = graph.constant(trace.graph.value(node))
             elif operands:
                 new[node] = graph.apply(operation, *(new[each] for each in operands))
         return [self.stencil.terms(map(new.__getitem__, r.flat), r.shape) for r in trace.results]

@@ -13,18 +13,19 @@ class Closure:
     def __init__(self, function: Function, examples: Tensors) -> None:
         self._function = function
         self._cell = pairs(examples)
-        self._entries = self._transcript()
+        # Holding the weights keeps their ids from being reused.
+        self._entries, self._weights = self._transcript()
 
     def has_changed(self) -> bool:
-        return self._transcript() != self._entries
+        return self._transcript()[0] != self._entries
 
-    def _transcript(self) -> list[Any]:
+    def _transcript(self) -> tuple[list[Any], list[torch.Tensor]]:
         from petsctorch.codegen.tracing.recorder import Transcript  # `trace` has found it.
 
         inputs = {name: tensor.clone() for name, tensor in self._cell.items()}
         with torch.no_grad(), Transcript() as transcript:
             results = self._function(inputs)
-        return [
-            *transcript.entries,
-            *(result.detach().cpu().numpy().tobytes() for result in results),
-        ]
+        values = [result.detach().cpu().numpy().tobytes() for result in results]
+        own = set(map(id, inputs.values()))
+        weights = {key: each for key, each in transcript.weights.items() if key not in own}
+        return [*transcript.entries, *weights, *values], list(weights.values())

@@ -45,11 +45,16 @@ class _Listener(TorchDispatchMode):
 
 
 class Transcript(_Listener):
-    """Lists operators with all that enters them from outside, even in branches not taken."""
+    """Lists operators with all that enters them from outside, even in branches not taken.
+
+    Attributes:
+        weights: The tensors from outside that require a gradient, by their ids.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[Any] = []
+        self.weights: dict[int, torch.Tensor] = {}
         # Holding each result keeps its id from being reused.
         self._results: dict[int, Any] = {}
 
@@ -69,6 +74,8 @@ class Transcript(_Listener):
         elif isinstance(value, torch.Tensor) and id(value) in self._results:
             self.entries.append(self._results[id(value)][0])
         elif isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                self.weights[id(value)] = value
             self.note(value.detach().to_dense().double().cpu().numpy())
         else:
             self.entries.append(value.tobytes() if isinstance(value, np.ndarray) else repr(value))
@@ -92,6 +99,21 @@ class Recorder(_Listener):
         self.obstacle: Untraceable | None = None
         # Holding the tensor keeps its storage's address from being reused.
         self._twins: dict[int, tuple[np.ndarray, torch.Tensor]] = {}
+        self._stand_ins: dict[int, torch.Tensor] = {}
+
+    def add_weight(self, weight: torch.Tensor) -> list[int]:
+        """Follow this very tensor, but no other that shares its memory. Return its nodes."""
+        if weight.layout != torch.strided or weight.is_complex():
+            raise Untraceable("it has sparse or complex weights")
+        if len(self._graph.nodes) + weight.numel() > self._most_nodes:
+            raise Untraceable("it has too many weights")
+        self._stand_ins[id(weight)] = copy = weight.detach().clone()
+        nodes = list(map(self._graph.weight, copy.flatten().tolist()))
+        self.assign(copy, np.reshape(nodes, copy.shape))
+        return nodes
+
+    def is_variable(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._stand_ins or self.is_traced(tensor)
 
     def is_traced(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and _storage(tensor) in self._twins
@@ -125,6 +147,8 @@ class Recorder(_Listener):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if self._stand_ins:
+            args, kwargs = with_tensors(lambda t: self._stand_ins.get(id(t), t), (args, kwargs))
         try:
             return self._recorded(func, args, kwargs or {})
         except Untraceable as obstacle:

@@ -1,7 +1,7 @@
 """Run a function on two cells, and keep the graph of what it does to one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from petsctorch.codegen.graph import Graph
 from petsctorch.codegen.program import Program
 from petsctorch.codegen.tracing.calls import NoExport, Untraceable
+from petsctorch.codegen.tracing.weights import Weights, weights_of
 
 Tensors = Mapping[str, torch.Tensor]
 Function = Callable[[Tensors], Sequence[torch.Tensor]]
@@ -28,6 +29,7 @@ class Trace:
     graph: Graph
     inputs: dict[str, np.ndarray]
     results: list[np.ndarray]
+    weights: Weights
 
 
 def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) -> Trace:
@@ -35,16 +37,37 @@ def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) 
 
     It is run on copies of the first cell of `examples`, which it may change in place. Inputs that
     are `uniform` are the same in all cells, so any cell may read another's. What the function
-    closes over becomes constants.
+    closes over becomes constants, or the graph's weights if it requires a gradient.
 
     Raises:
         Untraceable: If the function can only run eagerly.
         MixesCells: If it does not treat each cell alike and alone.
     """
     try:
-        from petsctorch.codegen.tracing.recorder import Recorder
+        import petsctorch.codegen.tracing.recorder  # noqa: F401
     except ImportError as error:
         raise Untraceable(f"torch {torch.__version__} cannot be traced ({error})") from error
+
+    with torch.inference_mode(False):
+        given = pairs(examples)
+    weights = weights_of(lambda: function({name: each.clone() for name, each in given.items()}))
+    try:
+        return _traced(function, examples, uniform, weights)
+    except (Untraceable, TypeError) as reason:
+        if not weights:
+            raise
+        # Anything may be done to constants, such as inverting a matrix or reading a number.
+        found = _traced(function, examples, uniform, ())
+        return replace(found, weights=Weights(weights, obstacle=str(reason)))
+
+
+def _traced(
+    function: Function,
+    examples: Tensors,
+    uniform: Collection[str],
+    weights: tuple[torch.Tensor, ...],
+) -> Trace:
+    from petsctorch.codegen.tracing.recorder import Recorder
 
     graph = Graph()
     recorder = Recorder(graph, 2 * MOST_NODES)
@@ -54,7 +77,8 @@ def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) 
             nodes = [graph.input() for _ in range(tensor.numel())]
             inputs[name] = np.array(nodes, np.int64).reshape(tensor.shape)
             recorder.assign(tensor, inputs[name])
-        with NoExport(recorder.is_traced) as exports, recorder:
+        weight_nodes = tuple(node for weight in weights for node in recorder.add_weight(weight))
+        with NoExport(recorder.is_variable) as exports, recorder:
             returned = function(given)
         if recorder.obstacle:
             raise recorder.obstacle
@@ -69,7 +93,7 @@ def trace(function: Function, examples: Tensors, uniform: Collection[str] = ()) 
         raise Untraceable(f"it uses a later result of {recorder.unknown[node]}")
     _require_alike(graph, inputs, uniform, first, second)
     own = {name: nodes[0] for name, nodes in inputs.items()}
-    found = Trace(graph, own, [result[0] for result in results])
+    found = Trace(graph, own, [result[0] for result in results], Weights(weights, weight_nodes))
     _compare(found, function, examples)
     _compare(found, function, {name: _moved(tensor[:1]) for name, tensor in examples.items()})
     return found

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from petsctorch import kernels
+from petsctorch.models.cell_inputs import Inputs
 from petsctorch.models.cells.rodas import RODAS4
 from petsctorch.models.cells.task import (
     FIRST_CHANGE,
@@ -16,7 +17,7 @@ from petsctorch.models.cells.task import (
     Outcome,
     Task,
 )
-from petsctorch.models.pointwise import Inputs, Pointwise
+from petsctorch.models.pointwise import Pointwise
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping import forcing, sizes
 from petsctorch.models.stepping.schedule import FINEST_STEP, MOST_FINE_STEPS

@@ -16,10 +16,11 @@ from petsctorch.models.arguments import (
     real_tensor,
     species_tolerances,
 )
+from petsctorch.models.cell_inputs import Inputs, per_cell, uniform_among
 from petsctorch.models.cells import compiled, eager
 from petsctorch.models.cells.task import Outcome, Task
 from petsctorch.models.mechanism import Mechanism, Tracer
-from petsctorch.models.pointwise import Inputs, Pointwise, per_cell, uniform_among
+from petsctorch.models.pointwise import Pointwise
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping import forcing, sizes
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times, segments

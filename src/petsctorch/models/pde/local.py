@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from petsctorch.models import independence
 from petsctorch.models.mechanism import Tracer
 from petsctorch.models.pde.function import Function, Within
 from petsctorch.models.pde.inputs import Inputs
@@ -91,11 +92,13 @@ class Local:
         y, first = examples[STATE], self._first(examples)
         with _in_a_rates_words():
             self._tracer.mechanism(y, first, self._uniform, time, time)
-            self._function.require_own_branches(y, examples[TIME], first)
+            independence.require_own_branches(self._function, y, examples[TIME], first)
 
     def require_any_count(self, examples: Mapping[str, Tensor]) -> None:
         with _in_a_rates_words():
-            self._function.require_any_count(examples[STATE], examples[TIME], self._first(examples))
+            independence.require_any_count(
+                self._function, examples[STATE], examples[TIME], self._first(examples)
+            )
 
     def _first(self, examples: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A position of 0, as on a periodic axis, would hide whatever it multiplies."""

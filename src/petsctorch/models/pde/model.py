@@ -23,6 +23,7 @@ from petsctorch.models.arguments import (
     species_names,
     species_tolerances,
 )
+from petsctorch.models.cell_inputs import per_cell
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.output.recording import Recording
 from petsctorch.models.output.results import Results, StrPath
@@ -35,7 +36,6 @@ from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.setting import CAPACITY, MASK
 from petsctorch.models.pde.steady import steady_state
-from petsctorch.models.pointwise import per_cell
 from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times

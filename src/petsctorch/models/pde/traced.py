@@ -73,6 +73,7 @@ class Traced:
         rates: The node of each species' rate. They hold in every cell, and read the state only
             within the domain, as other values are masked by the marks of the boundary's cells.
         leaves: What each input of the graph stands for.
+        weights: What the function closes over that requires a gradient.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Traced:
         found = trace(call, cell, [name for name, spec in setting.inputs.items() if not spec.axes])
         self._closure = None if function.is_constant else Closure(call, cell)
         self.graph = graph = found.graph
+        self.weights = found.weights
         self.leaves = {
             node: Leaf(name, self.centre, entry)
             for name in setting.inputs
