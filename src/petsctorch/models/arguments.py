@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from petsctorch.codegen.tracing.calls import tensors_in
+
 
 def finite_number(name: str, value: Any) -> float:
     """Return `value` as a float, or raise an error that names it."""
@@ -45,12 +47,17 @@ def as_torch(values: Any) -> torch.Tensor:
     return torch.as_tensor(values)
 
 
-def real_tensor(values: Any, name: str) -> torch.Tensor:
-    """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible."""
+def real_tensor(values: Any, name: str, *, followed: bool = False) -> torch.Tensor:
+    """Return numbers, lists, an array or a tensor as a float64 tensor, shared where possible.
+
+    It is detached, unless it is to be `followed` by autograd.
+    """
     try:
-        if not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
+        if isinstance(values, list | tuple) and any(t.requires_grad for t in tensors_in(values)):
+            values = torch.stack([real_tensor(each, name, followed=followed) for each in values])
+        elif not hasattr(values, "dtype"):  # torch would round Python's floats to float32.
             values = torch.tensor(values, dtype=torch.float64)
-        tensor = as_torch(values).detach()
+        tensor = as_torch(values) if followed else as_torch(values).detach()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must be real numbers, not {values!r}") from None
     if tensor.is_complex():
@@ -58,9 +65,11 @@ def real_tensor(values: Any, name: str) -> torch.Tensor:
     return tensor.to(torch.float64)
 
 
-def species_values(given: Any, name: str, points: tuple[int, ...], species: int) -> torch.Tensor:
+def species_values(
+    given: Any, name: str, points: tuple[int, ...], species: int, *, followed: bool = False
+) -> torch.Tensor:
     """Return a number, one per species, or values at `points`, as (points or ones, species)."""
-    values = real_tensor(given, name)
+    values = real_tensor(given, name, followed=followed)
     if species > 1 and values.shape == points == (species,) and hasattr(given, "dtype"):
         raise ValueError(
             f"{name} has shape ({species},), which fits both the species and this rank's cells; "
@@ -80,14 +89,16 @@ def species_values(given: Any, name: str, points: tuple[int, ...], species: int)
     return values.expand(*values.shape[:-1], species)
 
 
-def evaluated(given: Any, name: str, species: int, x: torch.Tensor, *time: float) -> torch.Tensor:
+def evaluated(
+    given: Any, name: str, species: int, x: torch.Tensor, *time: float, followed: bool = False
+) -> torch.Tensor:
     """As `species_values`, after calling `given` at the points `x` if it is a function."""
     points = tuple(x.shape[:-1])
     if callable(given):
-        given = real_tensor(given(x, *(x.new_tensor(t) for t in time)), name)
+        given = real_tensor(given(x, *(x.new_tensor(t) for t in time)), name, followed=followed)
         # One value a point, even on a line with as many points as there are species.
         given = given[..., None] if given.shape == points else given
-    return species_values(given, name, points, species)
+    return species_values(given, name, points, species, followed=followed)
 
 
 def require_not_negative(values: torch.Tensor, name: str, *, finite: bool = True) -> torch.Tensor:

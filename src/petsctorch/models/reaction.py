@@ -4,6 +4,7 @@ import torch
 
 from petsctorch.codegen.backends import backend_for
 from petsctorch.codegen.cellwise import Array, Cellwise
+from petsctorch.codegen.tracing.weights import Weights, weights_of
 from petsctorch.models.cell_inputs import Inputs, as_columns
 from petsctorch.models.mechanism import Mechanism
 from petsctorch.models.pointwise import Pointwise
@@ -36,6 +37,14 @@ class Reaction:
     @property
     def can_mask_events(self) -> bool:
         return self._mechanism is None and self._function.takes("t")
+
+    def weights(self, y: torch.Tensor, time: float) -> Weights:
+        """Return what the function closes over that requires a gradient."""
+        if self._mechanism:
+            return self._mechanism.weights
+        own = {name: tensor[[0, 0]] for name, tensor in self._inputs.items()}
+        cells = y[[0, 0]], y.new_full((2,), time), own
+        return Weights(weights_of(lambda: self._function.rates(*cells)))
 
     def add_rates(
         self, v: torch.Tensor, units: torch.Tensor, time: float, factor: float, out: torch.Tensor

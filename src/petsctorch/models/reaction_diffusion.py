@@ -1,6 +1,7 @@
 """Reaction and diffusion: a PDE whose rate is `d.diffusion`, with a reaction beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,7 @@ from petsctorch.grid.grid import Grid
 from petsctorch.models.arguments import evaluated, require_not_negative, species_values
 from petsctorch.models.cell_inputs import per_cell, uniform_among
 from petsctorch.models.mechanism import Tracer
+from petsctorch.models.mesh import Mesh
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.model import PDE
@@ -90,22 +92,15 @@ class ReactionDiffusion(PDE):
             )
             if set(by_axis) != set(axes):
                 raise ValueError(f"diffusion must have the keys {list(axes)}, not {list(by_axis)}")
-            k = {n: v for axis in axes for n, v in self._coefficients(axis, by_axis[axis]).items()}
+            reader = partial(_diffusivities, self._mesh, len(self.species), by_axis)
+            k = self._given.read("diffusion", by_axis, reader)
         kinds = {f"callable(diffusion along {axis})": callable(by_axis[axis]) for axis in axes}
         require_same(grid.comm, "ReactionDiffusion", has_reaction=reaction is not None, **kinds)
-        self._own_parameters = k
-        self._diffusivities = Inputs(self._mesh, len(self.species), self._conditions, k, tuple(k))
+        self._adopt_inputs(k)
 
-    def _coefficients(self, axis: str, given: Any) -> dict[str, torch.Tensor]:
-        name, count, number = f"diffusion along {axis}", len(self.species), AXIS_NAMES.index(axis)
-        if not callable(given):
-            values = species_values(given, name, self.grid.shape, count)
-            return {f"in {axis}": _compact(require_not_negative(values, name))}
-        values = evaluated(given, name, count, self._mesh.points(faces_along=number))
-        values, along = _compact(require_not_negative(values, name)), self._mesh.array_axis(number)
-        cells = max(values.shape[along] - 1, 1)
-        lower, upper = values.narrow(along, 0, cells), values.narrow(along, -cells, cells)
-        return {f"lower {axis}": lower, f"upper {axis}": upper}
+    def _adopt_inputs(self, inputs: dict[str, torch.Tensor]) -> None:
+        self._own_parameters = k = self._own_parameters | inputs
+        self._diffusivities = Inputs(self._mesh, len(self.species), self._conditions, k, tuple(k))
 
     def _terms(self, imex: bool) -> Terms:
         with failing_together(self.grid.comm):
@@ -130,9 +125,26 @@ class ReactionDiffusion(PDE):
         return Reaction(function, mechanism, y, flat)
 
 
+def _diffusivities(mesh: Mesh, species: int, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    found = {}
+    for number, axis in enumerate(AXIS_NAMES[: mesh.grid.dim]):
+        name, own = f"diffusion along {axis}", given[axis]
+        if not callable(own):
+            values = species_values(own, name, mesh.grid.shape, species, followed=True)
+            found[f"in {axis}"] = _compact(require_not_negative(values, name))
+            continue
+        values = evaluated(own, name, species, mesh.points(faces_along=number), followed=True)
+        values, along = _compact(require_not_negative(values, name)), mesh.array_axis(number)
+        cells = max(values.shape[along] - 1, 1)
+        found[f"lower {axis}"] = values.narrow(along, 0, cells)
+        found[f"upper {axis}"] = values.narrow(along, -cells, cells)
+    return found
+
+
 def _compact(values: torch.Tensor) -> torch.Tensor:
     """Return a copy with length 1 along each axis of the grid on which `values` is constant."""
-    for axis in range(values.ndim - 1):
+    # What is trained is constant only by chance.
+    for axis in range(0 if values.requires_grad else values.ndim - 1):
         if (values == (first := values.narrow(axis, 0, 1))).all():
             values = first
     return values.clone(memory_format=torch.contiguous_format)

@@ -55,6 +55,13 @@ def mat_at(handle: int) -> PETSc.Mat:
     return _exported("PyPetscMat_New")(handle)
 
 
+def stages_of(ts: PETSc.TS) -> list[PETSc.Vec]:
+    """Return new references to the Vecs in which a TS that is set up keeps its stages."""
+    count, handles = PetscInt(), ctypes.POINTER(ctypes.c_void_p)()
+    call("TSGetStages", ts, ctypes.byref(count), ctypes.byref(handles))
+    return [_exported("PyPetscVec_New")(handle) for handle in handles[: count.value]]
+
+
 @functools.cache
 def _exported(name: str) -> Callable[[int], Any]:
     """Return a function of petsc4py's C interface, found as its header petsc4py.h finds it."""

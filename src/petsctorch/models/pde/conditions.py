@@ -1,5 +1,6 @@
 """Boundary conditions: their values on each face, and the state that they imply beyond it."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,11 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from petsctorch.codegen.terms import Term
+from petsctorch.codegen.tracing.calls import tensors_in
 from petsctorch.models.arguments import evaluated, require_not_negative
 from petsctorch.models.boundaries import Dirichlet, Neumann, Robin
 from petsctorch.models.mesh import Mesh, points_of
 from petsctorch.models.pde.setting import Condition, Face, Spec
 from petsctorch.models.stepping.forcing import is_rough
+from petsctorch.runtime.gradients import wants_gradient
 from petsctorch.runtime.together import failing_together
 
 Real = TypeVar("Real", Term, torch.Tensor)
@@ -74,12 +77,16 @@ class Conditions:
         kinds: By face, the condition of each species.
         specs: The inputs that hold their values.
         moving: Those of the inputs that may change with the time.
+        followed: Those whose values were seen to want a gradient. The owner may clear it.
+        dropped: The fluxes that were 0, and so are no inputs.
     """
 
     def __init__(self, mesh: Mesh, species: int, boundaries: Any, device: torch.device) -> None:
         self._mesh, self._species, self._device = mesh, species, device
         self._values: dict[str, _Values] = {}
         self._points: dict[tuple[Face, tuple[int, ...]], _Points] = {}
+        self.followed: set[str] = set()
+        self.dropped: dict[str, list[Any]] = {}
         grid, varying = mesh.grid, set()
         with failing_together(grid.comm):
             kinds = {face: self._read(face, each) for face, each in self._by_face(boundaries)}
@@ -113,23 +120,35 @@ class Conditions:
     def is_own(self, face: Face) -> bool:
         return self._mesh.grid.neighbour(face.axis, face.side) is None
 
-    def write(self, name: str, out: torch.Tensor, time: float) -> None:
+    def write(self, name: str, out: torch.Tensor, time: float, *, followed: bool = False) -> None:
         """Fill an input, (nz, ny, nx, species) with 1 across its face and perhaps along it.
 
-        Along the face, it may be wider than this rank's cells by the same number each way.
+        Along the face, it may be wider than this rank's cells by the same number each way. Autograd
+        sees the writing if it is to be `followed`.
         """
         values = self._values.get(name)
         if values is not None and self.is_own(values.face):
-            self._written(values, out, time)
+            self._written(values, out, time, followed)
             if values.what != "transfer" and not out.isfinite().all():
                 raise FloatingPointError(f"{name} is not finite at t = {time:g}")
+
+    def visit(self, name: str, time: float) -> None:
+        """Evaluate an input to no end but to show what it reads, even far from its face."""
+        values = self._values.get(name)
+        for _, each in values.given if values else ():
+            # A function need have no value where it is not used.
+            with contextlib.suppress(*[] if self.is_own(values.face) else [Exception]):
+                self._evaluated(values, each, time).clone()
 
     def has_events(self, times: torch.Tensor) -> bool:
         """Say whether a value on this rank is rough at these evenly spaced times."""
         for values in self._values.values():
             for species, each in values.given if values.moves and self.is_own(values.face) else ():
                 if callable(each):
-                    found = [self._evaluated(values, each, time).cpu() for time in times.tolist()]
+                    found = [
+                        self._evaluated(values, each, time).detach().cpu()
+                        for time in times.tolist()
+                    ]
                     samples = torch.stack(torch.broadcast_tensors(*found))[..., species]
                     if is_rough(samples.reshape(len(times), 1, -1), times):
                         return True
@@ -160,8 +179,11 @@ class Conditions:
             kind, parts = (Condition.WALL, {}) if condition is None else _parts(condition)
             for what, each in parts.items():
                 values = self._values.get(face.input(what)) or _Values(face, what, [])
-                if what == "flux" and not (callable(each) or self._evaluated(values, each).any()):
+                # A tensor may be 0 only until it is trained.
+                may_vary = callable(each) or any(t.requires_grad for t in tensors_in(each))
+                if what == "flux" and not (may_vary or self._evaluated(values, each).any()):
                     kind = Condition.OPEN
+                    self.dropped.setdefault(face.input(what), []).append(each)
                 else:
                     values.given.append((species, each))
                     self._values[face.input(what)] = values
@@ -172,7 +194,9 @@ class Conditions:
         x = self._points_on(face, (0,) * self._mesh.grid.dim)[0]
         return x.new_zeros((*x.shape[:-1], self._species))
 
-    def _written(self, values: _Values, out: torch.Tensor, time: float) -> None:
+    def _written(
+        self, values: _Values, out: torch.Tensor, time: float, followed: bool = False
+    ) -> None:
         shape = self._mesh.grid.shape
         reach = tuple(max(n - own, 0) // 2 for n, own in zip(out.shape, shape, strict=False))[::-1]
         for species, each in values.given:
@@ -182,7 +206,9 @@ class Conditions:
                     f"{values.face.input(values.what)} is read beside this rank's cells too, so it "
                     "must be a function of x and t, not an array"
                 )
-            out[..., species] = found[..., species].to(out.device)
+            if wants_gradient(found):
+                self.followed.add(values.face.input(values.what))
+            out[..., species] = (found if followed else found.detach())[..., species].to(out.device)
         if values.what == "transfer":
             require_not_negative(out, values.face.input(values.what), finite=False)
 
@@ -193,11 +219,11 @@ class Conditions:
         images, corners = self._points_on(values.face, reach or (0,) * self._mesh.grid.dim)
         name = values.face.input(values.what)
         if values.what == "transfer":  # It is read on the host, as the diffusivity is.
-            return evaluated(given, name, self._species, images.cpu())
-        found = evaluated(given, name, self._species, images, time)
+            return evaluated(given, name, self._species, images.cpu(), followed=True)
+        found = evaluated(given, name, self._species, images, time, followed=True)
         if corners is None:
             return found
-        return 2 * evaluated(given, name, self._species, corners, time) - found
+        return 2 * evaluated(given, name, self._species, corners, time, followed=True) - found
 
     def _points_on(self, face: Face, reach: tuple[int, ...]) -> _Points:
         if (face, reach) not in self._points:

@@ -11,6 +11,7 @@ from petsctorch.codegen.cellwise import can_run
 from petsctorch.codegen.notice import compiling
 from petsctorch.codegen.tracing.calls import Untraceable
 from petsctorch.codegen.tracing.trace import MixesCells
+from petsctorch.codegen.tracing.weights import Weights, weights_of
 from petsctorch.grid.grid import Grid
 from petsctorch.models.pde.compiled import Compiled, Formulas
 from petsctorch.models.pde.eager import Eager
@@ -18,7 +19,7 @@ from petsctorch.models.pde.evaluator import Evaluator
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.inputs import Inputs, Windows
 from petsctorch.models.pde.local import Local
-from petsctorch.models.pde.neighbours import About
+from petsctorch.models.pde.neighbours import About, Neighbours
 from petsctorch.models.pde.operators import MIXES_CELLS
 from petsctorch.models.pde.setting import STATE, Offset, Setting
 from petsctorch.models.pde.survey import offsets_read, survey
@@ -55,6 +56,7 @@ class Discretisation:
         self.is_compiled = lowest_rank(comm, formulas is None) is None
         self._locals: dict[bool, Local] = {}
         self._reactions: dict[bool, Reaction] = {}
+        self.formulas = formulas if self.is_compiled else None
         self.evaluator: Evaluator
         if formulas is not None and self.is_compiled:
             if not function.is_constant:  # A trace takes len(u) for a constant.
@@ -74,6 +76,13 @@ class Discretisation:
         self.evaluator.windows.renew(None if inputs is self.inputs else inputs)
         self.inputs, self._time, self._reactions = inputs, time, {}
         return True
+
+    def weights(self) -> Weights:
+        """Return what the function closes over that requires a gradient. Not collective."""
+        if self.formulas is not None:
+            return self.formulas.traced.weights
+        known = self.inputs.setting, self._examples
+        return Weights(weights_of(lambda: self.function(*known, Neighbours(self._facts))))
 
     def local(self, y: Tensor, *, sloping: bool = False) -> Reaction:
         """Return the local terms for cells like `y`. Not collective.

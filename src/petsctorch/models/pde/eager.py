@@ -4,6 +4,7 @@ The function gets the window's cells in a row, and after them one more for each 
 of the domain, with the inputs on that face. At the window's rim its values are wrong, and unused.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -135,6 +136,16 @@ class Eager:
         with torch.no_grad():
             return self._values(self._ghosted.whole * self.windows[UNITS])
 
+    def followed(self, windows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return a new leaf for the window of the loaded state, and the function of it.
+
+        These `windows` take the place of its own, so that autograd can follow them too.
+        """
+        other = copy.copy(self)
+        other.windows = self.windows | windows  # type: ignore[assignment]
+        state = (self._ghosted.whole * self.windows[UNITS]).requires_grad_()
+        return state, other._values(state) + state[:0].sum()
+
     def write_rows(self, v: Tensor, v_dot: Tensor | None, out: Tensor) -> bool:
         rates, windows = self.values(), self.windows
         rows = rates / windows[UNITS]
@@ -163,11 +174,10 @@ class Eager:
         species = range(self._setting.species)
         found = {entry: self._ghosted.whole.new_zeros(self._shape) for entry in self.pattern}
         # Copies let the function overwrite what autograd has saved.
-        copying = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+        copying = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda kept: kept)
         with torch.inference_mode(False), torch.enable_grad(), copying:
-            state = (self._ghosted.whole * self.windows[UNITS]).requires_grad_()
             with Unbroken():
-                rates = self._values(state) + state[:0].sum()
+                state, rates = self.followed({})
             colours = [self._at(colour, self._centre) for colour in self._colours]
             for cells, row in itertools.product(colours, species):
                 total = rates[..., row][cells].sum()

@@ -141,6 +141,27 @@ class Inputs:
             out.view(-1).copy_(self._line(name, reach, 0.0)[: out.numel()])
         return out
 
+    def gathered(self, name: str, window: torch.Tensor, reach: Offset) -> torch.Tensor:
+        """Apply the transpose of `window`, for values in cells. Collective.
+
+        The result, on the host, has length 1 along the axes on which the input is constant.
+        """
+        grid, (shape, _, axes) = self.mesh.grid, self.setting.inputs[name]
+        reach = tuple(width * (axis in axes) for axis, width in enumerate(reach))
+        if not any(reach):
+            return window.cpu()
+        halo, cells = grid._halo(_plan, reach), tuple(map(slice, window.shape[: grid.dim]))
+        whole = torch.zeros((*halo.plan.shape, math.prod(shape)), dtype=torch.float64, device="cpu")
+        whole[cells] = window.reshape(*window.shape[: grid.dim], -1)
+        for face in filter(self.conditions.is_own, reversed(self.conditions.kinds)):
+            axis, width = self.mesh.array_axis(face.axis), reach[face.axis]
+            ghosts, images = (0, width) if face.side < 0 else (-width, -2 * width)
+            whole.narrow(axis, images, width).add_(whole.narrow(axis, ghosts, width).flip(axis))
+            whole.narrow(axis, ghosts, width).zero_()
+        halo.add_back(whole.numpy())
+        owned = whole[halo.plan.interior][cells]
+        return owned.reshape(*owned.shape[:-1], *shape)
+
     def inertia(self) -> torch.Tensor | None:
         """Return 0 in the algebraic equations and 1 in the others, if there are any. Collective.
 

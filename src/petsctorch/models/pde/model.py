@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Literal, Self
 
@@ -12,6 +13,7 @@ from petsc4py import PETSc
 from petsctorch.bridge.devices import HOST, device_in_options
 from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.bridge.tensor_field import TensorField
+from petsctorch.codegen.tracing.weights import described
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.labels import Axis, Labels
@@ -32,15 +34,17 @@ from petsctorch.models.pde.discretisation import Discretisation
 from petsctorch.models.pde.eager import Eager
 from petsctorch.models.pde.equations import Equations
 from petsctorch.models.pde.function import Function
+from petsctorch.models.pde.given import Given
 from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.setting import CAPACITY, MASK
 from petsctorch.models.pde.steady import steady_state
 from petsctorch.models.stepping.march import March, Request
-from petsctorch.models.stepping.monitors import monitors
+from petsctorch.models.stepping.monitors import Monitors, monitors
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
 from petsctorch.models.stepping.time_stepper import time_stepper
-from petsctorch.runtime.together import failing_together, require_same
+from petsctorch.runtime.gradients import wants_gradient, warn_user
+from petsctorch.runtime.together import failing_together, lowest_rank, require_same
 from petsctorch.solvers.database import as_options, with_defaults
 
 # Arguments that are read once, and that look as if they could be set later.
@@ -133,8 +137,14 @@ class PDE(Results):
             if scheme not in ("implicit", "imex"):
                 raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
             count, points = len(self.species), mesh.points()
-            start = evaluated(initial, "initial", count, points)
-            self._materials = _materials(capacity, mask, count, points)
+            start = evaluated(initial, "initial", count, points, followed=True)
+            geometry = {"lengths": lengths, "origin": origin, "edges": edges, "mask": mask}
+            self._given = Given(initial=start, time=time, **geometry)
+            reader = partial(_capacity, capacity, count, mesh)
+            self._materials = (
+                {} if capacity is None else self._given.read("capacity", capacity, reader)
+            )
+            self._materials |= _mask(mask, points)
         stretched = [None if each is None else each.tolist() for each in mesh.edges]
         require_same(
             grid.comm,
@@ -160,12 +170,14 @@ class PDE(Results):
         centres = [None if e is None else ((e[1:] + e[:-1]) / 2).numpy() for e in mesh.edges]
         axes = tuple(map(Axis, grid.sizes, mesh.first_point, mesh.spacing, centres))
         self._labels = self.state._labels = Labels(self.species, axes)
-        self.state.array = start.cpu().numpy()
+        self.state.array = start.detach().cpu().numpy()
         self.step_size: float | None = None
         self._default_options: Mapping[str, Any] = {}
         self._conditions = Conditions(mesh, count, boundaries, device)
         self._discretised: Discretisation | None = None
         self._own_parameters: dict[str, torch.Tensor] = {}  # A subclass's, for its rate.
+        # Gets the parts of a solve before its first step.
+        self._listener: Callable[[March, PETSc.TS, Equations, Monitors], None] | None = None
         self._imex, self._compile, self._prefix = scheme == "imex", compile, prefix
 
     def coordinates(self) -> torch.Tensor:
@@ -184,6 +196,7 @@ class PDE(Results):
         """
         with failing_together(self.grid.comm):
             function, y = Function(self._function.rate, expression), self._checked_state()
+        self._read_again()
         evaluator = Discretisation(function, self._inputs(), y, self.time, compile=False).evaluator
         assert isinstance(evaluator, Eager)
         evaluator.load(y)
@@ -252,7 +265,10 @@ class PDE(Results):
                 monitors(ts, self._mesh, self.state, self.species) as shown,
                 recording.watching(shown),
             ):
+                if self._listener:
+                    self._listener(march, ts, equations, shown)
                 march.run(shown, on_step)
+            self._warn_of_gradients("solve", "trajectory", equations._terms)
             return SolveStatistics(
                 march.steps,
                 ts.getStepRejections(),
@@ -280,6 +296,7 @@ class PDE(Results):
         settings = self.time, self._prefix, self._options, tolerance
         state, counts = steady_state(equations, self.grid, self._checked_state(), *settings)
         torch.as_tensor(self.state.array).copy_(state.view(self.state.array.shape))
+        self._warn_of_gradients("solve_steady", "steady_state", equations._terms)
         return SolveStatistics(*counts, perf_counter() - started)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -293,10 +310,41 @@ class PDE(Results):
 
     def _equations(self, *, imex: bool = False) -> Equations:
         """Return the equations, with the parameters as they are now. Collective."""
+        self._conditions.followed.clear()
+        self._read_again()
         equations = Equations(self._terms(imex), imex=imex)
         if imex and equations.inertia is not None:
             raise ValueError('a capacity of 0 needs scheme="implicit"')
         return equations
+
+    def _read_again(self) -> dict[str, torch.Tensor]:
+        """Adopt the arguments that are trained, and return their inputs. Collective."""
+        if lowest_rank(self.grid.comm, bool(self._given.trained)) is None:
+            return {}
+        with failing_together(self.grid.comm):
+            inputs = self._given.again()
+        self._adopt_inputs({name: values.detach() for name, values in inputs.items()})
+        return inputs
+
+    def _adopt_inputs(self, inputs: dict[str, torch.Tensor]) -> None:
+        self._materials = self._materials | inputs
+
+    def _warn_of_gradients(self, method: str, function: str, terms: Terms) -> None:
+        if not torch.is_grad_enabled():
+            return
+        names = [
+            f"parameter {n!r}" for n, value in self.parameters.items() if wants_gradient(value)
+        ]
+        names += [*self._given.constant, *sorted(self._given.trained | self._conditions.followed)]
+        weights = terms.discretised.weights().tensors
+        if terms.reaction is not None:
+            y = torch.as_tensor(self.state.array, device=self._device).flatten(0, -2)
+            weights += terms.reaction.weights(y, self.time).tensors
+        if names := names + list(dict.fromkeys(map(described, weights))):
+            warn_user(
+                f"{method} gives no gradient by {', '.join(names)}, which requires one; use "
+                f"petsctorch.{function}, or solve under torch.no_grad()"
+            )
 
     def _adopt_changes(self, system: Equations) -> None:
         system.adopt(self._terms(self._imex))
@@ -340,14 +388,15 @@ class PDE(Results):
         return y
 
 
-def _materials(capacity: Any, mask: Any, species: int, x: torch.Tensor) -> dict[str, torch.Tensor]:
-    found = {}
-    if capacity is not None:
-        values = evaluated(capacity, "capacity", species, x)
-        found[CAPACITY] = require_not_negative(values, "capacity").clone()
-    if mask is not None:
-        values = evaluated(mask, "mask", 1, x)[..., 0]
-        if not ((values == 0) | (values == 1)).all():
-            raise ValueError(f"mask must be True or False in each cell, not {values.unique()}")
-        found[MASK] = values != 0
-    return found
+def _capacity(given: Any, species: int, mesh: Mesh) -> dict[str, torch.Tensor]:
+    values = evaluated(given, "capacity", species, mesh.points(), followed=True)
+    return {CAPACITY: require_not_negative(values, "capacity").clone()}
+
+
+def _mask(given: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    if given is None:
+        return {}
+    values = evaluated(given, "mask", 1, x)[..., 0]
+    if not ((values == 0) | (values == 1)).all():
+        raise ValueError(f"mask must be True or False in each cell, not {values.unique()}")
+    return {MASK: values != 0}

@@ -74,6 +74,15 @@ class Depletion:
         values.masked_fill_(wrong, 0.0)
         return lowest_rank(self._comm, is_far) is None
 
+    def exhausted(self, time: float, v: PETSc.Vec) -> int | None:
+        """Return a species that has run out at an abrupt sink on this rank. Not collective."""
+        values = by_cell(v, "r")
+        for species in np.flatnonzero(self._watched).tolist():
+            is_gone = values[:, species] <= _BAND * self._atol[species]
+            if is_gone.any() and (is_gone & self._chord(time, values, species)[2]).any():
+                return species
+        return None
+
     def limit_update(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
         """Shorten Newton's `update`, which is subtracted from `v`, and note whether it settled."""
         if not self.is_active or self._system.solves_for_slope:

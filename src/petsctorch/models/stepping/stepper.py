@@ -3,7 +3,9 @@
 import bisect
 import ctypes
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,12 +48,32 @@ def _is_adaptive(ts: PETSc.TS) -> bool:
     return kind.value != b"none"
 
 
+class Taken(NamedTuple):
+    """An accepted step, whose stages are still in the TS. It replaces any from `start` onwards.
+
+    Attributes:
+        before, after: The states, in multiples of `units`, as is `atol`.
+        bounds: The earliest and the latest time that its functions got.
+        exhausted: As for `Depletion.exhausted`.
+    """
+
+    start: Fraction
+    length: float
+    before: PETSc.Vec
+    after: PETSc.Vec
+    units: np.ndarray
+    atol: np.ndarray
+    bounds: tuple[float, float]
+    exhausted: int | None
+
+
 class Stepper:
     """Drives `ts`, whose options are set, from `start` towards `end`. All of it is collective.
 
     Attributes:
         now: The exact time of the state.
         proposal: The length that the next step will try, unless something is in its way.
+        watcher: Gets each accepted step.
     """
 
     def __init__(
@@ -87,13 +109,14 @@ class Stepper:
                 ts, system, self._depletion, tolerances.rtol, is_adaptive=adaptive
             )
         system.time_at = self._time_at
+        self.watcher: Callable[[Taken], None] | None = None
 
     def destroy(self) -> None:
         for vec in (self._v, self._before, self._atol):
             vec.destroy()
         # These close a cycle, which would keep a grid's worth of memory until the next collection.
         self._system.time_at, self._system.amend_blocks = float, None
-        del self._lookout, self._progress
+        del self._lookout, self._progress, self.watcher
 
     def load(self, state: torch.Tensor, now: Fraction) -> None:
         """Go on from `state`, (..., species) in the user's units, with no memory of past steps."""
@@ -209,6 +232,10 @@ class Stepper:
                 return self._go_back(taken / 2)
             lowest, highest = self._measure(self._v)
 
+        if self.watcher:
+            segment, gone = self._lookout.segment, self._depletion.exhausted(time, self._v)
+            states = self._before, self._v, self._units, tolerances.atol / self._units
+            self.watcher(Taken(self.now, taken, *states, (segment.earliest, segment.latest), gone))
         tolerances.observe(lowest * self._units, highest * self._units)
         is_whole = ts.getTime() >= began + length
         if is_whole and length == float(limit - self.now):
