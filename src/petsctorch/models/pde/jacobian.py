@@ -8,6 +8,7 @@ from petsc4py import PETSc
 from torch import Tensor
 
 from petsctorch.models.pde.discretisation import Discretisation
+from petsctorch.models.pde.row_sizes import write_row_sizes
 from petsctorch.models.pde.setting import INERTIA, MASK, SHIFT, WEIGHTS
 from petsctorch.runtime.together import lowest_rank
 from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
@@ -64,9 +65,11 @@ class Jacobian:
             self._version = -1
         self._idle = None if idle is None else idle.view(*self._grid.shape, -1)
 
-    def magnitudes(self) -> PETSc.Mat:
-        """Return a new matrix of the entries' absolute values. Collective."""
-        return self._stencil._stencil.absolute(self._stencil)
+    def write_row_sizes(
+        self, sizes: Tensor, residual: Tensor, out: Tensor, *, over_diagonal: bool = False
+    ) -> None:
+        """See `row_sizes.write_row_sizes`."""
+        write_row_sizes(self._grid, self.entries, sizes, residual, out, over_diagonal=over_diagonal)
 
     def destroy(self) -> None:
         self.matrix.destroy()

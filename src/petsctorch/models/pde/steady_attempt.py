@@ -11,9 +11,11 @@ from petsc4py import PETSc
 
 from petsctorch.models.pde.steady_balance import Balance
 from petsctorch.models.pde.steady_error import ROUNDING
+from petsctorch.models.pde.steady_haste import Haste
 from petsctorch.models.pde.steady_newton import Newton
 from petsctorch.models.stepping.system import ENDINGS
 from petsctorch.runtime.together import failing_together
+from petsctorch.solvers.database import reason_name
 
 # A method that stops short of the bound goes on, with the sizes that it has found.
 _MOST_RUNS = 20
@@ -26,6 +28,33 @@ _SHORTEST, _LONG, _MOST_LONG_STEPS = 1e-6, 1e10, 25
 _LINEAR_FAILURE, _MOST_LINEAR_FAILURES = PETSc.SNES.ConvergedReason.DIVERGED_LINEAR_SOLVE, 12
 # A state that grows for ever ends with a residual like rounding, but still moves more than this.
 _AT_REST = 1e-4
+_SINGULAR = "the Jacobian is singular, or too much for the linear solver"
+
+
+class Hasty:
+    """Takes `balance` towards rest by `Haste`. All is collective.
+
+    Attributes:
+        has_strayed: Whether it failed where a line search may help.
+    """
+
+    def __init__(self, snes: PETSc.SNES, balance: Balance) -> None:
+        self._snes, self._balance, self._haste = snes, balance, Haste(snes, balance)
+        self.has_strayed = False
+
+    def counts(self) -> tuple[int, int, int, int]:
+        return 0, 0, self._haste.nonlinear_iterations, self._haste.linear_iterations
+
+    def run(self) -> str:
+        """Return why it failed, or nothing."""
+        snes, reasons = self._snes, PETSc.SNES.ConvergedReason
+        snes.solve(None, self._balance.v)
+        _raise_any_ending(snes, self._balance)
+        self.has_strayed = snes.reason == reasons.DIVERGED_LINE_SEARCH
+        if snes.reason == _LINEAR_FAILURE:
+            linear = reason_name(PETSc.KSP.ConvergedReason, snes.ksp.reason)
+            return f"Newton's method ended with DIVERGED_LINEAR_SOLVE, {linear}"
+        return "" if snes.reason > 0 else _SINGULAR
 
 
 class Attempt:
@@ -38,7 +67,7 @@ class Attempt:
 
     def __init__(self, snes: PETSc.SNES, balance: Balance, *, may_economise: bool) -> None:
         self._snes, self._balance, self._equations = snes, balance, balance.equations
-        self._comm, self.steps, self.rejected_steps = snes.comm.tompi4py(), 0, 0
+        self.steps = self.rejected_steps = 0
         self.newton = Newton(snes, balance, may_economise=may_economise)
         self._rtol, self.is_held_back = snes.getTolerances()[0], False
 
@@ -61,7 +90,7 @@ class Attempt:
             if (has_ended := self._has_run()) and newton.is_within_bound():
                 return ""
             if newton.bound.target == 0:
-                return "the Jacobian is singular, or too much for the linear solver"
+                return _SINGULAR
             if not (has_ended or (newton.bound.target and newton.stop_economising())):
                 return f"Newton's method ended with {newton.failure}"
             if math.isnan(balance.measure()):
@@ -126,7 +155,11 @@ class Attempt:
     def _has_run(self) -> bool:
         self._equations.forget_fault()
         has_converged = self.newton.run()
-        with failing_together(self._comm):
-            if isinstance(self._equations.fault, ENDINGS):
-                raise self._equations.fault
+        _raise_any_ending(self._snes, self._balance)
         return has_converged
+
+
+def _raise_any_ending(snes: PETSc.SNES, balance: Balance) -> None:
+    with failing_together(snes.comm.tompi4py()):
+        if isinstance(balance.equations.fault, ENDINGS):
+            raise balance.equations.fault

@@ -16,11 +16,13 @@ ROUNDING = 32 * float(np.finfo(float).eps)
 # a single species', but several species' may nearly cancel.
 _LEFT_OF_ONE, _LEFT_OF_SEVERAL = 0.5, 1e-2
 # The sizes and a probe's result hold while the state moves by less than this share.
-_STILL_NEAR = 1e-2
+STILL_NEAR = 1e-2
+# The tolerances of a probe's corrections. With no Krylov method each is one cycle.
+_RTOLS, _MOST_CYCLES = (1e-2, 1e-5, 1e-9), 9
 
 
 class ErrorBound:
-    """It overwrites three `work` Vecs, and the balance's `last`. All is collective.
+    """It overwrites the balance's `work` and `last`. All is collective.
 
     Attributes:
         target: The scaled residual that keeps the error within `rtol`; 0 if none does, since the
@@ -28,42 +30,48 @@ class ErrorBound:
         iterations: Those of its linear solves.
     """
 
-    def __init__(
-        self, ksp: PETSc.KSP, balance: Balance, rtol: float, work: list[PETSc.Vec]
-    ) -> None:
-        self._ksp, self._balance, self._rtol, self._work = ksp, balance, rtol, work
+    def __init__(self, ksp: PETSc.KSP, balance: Balance, rtol: float) -> None:
+        self._ksp, self._balance, self._rtol = ksp, balance, rtol
         self.target: float | None = None
         self.iterations = 0
 
-    def update(self, *, keep_jacobian: bool) -> float:
-        """Return the target for the present state. A kept Jacobian keeps its preconditioner."""
+    def update(self, *work: PETSc.Vec, keep_jacobian: bool) -> float:
+        """As `find`, unless the state has hardly moved since."""
         balance = self._balance
         if self.target is not None:
-            self._work[0].waxpy(-1.0, balance.last, balance.v)
-            if balance.relative_size(self._work[0]) < _STILL_NEAR:
+            balance.work.waxpy(-1.0, balance.last, balance.v)
+            if balance.relative_size(balance.work) < STILL_NEAR:
                 return self.target
         balance.v.copy(balance.last)
-        self.target = 0.0
+        return self.find(*work, keep_jacobian=keep_jacobian)
+
+    def find(self, *work: PETSc.Vec, keep_jacobian: bool) -> float:
+        """Return the target for the present state, overwriting two `work` Vecs.
+
+        A kept Jacobian keeps its preconditioner.
+        """
+        balance, self.target = self._balance, 0.0
         if balance.measure(keep_jacobian=keep_jacobian) >= 0:
             balance.complete_jacobian()
-            if (amplification := self._amplification()) < math.inf:
+            if (amplification := self._amplification(*work)) < math.inf:
                 self.target = max(self._rtol / amplification, ROUNDING)
         return self.target
 
-    def _amplification(self) -> float:
+    def _amplification(self, left: PETSc.Vec, step: PETSc.Vec) -> float:
         """Return the relative error that a scaled residual of 1 can hide.
 
         It solves once, roughly, for a residual of one sign. For diffusion that is the worst one.
         """
-        balance, ksp, (left, step, image) = self._balance, self._ksp, self._work
+        balance, ksp, image = self._balance, self._ksp, self._balance.work
         species = len(balance.sizes)
         shares = 1 / torch.arange(1, species + 1, device=balance.equations.device).sqrt()
         torch.mul(by_cell(balance.row_sizes, "r"), shares, out=by_cell(left, "w"))
         allowed = _LEFT_OF_ONE if species == 1 else _LEFT_OF_SEVERAL
         tolerances, size = ksp.getTolerances(), 0.0
         ksp.setOperators(balance.matrix)
+        rtols = (1e-2 if species == 1 else 1e-7, *_RTOLS)
         try:
-            for rtol in (1e-2 if species == 1 else 1e-7, 1e-2, 1e-5, 1e-9):
+            for rtol in rtols if ksp.getType() != "preonly" else rtols[:1] * _MOST_CYCLES:
                 ksp.setTolerances(rtol=rtol, atol=0)
                 ksp.solve(left, step)
                 self.iterations += ksp.its

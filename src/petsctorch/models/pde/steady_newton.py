@@ -24,9 +24,9 @@ _SAFE_UPDATE = 1e-4
 _NEAR = 1e-3
 # Far from the solution a rough linear solve gains as much as an exact one. But among several
 # species, an error that is small in one may be large in the rate of another.
-_LOOSEST, _CAUTIOUS, _TIGHTEST = 3e-2, 1e-4, 1e-6
+_LOOSEST, TIGHTEST = 1e-4, 1e-6
 # A preconditioner serves until the state has moved by this share.
-_STALE = 0.3
+STALE = 0.3
 
 
 class Newton:
@@ -43,7 +43,7 @@ class Newton:
         self._snes, self._balance, self.failure = snes, balance, ""
         self.nonlinear_iterations = self.linear_iterations = 0
         self._first_norm = self._fall_from = 1.0
-        self._vecs = [balance.equations.new_vec() for _ in range(4)]
+        self._vecs = [balance.new_vec() for _ in range(3)]
         snes.setFunction(lambda _, v, out: balance.write_residual(v, out), self._vecs[0])
         snes.setJacobian(self._write_jacobian, balance.matrix, balance.matrix)
         snes.setFromOptions()
@@ -58,12 +58,8 @@ class Newton:
         if snes.ksp.getType() is None:  # The bound needs one, even if the method does not.
             snes.ksp.setFromOptions()
         self._economises = may_economise and searches
-        self._loosest = _LOOSEST if len(balance.sizes) == 1 else _TIGHTEST
-        self.bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0], self._vecs[1:])
-
-    def destroy(self) -> None:
-        for vec in self._vecs:
-            vec.destroy()
+        self._loosest = _LOOSEST if len(balance.sizes) == 1 else TIGHTEST
+        self.bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0])
 
     def run(self) -> bool:
         """Solve a step in pseudo-time as SNES's tolerances say, or else to the bound's target."""
@@ -79,13 +75,13 @@ class Newton:
         return bool(snes.getConvergedReason() > 0)
 
     def is_within_bound(self) -> bool:
-        target = self.bound.update(keep_jacobian=self.is_newton)
+        target = self.bound.update(*self._vecs[1:], keep_jacobian=self.is_newton)
         return 0 < target >= self._balance.scaled_norm(self._snes.getFunction()[0])
 
     def stop_economising(self) -> bool:
         """Say whether it did economise."""
         if self._economises:
-            self._snes.ksp.setTolerances(rtol=_TIGHTEST)
+            self._snes.ksp.setTolerances(rtol=TIGHTEST)
             self._renew_preconditioner(True)
         did, self._economises = self._economises, False
         return did
@@ -115,7 +111,7 @@ class Newton:
         if balance.shift:  # A step must show whether the state still moves.
             return _Reason.CONVERGED_FNORM_RELATIVE * bool(iteration and is_near)
         needed = 0.0
-        is_near |= norm <= _NEAR * self._first_norm and self._last_size < _STALE / 3
+        is_near |= norm <= _NEAR * self._first_norm and self._last_size < STALE / 3
         if is_near or self.bound.target:
             if self.is_within_bound():
                 return _Reason.CONVERGED_FNORM_ABS
@@ -124,9 +120,9 @@ class Newton:
             self._fall_from = balance.scaled_norm(residual, _NORM_2)  # The sizes may be new.
             needed = self.bound.target / balance.scaled_norm(residual)
         if self._economises:
-            rtol = max(0.1 * fall**1.5, 0.1 * needed, _TIGHTEST)
+            rtol = max(0.1 * fall**1.5, 0.1 * needed, TIGHTEST)
             snes.ksp.setTolerances(rtol=min(rtol, self._loosest))
-            self._renew_preconditioner(self._moved > _STALE)
+            self._renew_preconditioner(self._moved > STALE)
         return _Reason.ITERATING
 
     def _search(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
@@ -144,13 +140,6 @@ class Newton:
             self._first_norm = self._fall_from = balance.scaled_norm(residual, _NORM_2)
             if self._lowers(v, update, 1.0, self._fall_from):
                 return False
-        if self._economises and snes.ksp.rtol > _CAUTIOUS:  # The rough solve may be to blame.
-            self._loosest = _CAUTIOUS
-            snes.ksp.setTolerances(rtol=_CAUTIOUS)
-            snes.ksp.setInitialGuessNonzero(True)
-            snes.ksp.solve(residual, update)
-            snes.ksp.setInitialGuessNonzero(False)
-            self.linear_iterations += snes.ksp.its
         norm = self._fall_from
         length = next((each for each in _LENGTHS if self._lowers(v, update, each, norm)), 0.0)
         self._short_steps += length <= _SHORT

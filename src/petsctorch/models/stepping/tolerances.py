@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from mpi4py import MPI
 
+from petsctorch.kernels.norms import column_norms
 from petsctorch.models.stepping import sizes
 
-# torch reduces fast only along rows much longer than a cell's species.
-_CELLS_IN_A_ROW = 64
 # The default atol is at most this share of a species' size, so a loose rtol spares no small value.
 _LOOSEST = 1e-6
 # Units are chosen again once they are off by this many factors of two: between species, or at all.
@@ -21,14 +20,9 @@ def extremes(comm: MPI.Intracomm, values: torch.Tensor, flag: bool = False) -> n
 
     They are infinite where there is a NaN, and for all species if any rank raises `flag`.
     """
-    species, whole = values.shape[1], len(values) // _CELLS_IN_A_ROW * _CELLS_IN_A_ROW
-    if whole:
-        rows = values[:whole].reshape(-1, _CELLS_IN_A_ROW * species)
-        ends = torch.cat([rows.amin(dim=0), rows.amax(dim=0)]).view(-1, species)
-        values = torch.cat([ends, values[whole:]])
-    own = values.cpu().numpy()
-    both = np.stack([-own.min(axis=0), own.max(axis=0)])
-    both[np.isnan(both) | flag] = np.inf
+    lowest, highest, squares = column_norms(values)
+    both = np.stack([-lowest, highest])
+    both[:, np.isnan(squares) | flag] = np.inf
     comm.Allreduce(MPI.IN_PLACE, both, MPI.MAX)
     return both * [[-1], [1]]
 

@@ -1,10 +1,12 @@
 """What every petsctorch preconditioner has in common."""
 
+import contextlib
 import functools
 import math
 import traceback
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -55,6 +57,19 @@ class Breakdown(ArithmeticError):
 
     The message names the place. The solve ends with PETSc's failure reason, not an exception.
     """
+
+
+_kept_breakdowns: list[list[str]] = []
+
+
+@contextlib.contextmanager
+def breakdowns_kept() -> Iterator[list[str]]:
+    """Yield a list that takes their messages in place of stderr, for a caller with other ways."""
+    _kept_breakdowns.append([])
+    try:
+        yield _kept_breakdowns[-1]
+    finally:
+        _kept_breakdowns.pop()
 
 
 class Preconditioner(ABC):
@@ -159,7 +174,9 @@ class Preconditioner(ABC):
             ledger.register(self, "factors", self.nbytes, allocator=allocator_of(self._device))
         except Breakdown as breakdown:
             self._failure = str(breakdown)
-            if comm.rank == 0:
+            if _kept_breakdowns:
+                _kept_breakdowns[-1].append(f"petsctorch.{self._name}: {breakdown}")
+            elif comm.rank == 0:
                 self._complain(pc, self._failure)
         self._is_set_up = True
         self.postSolve(pc)
