@@ -15,8 +15,8 @@ from .memory.estimate import memory_estimate as memory_estimate
 from .models.boundaries import Dirichlet as Dirichlet
 from .models.boundaries import Neumann as Neumann
 from .models.boundaries import Robin as Robin
+from .models.cells.differentiable import integrate_cells as integrate_cells
 from .models.cells.integrator import CellsFailedError as CellsFailedError
-from .models.cells.integrator import integrate_cells as integrate_cells
 from .models.pde.model import PDE as PDE
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
 from .solvers.differentiable import solve_stencil as solve_stencil

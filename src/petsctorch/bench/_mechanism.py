@@ -9,7 +9,7 @@ import torch
 
 from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
-from petsctorch.models.cells.integrator import integrate_cells
+from petsctorch.models.cells.differentiable import integrate_cells
 
 
 def random_mechanism(

@@ -48,3 +48,7 @@ def as_columns(inputs: Inputs, y: torch.Tensor) -> torch.Tensor:
         for tensor in inputs.values()
     ]
     return torch.cat([y.new_empty((len(y), 0)), *columns], dim=1).contiguous()
+
+
+def among(inputs: Inputs, cells: torch.Tensor | slice) -> Inputs:
+    return {name: tensor[cells] for name, tensor in inputs.items()}

@@ -21,6 +21,7 @@ from petsctorch.models.pointwise import MIXES_CELLS, Pointwise
 
 # No keyword can have this name.
 _STATE = "the state"
+_STEPPED = "gt", "ge", "floor", "fmod", "atan2"
 
 
 class Mechanism:
@@ -85,6 +86,40 @@ class Mechanism:
         for (i, j), entry in zip(places, entries, strict=True):
             out[i * n + j] -= entry if i == j else entry * (units[j] / units[i])
         return self._cellwise({"v": v, "units": units, "diagonal": diagonal}, {"out": out})
+
+    def pullbacks(self, columns: Sequence[int]) -> tuple[Program, Program]:
+        """Return programs for the gradients of of_f · f, and of `linearised`'s other outputs.
+
+        Each writes `by_y`, and adds to `before` in `by_others`: by these columns of the inputs, and
+        then by the weights. In the first, a slope that is not finite counts as `stand_in`.
+        """
+        graph, n, variables = self._graph, len(self._y), self._variables(columns)
+        (stand_in,), before = self._new_inputs(1), self._new_inputs(len(variables) - n)
+
+        def program(derivatives: Derivatives, results: dict[str, list[int]]) -> Program:
+            given = {name: [graph.input() for _ in nodes] for name, nodes in results.items()}
+            found = derivatives.transposed(flat(results.values()), flat(given.values()), variables)
+            others = [graph.add(old.node, new) for old, new in zip(before, found[n:], strict=True)]
+            given |= {"stand_in": [stand_in.node], "before": [old.node for old in before]}
+            return Program(graph, self._inputs | given, {"by_others": others, "by_y": found[:n]})
+
+        slopes = {"of_jacobian": self._entries, "of_by_time": self._by_time}
+        return (
+            program(Derivatives(graph, finite=True, stand_in=stand_in.node), {"of_f": self._f}),
+            program(Derivatives(graph, finite=True), slopes),
+        )
+
+    def thresholds(self, columns: Sequence[int]) -> tuple[bool, bool]:
+        """Say whether such variables move a threshold in the rates, and one that involves t."""
+        graph = self._graph
+        varying = graph.depending_on(self._variables(columns)).intersection(
+            graph.needed_by(self._f)
+        )
+        found = {node for node in varying if graph.nodes[node].operation in _STEPPED}
+        return bool(found), not found.isdisjoint(graph.depending_on([self._t]))
+
+    def _variables(self, columns: Sequence[int]) -> list[int]:
+        return [*self._y, *(self._inputs["inputs"][at] for at in columns), *self.weights.nodes]
 
     def _new_inputs(self, count: int) -> list[Term]:
         return [Term(self._graph, self._graph.input()) for _ in range(count)]

@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken, Widening
+from petsctorch.codegen.tracing.weights import StandIns, Watcher
 from petsctorch.models.cell_inputs import Inputs
 
 MIXES_CELLS = (
@@ -30,6 +31,7 @@ class Pointwise:
         if not callable(function):
             raise TypeError(f"the reaction must be a function, not {function!r}")
         self._function, self.needs_widening, self._needs_copies = function, False, False
+        self._watcher: Watcher | None = None
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             self._arguments = list(signature.parameters)
@@ -135,10 +137,29 @@ class Pointwise:
             column.nan_to_num_(0, 0, 0)
         return rates, jacobian, by_time
 
+    def followed(
+        self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs, weights: StandIns
+    ) -> torch.Tensor:
+        """Return the value with a graph, through whatever would break that. Needs autograd on."""
+        with self._saving(), Unbroken(), weights:
+            return self.rates(y, t, inputs)
+
+    @contextlib.contextmanager
+    def watched_by(self, watcher: Watcher) -> Iterator[None]:
+        """Show the watcher each call of `linearised` in this block."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        """After `r = x.exp()`, `r *= k` overwrites what autograd needs, unless it keeps copies."""
+        return saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+
     def _differentiated_despite_writes(
         self, y: torch.Tensor, t: torch.Tensor, inputs: Inputs
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """After `r = x.exp()`, `r *= k` overwrites what autograd needs, unless it keeps copies."""
         if not self._needs_copies:
             try:
                 return self._differentiated(y, t, inputs)
@@ -146,7 +167,7 @@ class Pointwise:
                 if "inplace operation" not in str(error):
                     raise
             self._needs_copies = True
-        with saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy):
+        with self._saving():
             return self._differentiated(y, t, inputs)
 
     def _differentiated(
@@ -154,7 +175,7 @@ class Pointwise:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         with torch.inference_mode(False), torch.enable_grad():
             variables = y.clone().requires_grad_(), t.clone().requires_grad_()
-            with Unbroken():
+            with Unbroken(), self._watcher or contextlib.nullcontext():
                 rates = self.rates(*variables, inputs)
             # The empty sum keeps a rate that depends on nothing differentiable.
             totals = rates.sum(dim=0) + variables[1][:0].sum()

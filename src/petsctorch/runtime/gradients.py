@@ -26,8 +26,9 @@ def warn_of_no_gradient(taker: str, values: Mapping[str, object], advice: str = 
 
 
 def warn_user(message: str) -> None:
-    """Warn, at the line that called petsctorch."""
+    """Warn, at the line that called petsctorch, or `backward`."""
+    ours = _PACKAGE, *getattr(sys.modules.get("torch"), "__path__", ())
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -133,7 +133,6 @@ def test_trivial_tasks_and_float32():
         ({"rhs": lambda y: [y]}, TypeError, "returned a list"),
         ({"rhs": lambda t, y: y}, TypeError, r"write \(y, t\)"),
         ({"y0": torch.ones(4, 3, dtype=torch.int64)}, ValueError, "int64"),
-        ({"y0": torch.ones(4, 3, requires_grad=True)}, ValueError, "detach"),
         ({"duration": -1}, ValueError, "duration must be positive or zero, not -1"),
         ({"rtol": float("nan")}, ValueError, "rtol must be finite"),
         ({"atol": [1e-9] * 2}, ValueError, "3 species"),

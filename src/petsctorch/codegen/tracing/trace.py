@@ -99,7 +99,7 @@ def _traced(
     return found
 
 
-def flat(arrays: Collection[np.ndarray]) -> list[int]:
+def flat(arrays: Collection[np.ndarray | list[int]]) -> list[int]:
     """Return the nodes of several arrays, one after another."""
     return [node for array in arrays for node in np.ravel(array).tolist()]
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from petsctorch.codegen.tracing.calls import NoExport, with_tensors
+from petsctorch.codegen.tracing.calls import NoExport, tensors_in, with_tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,27 @@ def described(weight: torch.Tensor) -> str:
     """Name a weight in a message, though it has no name."""
     kind = "Parameter" if isinstance(weight, torch.nn.Parameter) else "tensor"
     return f"a {kind} of shape {tuple(weight.shape)} that the function closes over"
+
+
+class Watcher(TorchFunctionMode):
+    """Finds the weights of an eager function, which may use some only in a few of its calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """What the calls computed has gone by now."""
+        return list(self._seen.values())
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            if tensor.requires_grad:
+                self._seen[id(tensor)] = tensor
+        return func(*args, **kwargs or {})
 
 
 class StandIns(TorchFunctionMode):

@@ -138,21 +138,25 @@ class ShiftedSolver:
                 upper[entry], w[j] = w[j], 0
         return has_grown.value
 
-    def solve(self, x: Tile) -> None:
-        """Overwrite the vector x with (s I - J)⁻¹ x."""
+    def solve(self, x: Tile, transposed: bool = False) -> None:
+        """Overwrite the vector x with (s I - J)⁻¹ x, or (s I - J)⁻ᵀ x."""
         code, is_dense = self._code, self._is_dense.value
         dense = self._dense, self._pivots, self._work
         with code.when(is_dense, likely=False):
-            code.call(self._solve_densely, x, *dense)
-        code.call(self._substitute, x, *self._factors)
+            code.call(self._solve_densely, x, *dense, transposed)
+        code.call(
+            self._substitute_transposed if transposed else self._substitute, x, *self._factors
+        )
         with code.when(is_dense, likely=False):
             for i in code.loop(0, self._n):
                 x[i] = where(is_dense, self._work[i], x[i])
 
-    def _solve_densely(self, code: Code, b: Tile, factors: Tile, pivots: Tile, x: Tile) -> None:
+    def _solve_densely(
+        self, code: Code, b: Tile, factors: Tile, pivots: Tile, x: Tile, transposed: bool
+    ) -> None:
         for i in code.loop(0, self._n):
             x[i] = b[i]
-        lu_solve(code, factors, code.value(self._n), pivots, x)
+        lu_solve(code, factors, code.value(self._n), pivots, x, transposed=transposed)
 
     def _substitute(self, code: Code, x: Tile, lower: Tile, reciprocals: Tile, upper: Tile) -> None:
         steps = self._steps
@@ -165,3 +169,16 @@ class ShiftedSolver:
                 for entry, j in rows.entries(at):
                     rest.value -= entries[entry] * x[j]
                 x[i] = rest.value * reciprocals[i] if is_upper else rest.value
+
+    def _substitute_transposed(
+        self, code: Code, x: Tile, lower: Tile, reciprocals: Tile, upper: Tile
+    ) -> None:
+        steps = self._steps
+        for pattern, entries, is_upper in ((steps.upper, upper, True), (steps.lower, lower, False)):
+            rows = Rows(code, pattern, steps.entries <= _MOST_UNROLLED)
+            order = rows.table(steps.order)
+            for at in rows.each(backwards=not is_upper):
+                i = order[at]
+                x[i] = known = x[i] * reciprocals[i] if is_upper else x[i]
+                for entry, j in rows.entries(at):
+                    x[j] -= entries[entry] * known

@@ -4,24 +4,33 @@ import numpy as np
 import torch
 
 from petsctorch.codegen.cpu.code import Code
-from petsctorch.codegen.cpu.emitter import Emitter
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.threads import run_split
 from petsctorch.codegen.cpu.values import Kind, Value, maximum, minimum, where
-from petsctorch.codegen.program import CONSTANTS, Program
+from petsctorch.codegen.program import Program
 from petsctorch.kernels.arguments import address
-from petsctorch.kernels.small.cpu_sparse import Pattern, ShiftedSolver
+from petsctorch.kernels.small.cpu_sparse import Pattern
 from petsctorch.models.cells.control import GOING, Control, Limits
-from petsctorch.models.cells.rodas import RODAS4
+from petsctorch.models.cells.stages import Stages, lanes_for
+from petsctorch.models.cells.tape import (
+    EARLIEST,
+    FIRST,
+    LATEST,
+    LENGTH,
+    OFFSET,
+    STATE,
+    STOP,
+    TAKEN,
+    TIME,
+    Tape,
+)
 from petsctorch.models.cells.task import Task
 from petsctorch.models.mechanism import Mechanism
 
 # Stiff cells cluster, so threads take turns at short runs of cells, not one long run each.
 _RUN = 64
 _IDLE = -1
-_LARGEST_UNROLLED = 10
-_LARGEST_PAIRED = 16
 
 
 class _Queue:
@@ -34,6 +43,7 @@ class _Queue:
             code.pointer("float64") for _ in range(5)
         )
         self._outcomes = code.pointer("uint8")
+        self._windows, self._rows = code.pointer("int64"), code.pointer("float64")
         self._waiting = code.variable(self._first_share * _RUN)
         self._cells = code.tile(kind.of("int64"), 1)
         self._cells[0] = _IDLE
@@ -66,6 +76,22 @@ class _Queue:
         )
         return following + where(ends_turn, (shares - last + self._first_share) * _RUN, 0)
 
+    def record(self, lanes: Control, start_time: Value, earliest: Value, latest: Value) -> None:
+        """Write the steps that are about to be tried. One that fails is overwritten by the next."""
+        code, width = self._code, lanes.y.kind.width
+        with code.when(self._rows.address.differs(0)):
+            times, lengths, taken = start_time + lanes.done.value, lanes.h.value, lanes.taken.value
+            for lane in code.loop(0, width):
+                code.loops[-1].continue_if(self._cells.pointer[lane].equals(_IDLE))
+                window = self._windows + self._cells.pointer[lane] * 4
+                step = window[TAKEN] + taken.lane(lane)
+                code.loops[-1].continue_if((step < window[FIRST]) | (step >= window[STOP]))
+                row = self._rows + (window[OFFSET] + step) * (STATE + self._n)
+                row[TIME], row[LENGTH] = times.lane(lane), lengths.lane(lane)
+                row[EARLIEST], row[LATEST] = earliest, latest
+                for i in code.span(0, self._n):
+                    row[STATE + i] = lanes.y.pointer[i * width + lane]
+
     def retire(self, lanes: Control, outcomes: Value) -> None:
         code, width, ended = self._code, outcomes.kind.width, self.busy & outcomes.differs(GOING)
         with code.when(ended):
@@ -76,6 +102,8 @@ class _Queue:
                     self._state[cell * self._n + i] = lanes.y.pointer[i * width + lane]
                 self._outcomes[cell] = outcomes.lane(lane)
                 self._elapsed[cell] = lanes.done.value.lane(lane)
+                with code.when(self._windows.address.differs(0)):
+                    self._windows[cell * 4 + TAKEN] += lanes.taken.value.lane(lane)
             self._cells[0] = where(ended, _IDLE, self._cells[0])
 
 
@@ -84,60 +112,28 @@ def stiff_cells(
     code: Code, rates: Program, linearised: Program, pattern: Pattern, columns: int
 ) -> None:
     n = len(pattern)
-    code.unrolled = n <= _LARGEST_UNROLLED
-    # A small cell's work is one chain, so a second register works while the first waits.
-    kind = Kind("float64", Kind.native("float64").width * (2 if n <= _LARGEST_PAIRED else 1))
+    kind = lanes_for(code, n)
     queue = _Queue(code, kind, n, columns)
     start_time, earliest, latest, duration, rtol = (code.real() for _ in range(5))
     limits = Limits(duration, rtol, code.pointer("float64"), code.integer() > 0, code.integer())
-    lanes, solver = Control(code, kind, pattern, limits), ShiftedSolver(code, pattern, kind)
-    inputs, t, f = code.tile(kind, columns), code.tile(kind, 1), code.tile(kind, n)
-    increments = code.tile(kind, RODAS4.stages, n)
-    for i in code.loop(0, columns):
-        inputs[i] = 1
-    emit_rates, emit_all = (Emitter(code, each, kind, [CONSTANTS]) for each in (rates, linearised))
-    for_rates, for_all = ({CONSTANTS: code.pointer("float64")} for _ in range(2))
-    emit_rates.prepare(for_rates)
-    emit_all.prepare(for_all)
+    stages = Stages(code, kind, (rates, linearised), pattern, columns)
+    lanes = Control(code, stages, pattern, limits)
 
-    def set_time(node: float) -> None:
+    def time_at(node: float) -> Value:
         elapsed = lanes.done.value + node * lanes.h.value if node else lanes.done.value
-        t[0] = minimum(maximum(start_time + elapsed, earliest), latest)
+        return minimum(maximum(start_time + elapsed, earliest), latest)
 
-    def rates_at(y: Tile, node: float = 1.0) -> Tile:
-        set_time(node)
-        emit_rates({**for_rates, "y": y, "t": t, "inputs": inputs, "f": f}, in_line=False)
-        return f
-
-    def attempt() -> Tile:
-        """Leave the last stage's argument in `lanes.new`, and return its increment."""
-        h = lanes.h.value
-        per_step = 1 / h
-        solver.factor(lanes.jacobian, per_step * (1 / RODAS4.gamma), queue.busy)
-        for stage in range(RODAS4.stages):
-            k = increments.row(stage)
-            for i in code.span(0, n):
-                argument, history = lanes.y[i], code.value(0, kind)
-                for earlier in range(stage):
-                    argument += RODAS4.a[stage][earlier] * increments[earlier, i]
-                    history += RODAS4.c[stage][earlier] * increments[earlier, i]
-                lanes.new[i], k[i] = argument, history * per_step
-            at_stage = rates_at(lanes.new, RODAS4.nodes[stage]) if stage else lanes.f
-            for i in code.span(0, n):
-                k[i] += at_stage[i]
-                if RODAS4.drift[stage] and "t" in linearised.inputs:
-                    k[i] += lanes.by_time[i] * (h * RODAS4.drift[stage])
-            solver.solve(k)
-        return k
+    def rates_at_end(y: Tile) -> Tile:
+        return stages.rates_at(y, time_at(1.0))
 
     with code.repeat() as steps:
-        queue.refill(lanes, inputs)
+        queue.refill(lanes, stages.inputs)
         steps.break_if(~queue.busy.any())
-        set_time(0.0)
-        results = {"f": lanes.f, "jacobian": lanes.jacobian, "by_time": lanes.by_time}
-        emit_all({**for_all, "y": lanes.y, "t": t, "inputs": inputs, **results})
+        stages.linearise(time_at(0.0))
         lanes.plan(queue.busy)
-        queue.retire(lanes, lanes.conclude(attempt(), rates_at, queue.busy))
+        queue.record(lanes, start_time, earliest, latest)
+        estimate = stages.attempt(lanes.h.value, time_at, queue.busy)
+        queue.retire(lanes, lanes.conclude(estimate, rates_at_end, queue.busy))
 
 
 def advance(
@@ -147,6 +143,7 @@ def advance(
     task: Task,
     longest: torch.Tensor,
     forced: torch.Tensor | None,
+    tape: Tape | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advance the contiguous (cells, n) `state` in place; return outcomes and elapsed times.
 
@@ -163,6 +160,7 @@ def advance(
         shares,
         cells,
         *map(address, (state, inputs, longest, forced, elapsed, outcomes)),
+        *map(address, tape or (None, None)),
         *(task.start_time, task.earliest, task.latest, task.duration, task.rtol),
         task.atol.ctypes.data,
         task.follows_state,

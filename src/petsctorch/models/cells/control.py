@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Pointer, Tile, Variable
-from petsctorch.codegen.cpu.values import Index, Kind, Number, Value, maximum, minimum, where
+from petsctorch.codegen.cpu.values import Index, Number, Value, maximum, minimum, where
 from petsctorch.kernels.small.cpu_sparse import Pattern, Rows, rows_of
+from petsctorch.models.cells.stages import Stages
 from petsctorch.models.cells.task import (
     FIRST_CHANGE,
     MOST_GROWTH,
@@ -45,13 +46,15 @@ class Control:
         new: The state after the step that is being tried.
         longest, forced: The cell's bound on its steps, and its 2 n `forced_terms`.
         done, h: The elapsed time, and the length of the step.
+        taken: The accepted steps that led to the state.
     """
 
-    def __init__(self, code: Code, kind: Kind, pattern: Pattern, limits: Limits) -> None:
+    def __init__(self, code: Code, stages: Stages, pattern: Pattern, limits: Limits) -> None:
+        kind = stages.kind
         self._code, self._kind, self._pattern, self._limits = code, kind, pattern, limits
         self._n = n = len(pattern)
-        self.y, self.f, self.by_time, self.new = (code.tile(kind, n) for _ in range(4))
-        self.jacobian = code.tile(kind, sum(map(len, pattern)))
+        self.y, self.f, self.by_time, self.new = stages.y, stages.f, stages.by_time, stages.new
+        self.jacobian = stages.jacobian
         self.longest, self.forced = code.tile(kind, 1), code.tile(kind, 2 * n)
         self._atol, self._peak, self._assumed, self._probe = (code.tile(kind, n) for _ in range(4))
         # The clock is the sum of two floats.
@@ -60,6 +63,7 @@ class Control:
         # A trial step that gave species their sizes: where it began, its length and what is left.
         self._trial_y = code.tile(kind, n)
         self._trial_done, self._trial_done_low, self._trial_h, self._trial_left = self._numbers(4)
+        self.taken, self._trial_taken = (code.variable(0, kind.of("int64")) for _ in range(2))
         self.longest[0] = 1
         for i in self._species():
             self.y[i] = self._trial_y[i] = 1
@@ -80,6 +84,7 @@ class Control:
         """Forget some lanes' last cells."""
         for number in (self.done, self._done_low, self._steps, self._fine_steps, self._trial_h):
             _set(fresh, number, 0)
+        _set(fresh, self.taken, 0)
         _set(fresh, self._most_growth, MOST_GROWTH)
         for i in self._species():
             self._peak[i] = where(fresh, 0, self._peak[i])
@@ -187,6 +192,7 @@ class Control:
     def _move(self, moves: Value, h: Value) -> None:
         for i in self._code.span(0, self._n):
             self.y[i] = where(moves, self.new[i], self.y[i])
+        _set(moves, self.taken, self.taken.value + 1)
         # Kahan's compensated sum.
         high, step = self.done.value, self._done_low.value + h
         _set(moves, self.done, high + step)
@@ -253,6 +259,7 @@ class Control:
             self._trial_y[i] = where(begins, self.y[i], self._trial_y[i])
         _set(begins, self._trial_done, self.done.value)
         _set(begins, self._trial_done_low, self._done_low.value)
+        _set(begins, self._trial_taken, self.taken.value)
         _set(begins, self._trial_h, h)
         _set(begins, self._trial_left, h)
 
@@ -271,6 +278,7 @@ class Control:
         _set(held, self._trial_h, 0)
         _set(again, self.done, self._trial_done.value)
         _set(again, self._done_low, self._trial_done_low.value)
+        _set(again, self.taken, self._trial_taken.value)
         _set(again, self._trial_left, self._trial_h.value)
         _set(again, self.h, MOST_SHRINK * self._trial_h.value)
         return again

@@ -1,6 +1,7 @@
 """The cells' integrator in batched torch calls, for any device and any reaction."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from petsctorch import kernels
 from petsctorch.models.cell_inputs import Inputs
 from petsctorch.models.cells.rodas import RODAS4
+from petsctorch.models.cells.tape import FIRST, OFFSET, STOP, TAKEN, Tape
 from petsctorch.models.cells.task import (
     FIRST_CHANGE,
     MOST_GROWTH,
@@ -35,6 +37,36 @@ def _norm(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (values / scale).square().mean(dim=1).sqrt()
 
 
+def factored(jacobian: torch.Tensor, h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the factors and pivots of the stages' matrix, having overwritten `jacobian`."""
+    matrix = jacobian.neg_()
+    matrix.diagonal(dim1=1, dim2=2).add_(1 / (RODAS4.gamma * h))
+    # A singular block gives infinities, which only reject its own cell's step.
+    return kernels.lu_factor_ex(matrix)[:2]
+
+
+def stages(
+    y: torch.Tensor,
+    h: torch.Tensor,
+    factors: tuple[torch.Tensor, torch.Tensor],
+    rates: torch.Tensor,
+    by_time: torch.Tensor,
+    rates_at: Callable[[torch.Tensor, float], torch.Tensor],
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Return the last stage's argument and all the increments, for steps `h` of (cells, 1)."""
+    increments: list[torch.Tensor] = []
+    for stage in range(RODAS4.stages):
+        argument, history = y.clone(), torch.zeros_like(y)
+        for earlier, increment in enumerate(increments):
+            argument += RODAS4.a[stage][earlier] * increment
+            history += RODAS4.c[stage][earlier] * increment
+        if stage:
+            rates = rates_at(argument, RODAS4.nodes[stage])
+        right = rates + history / h + RODAS4.drift[stage] * h * by_time
+        increments.append(kernels.lu_solve(*factors, right[..., None])[..., 0])
+    return argument, increments
+
+
 class _Cells:
     """The cells that are still going. Every tensor has a row for each."""
 
@@ -50,6 +82,7 @@ class _Cells:
         self.longest = torch.full_like(self.h, task.max_step)
         self.most_growth = torch.full_like(self.h, MOST_GROWTH)
         self.fine_steps = torch.zeros_like(self.places)
+        self.taken, self.trial_taken = torch.zeros_like(self.places), torch.zeros_like(self.places)
         self.forced = state.new_zeros((len(state), 2, state.shape[1]))
         # A trial step that gave species their sizes: where it began, its length and what is left.
         self.peak, self.assumed = torch.zeros_like(state), torch.zeros_like(state)
@@ -70,7 +103,7 @@ class _Cells:
                 terms = forcing.forced_terms(partial(reaction.linearised, y, units), times)
                 self.forced = (terms * rough[:, None]).transpose(0, 1)
 
-    def step(self, is_first: bool) -> torch.Tensor:
+    def step(self, is_first: bool, tape: Tape | None) -> torch.Tensor:
         """Try one step; return each cell's outcome, which is TOO_MANY_STEPS while it goes on."""
         task, y, done = self._task, self.y, self.clock[:, 0]
         f, jacobian, by_time = self._function.linearised(y, self._time(0.0), self._inputs)
@@ -81,6 +114,8 @@ class _Cells:
         self.h = h = self.h.fmin(left.minimum(self.longest))
         if task.follows_state:
             atol = atol + self._default_atol(jacobian)
+        if tape and len(tape.rows):
+            self._record(tape)
 
         new, estimate = self._attempt(f, jacobian, by_time)
         error = _norm(estimate, atol + task.rtol * torch.maximum(y.abs(), new.abs()))
@@ -144,24 +179,22 @@ class _Cells:
         self, rates: torch.Tensor, jacobian: torch.Tensor, by_time: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the state after a step, and its error estimate."""
-        step = self.h[:, None]
-        matrix = jacobian.neg_()
-        matrix.diagonal(dim1=1, dim2=2).add_(1 / (RODAS4.gamma * step))
-        # A singular block gives infinities, which only reject its own cell's step.
-        factors, pivots, _ = kernels.lu_factor_ex(matrix)
-        stages: list[torch.Tensor] = []
-        for stage in range(RODAS4.stages):
-            argument, history = self.y.clone(), torch.zeros_like(self.y)
-            for earlier, increment in enumerate(stages):
-                argument += RODAS4.a[stage][earlier] * increment
-                history += RODAS4.c[stage][earlier] * increment
-            if stage:
-                rates = self._function.rates(
-                    argument, self._time(RODAS4.nodes[stage]), self._inputs
-                )
-            right = rates + history / step + RODAS4.drift[stage] * step * by_time
-            stages.append(kernels.lu_solve(factors, pivots, right[..., None])[..., 0])
-        return argument + stages[-1], stages[-1]
+
+        def rates_at(argument: torch.Tensor, node: float) -> torch.Tensor:
+            return self._function.rates(argument, self._time(node), self._inputs)
+
+        h = self.h[:, None]
+        argument, increments = stages(self.y, h, factored(jacobian, h), rates, by_time, rates_at)
+        return argument + increments[-1], increments[-1]
+
+    def _record(self, tape: Tape) -> None:
+        """Write the steps that are about to be tried. One that fails is overwritten by the next."""
+        task, windows = self._task, tape.windows[self.places]
+        steps = windows[:, TAKEN] + self.taken
+        kept = (steps >= windows[:, FIRST]) & (steps < windows[:, STOP])
+        bounds = self.y.new_tensor([task.earliest, task.latest]).expand(len(steps), 2)
+        times = torch.stack([task.start_time + self.clock[:, 0], self.h], dim=1)
+        tape.rows[(windows[:, OFFSET] + steps)[kept]] = torch.cat([times, bounds, self.y], 1)[kept]
 
     def _move(self, new: torch.Tensor, accepted: torch.Tensor) -> None:
         high, low = self.clock.unbind(1)
@@ -169,6 +202,7 @@ class _Cells:
         later = torch.stack([total, (low + self.h) - (total - high)], dim=1)
         self.y = new.where(accepted[:, None], self.y)
         self.clock = later.where(accepted[:, None], self.clock)
+        self.taken += accepted
 
     def _share_before_zero(
         self, new: torch.Tensor, atol: torch.Tensor, accepted: torch.Tensor
@@ -200,7 +234,7 @@ class _Cells:
                 rough[cells] = forcing.is_rough(
                     self._function.sampled(self.y[cells], new[cells], seen, own), times
                 )
-        self.longest.masked_fill_(rough, task.safe_step)
+        self.longest.masked_fill_(rough, min(task.safe_step, task.max_step))
         return rough
 
     def _assume_sizes(self, new: torch.Tensor, atol: torch.Tensor, rejected: torch.Tensor) -> None:
@@ -216,6 +250,7 @@ class _Cells:
         self.assumed = new.abs().where(appears, self.assumed)
         begins = appears.any(dim=1) & (self.trial_h == 0)
         self.trial_y[begins], self.trial_clock[begins] = self.y[begins], self.clock[begins]
+        self.trial_taken[begins] = self.taken[begins]
         self.trial_h[begins] = self.trial_left[begins] = self.h[begins]
 
     def _repeat_trials(self, ended: torch.Tensor) -> torch.Tensor:
@@ -226,13 +261,13 @@ class _Cells:
         self.assumed = found.where(wrong, self.assumed)
         self.assumed[ended & ~again], self.trial_h[ended & ~again] = 0.0, 0.0
         self.y[again], self.clock[again] = self.trial_y[again], self.trial_clock[again]
-        self.trial_left[again] = self.trial_h[again]
+        self.trial_left[again], self.taken[again] = self.trial_h[again], self.trial_taken[again]
         self.h[again] = MOST_SHRINK * self.trial_h[again]
         return again
 
 
 def advance(
-    function: Pointwise, state: torch.Tensor, inputs: Inputs, task: Task
+    function: Pointwise, state: torch.Tensor, inputs: Inputs, task: Task, tape: Tape | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advance the (cells, n) `state` in place; return each cell's outcome and elapsed time.
 
@@ -244,12 +279,14 @@ def advance(
     for step in range(1, task.max_steps + 1):
         if step == _STEPS_OF_A_SHORT_CALL:
             cells.measure_forcing()
-        found = cells.step(is_first=step == 1)
+        found = cells.step(step == 1, tape)
         going = (found == Outcome.TOO_MANY_STEPS) & (step < task.max_steps)
         if not going.all():
             places = cells.places[~going]
             state[places], outcomes[places] = cells.y[~going], found[~going]
             elapsed[places] = cells.clock[~going, 0]
+            if tape:
+                tape.windows[places, TAKEN] += cells.taken[~going]
             cells.keep(going)
             if not going.any():
                 break

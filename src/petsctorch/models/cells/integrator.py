@@ -1,27 +1,24 @@
 """Advance many independent stiff systems together."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from petsctorch.models.arguments import (
-    as_torch,
     finite_number,
     positive_number,
-    real_tensor,
     species_tolerances,
 )
 from petsctorch.models.cell_inputs import Inputs, per_cell, uniform_among
-from petsctorch.models.cells import compiled, eager
+from petsctorch.models.cells import eager
+from petsctorch.models.cells.course import Course, pieces, rows_of
 from petsctorch.models.cells.task import Outcome, Task
 from petsctorch.models.mechanism import Mechanism, Tracer
 from petsctorch.models.pointwise import Pointwise
-from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping import forcing, sizes
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times, segments
 from petsctorch.runtime.threads import limit_torch_threads
@@ -52,17 +49,6 @@ class CellsFailedError(ArithmeticError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (*self.args, self.indices, self.times, self.y)
-
-
-def _pieces(cells: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
-    """Yield, in order, indices that cut a batch into boxes of at most `most` cells."""
-    inner = math.prod(cells[1:])
-    if not cells:
-        yield ()
-    elif inner <= most:
-        yield from ((slice(at, at + most // inner),) for at in range(0, cells[0], most // inner))
-    else:
-        yield from ((at, *rest) for at in range(cells[0]) for rest in _pieces(cells[1:], most))
 
 
 class CellIntegrator:
@@ -105,8 +91,8 @@ class CellIntegrator:
         *,
         span: float | None = None,
         least_sizes: Any = 0.0,
-    ) -> None:
-        """Advance `y`, of shape (..., n) and any strides, in place.
+    ) -> Course | None:
+        """Advance `y`, of shape (..., n) and any strides, in place; return the way, if it went any.
 
         If this call is part of a longer run, events are judged against that `span`, and the default
         tolerance takes no species for smaller than `least_sizes`.
@@ -118,33 +104,29 @@ class CellIntegrator:
         duration = positive_number("duration", duration, or_zero=True)
         inputs = per_cell(parameters, cells)
         if y.numel() == 0 or duration == 0:
-            return
+            return None
         first_cell = (0,) * len(cells)
         own = {name: tensor[first_cell][None].to(y.device) for name, tensor in inputs.items()}
         later = start_time + 0.618 * duration  # No simple share of a period.
         uniform = uniform_among(inputs, cells)
         mechanism = self._tracer.mechanism(y[first_cell][None], own, uniform, start_time, later)
         tasks = self._tasks(start_time, duration, span or duration, atol)
+        course = Course(self.function, mechanism, tasks)
 
         failures, first = [], 0
-        for piece in _pieces(cells, self._cells_per_piece(y, inputs, mechanism)):
-            part = y[piece]
-            count = part.numel() // species
-            state = part.reshape(count, species).to(torch.float64).contiguous()
-            own = {
-                name: tensor[piece].reshape(count, *tensor.shape[len(cells) :]).to(y.device)
-                for name, tensor in inputs.items()
-            }
-            outcomes, times = self._run_all(mechanism, state, own, tasks)
-            part.copy_(state.view(part.shape))
+        for piece in pieces(cells, self._cells_per_piece(y, inputs, mechanism)):
+            state, own = rows_of(y, inputs, piece)
+            outcomes, times = course.run(state, own)
+            y[piece].copy_(state.view(y[piece].shape))
             if len(failed := outcomes.nonzero()[:, 0]):
                 failures.append((failed + first, outcomes[failed], times[failed]))
-            first += count
+            first += len(state)
         if failures:
             places, outcomes, times = (
                 torch.cat(rows).cpu() for rows in zip(*failures, strict=True)
             )
             raise _failure(places, Outcome(int(outcomes[0])), times, y)
+        return course
 
     def _tasks(self, start: float, duration: float, span: float, atol: np.ndarray) -> list[Task]:
         safe_step = forcing.safe_step(span) if self.function.takes("t") else math.inf
@@ -164,41 +146,6 @@ class CellIntegrator:
             )
             for segment in segments(Fraction(start), end, self._switch_times)
         ]
-
-    def _run_all(
-        self, mechanism: Mechanism | None, state: torch.Tensor, inputs: Inputs, tasks: list[Task]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Advance the (cells, n) `state` in place; return each cell's outcome and last time."""
-        outcomes, times = self._run(mechanism, state, inputs, tasks[0])
-        for task in tasks[1:]:
-            if not (going := outcomes == Outcome.FINISHED).any():
-                break
-            rows, own = state[going], {name: tensor[going] for name, tensor in inputs.items()}
-            outcomes[going], times[going] = self._run(mechanism, rows, own, task)
-            state[going] = rows
-        return outcomes, times
-
-    def _run(
-        self, mechanism: Mechanism | None, state: torch.Tensor, inputs: Inputs, task: Task
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if mechanism is None:
-            with torch.no_grad():
-                outcomes, elapsed = eager.advance(self.function, state, inputs, task)
-            return outcomes, elapsed.add_(task.start_time)
-        reaction = Reaction(self.function, mechanism, state, inputs)
-        longest = state.new_full((len(state),), task.max_step)
-        forced = None
-        if task.safe_step < task.duration:
-            times, units = task.sample_times(), state.new_ones(state.shape[1])
-            rough = reaction.has_events(state, units, times)
-            longest.masked_fill_(rough, task.safe_step)
-            if task.follows_state and rough.any():
-                terms = forcing.forced_terms(partial(reaction.linearised, state, units), times)
-                forced = terms * rough[:, None]
-        outcomes, elapsed = compiled.advance(
-            mechanism, state, reaction.columns, task, longest, forced
-        )
-        return outcomes, elapsed.add_(task.start_time)
 
     def _cells_per_piece(self, y: torch.Tensor, inputs: Inputs, mechanism: Mechanism | None) -> int:
         species = y.shape[-1]
@@ -221,61 +168,3 @@ def _failure(
         f"{first if len(first) > 1 else first[0]}, stopped at t = {times[0]:g}: {_CAUSES[cause]}"
     )
     return CellsFailedError(message, indices, times, y)
-
-
-def integrate_cells(
-    rhs: Callable[..., torch.Tensor],
-    y0: Any,
-    duration: float,
-    *,
-    rtol: float = 1e-6,
-    atol: Any = None,
-    parameters: Mapping[str, Any] | None = None,
-    start_time: float = 0.0,
-    max_step: float | None = None,
-    switch_times: Any = None,
-    max_steps: int = 100_000,
-    memory_budget: int = 1 << 26,
-    compile: bool = True,
-) -> torch.Tensor:
-    """Return the solution of y' = rhs(y) after `duration`, for every cell of `y0`. Not collective.
-
-    Each cell has its own steps of an L-stable Rosenbrock method of order 4, so its result does
-    not depend on the other cells. The arithmetic is float64; the result has the dtype of `y0`.
-
-    Args:
-        rhs: A pure torch function from (..., n) to (..., n). It gets each parameter as a keyword,
-            and the time, of shape (...), if it has an argument `t`.
-        y0: (..., n), a tensor or an array; it is left unchanged.
-        atol: A number, or one for each of the n species. By default it follows each species' own
-            size in each cell, so that no result depends on the units.
-        parameters: By name, a number or a tensor whose shape starts with the (...) of `y0`.
-        max_step: The longest step. Events that last 2% of `duration` are seen without it.
-        switch_times: Times at which `rhs` jumps; steps end exactly there.
-        max_steps: The limit for one cell between two switches, counting rejected steps.
-        memory_budget: Bytes of working memory beyond the result.
-        compile: Trace `rhs` and its Jacobian into one CPU kernel, where that is possible.
-
-    Raises:
-        CellsFailedError: With the failed cells' indices, and the result for all the others.
-    """
-    integrator = CellIntegrator(
-        rhs,
-        rtol=rtol,
-        atol=atol,
-        max_step=max_step,
-        switch_times=switch_times,
-        max_steps=max_steps,
-        memory_budget=memory_budget,
-        compile=compile,
-    )
-    start = as_torch(y0) if hasattr(y0, "dtype") else real_tensor(y0, "y0")
-    if start.ndim == 0 or not start.is_floating_point():
-        raise ValueError(
-            f"y0 must be real floats of shape (..., n), not {start.dtype} of {tuple(start.shape)}"
-        )
-    if start.requires_grad and torch.is_grad_enabled():
-        raise ValueError("integrate_cells has no gradient; pass y0.detach()")
-    y = start.detach().clone(memory_format=torch.contiguous_format)
-    integrator.advance(y, start_time, duration, parameters)
-    return y
