@@ -145,7 +145,7 @@ class Pointwise:
             return self.rates(y, t, inputs)
 
     @contextlib.contextmanager
-    def watched_by(self, watcher: Watcher) -> Iterator[None]:
+    def watched_by(self, watcher: Watcher | None) -> Iterator[None]:
         """Show the watcher each call of `linearised` in this block."""
         self._watcher = watcher
         try:

@@ -224,7 +224,6 @@ def test_a_jump_that_a_variable_moves_is_named_and_a_kink_is_not(compile):
             slope(jump, until)
 
 
-@pytest.mark.filterwarnings("ignore:Converting a tensor")
 def test_what_gets_no_gradient_is_named():
     y0, number = variable([[1.0, 0, 0]]), variable(0.04)
     for name in ("duration", "start_time", "switch_times"):

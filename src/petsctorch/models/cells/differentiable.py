@@ -82,12 +82,12 @@ def integrate_cells(
     listed = {"y0": y0} | {f"parameter {name!r}": values for name, values in given.items()}
     others |= {f"the list {n}": v for n, v in listed.items() if not isinstance(v, torch.Tensor)}
     warn_of_no_gradient("integrate_cells", others)
-    if not torch.is_grad_enabled():
-        integrator.advance(y, start_time, duration, given)
+    is_wanted = torch.is_grad_enabled()
+    with torch.no_grad(), integrator.function.watched_by(watcher if is_wanted else None):
+        course = integrator.advance(y, start_time, duration, given)
+    if not is_wanted:
         return y
 
-    with integrator.function.watched_by(watcher):
-        course = integrator.advance(y, start_time, duration, given)
     tensors = {name: _as_given(name, values) for name, values in given.items()}
     call = course and _Call(course, start, tensors, watcher.weights, int(memory_budget))
     arguments = [start, *tensors.values(), *(call.weights if call else ())]
