@@ -175,7 +175,7 @@ def test_a_default_network_gets_float64_arithmetic(compile):
     network = nn.Sequential(*layers, nn.Linear(8, 2), nn.Softplus())
     y = pt.integrate_cells(network, [0.3, -0.2], 1.0, rtol=1e-9, compile=compile)
     assert {weight.dtype for weight in network.parameters()} == {torch.float32}
-    np.testing.assert_allclose(y, radau(network.double(), [0.3, -0.2], 1.0), rtol=1e-8)
+    np.testing.assert_allclose(y.detach(), radau(network.double(), [0.3, -0.2], 1.0), rtol=1e-8)
 
 
 @both_paths
