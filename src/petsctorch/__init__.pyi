@@ -17,6 +17,8 @@ from .models.boundaries import Neumann as Neumann
 from .models.boundaries import Robin as Robin
 from .models.cells.differentiable import integrate_cells as integrate_cells
 from .models.cells.integrator import CellsFailedError as CellsFailedError
+from .models.gradients.steady import steady_state as steady_state
+from .models.gradients.trajectory import trajectory as trajectory
 from .models.pde.model import PDE as PDE
 from .models.reaction_diffusion import ReactionDiffusion as ReactionDiffusion
 from .solvers.differentiable import solve_stencil as solve_stencil

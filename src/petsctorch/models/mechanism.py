@@ -30,6 +30,7 @@ class Mechanism:
     Attributes:
         pattern: For each rate, the species that it depends on, and its own.
         weights: What the function closes over that requires a gradient.
+        nodes: The graph, and in it the state, the time, the inputs by name, and the rates.
         signal_count: The terms through which the time can make an event, such as sin t and t > 2.
     """
 
@@ -38,6 +39,8 @@ class Mechanism:
         self._y, (self._t,) = flat([inputs.pop(_STATE)]), flat([inputs.pop("t")])
         self._inputs = {"y": self._y, "t": [self._t], "inputs": flat(inputs.values())}
         self._f, self.weights = flat(traced.results), traced.weights
+        by_name = {name: flat([nodes]) for name, nodes in inputs.items()}
+        self.nodes = self._graph, self._y, self._t, by_name, self._f
         # An infinite slope, as of √y at 0, would make a step of nothing with no estimated error.
         rows = Derivatives(self._graph, finite=True).jacobian(self._f, [*self._y, self._t])
         self._by_time = [row.pop(len(self._y), ZERO) for row in rows]

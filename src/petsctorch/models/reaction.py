@@ -26,35 +26,35 @@ class Reaction:
     def __init__(
         self, function: Pointwise, mechanism: Mechanism | None, y: torch.Tensor, inputs: Inputs
     ) -> None:
-        self._function, self._mechanism = function, mechanism
-        self._inputs = {name: tensor.to(y.device) for name, tensor in inputs.items()}
+        self.function, self.mechanism = function, mechanism
+        self.inputs = {name: tensor.to(y.device) for name, tensor in inputs.items()}
         self.flags: torch.Tensor | None = None
         if mechanism:
-            self.columns = as_columns(self._inputs, y)
+            self.columns = as_columns(self.inputs, y)
             if backend_for(y) == "triton":
                 self.flags = y.new_zeros(len(y), dtype=torch.uint8)
 
     @property
     def can_mask_events(self) -> bool:
-        return self._mechanism is None and self._function.takes("t")
+        return self.mechanism is None and self.function.takes("t")
 
     def weights(self, y: torch.Tensor, time: float) -> Weights:
         """Return what the function closes over that requires a gradient."""
-        if self._mechanism:
-            return self._mechanism.weights
-        own = {name: tensor[[0, 0]] for name, tensor in self._inputs.items()}
+        if self.mechanism:
+            return self.mechanism.weights
+        own = {name: tensor[[0, 0]] for name, tensor in self.inputs.items()}
         cells = y[[0, 0]], y.new_full((2,), time), own
-        return Weights(weights_of(lambda: self._function.rates(*cells)))
+        return Weights(weights_of(lambda: self.function.rates(*cells)))
 
     def add_rates(
         self, v: torch.Tensor, units: torch.Tensor, time: float, factor: float, out: torch.Tensor
     ) -> bool:
         """Add `factor` times the rates to `out`, (cells, n)."""
-        if self._mechanism:
-            return self._run(self._mechanism.adding, v, units, time, out, factor=factor)
+        if self.mechanism:
+            return self._run(self.mechanism.adding, v, units, time, out, factor=factor)
         with torch.no_grad():
             t = v.new_full((), time).expand(len(v))
-            rates = self._function.rates(v * units, t, self._inputs)
+            rates = self.function.rates(v * units, t, self.inputs)
         out.addcdiv_(rates, units, value=factor)
         return bool(rates.isfinite().all())
 
@@ -67,12 +67,12 @@ class Reaction:
         out: torch.Tensor,
     ) -> bool:
         """Write `diagonal`, (cells or 1, n), less the Jacobian into `out`, (cells, n, n)."""
-        if self._mechanism:
+        if self.mechanism:
             own = diagonal.squeeze(0)
-            return self._run(self._mechanism.blocks, v, units, time, out, diagonal=own)
+            return self._run(self.mechanism.blocks, v, units, time, out, diagonal=own)
         with torch.no_grad():
             t = v.new_full((len(v),), time)
-            jacobian = self._function.linearised(v * units, t, self._inputs)[1]
+            jacobian = self.function.linearised(v * units, t, self.inputs)[1]
             torch.mul(jacobian, -units / units[:, None], out=out)
         out.diagonal(dim1=1, dim2=2).add_(diagonal)
         return bool(out.isfinite().all())
@@ -98,8 +98,8 @@ class Reaction:
         The result has one entry if that holds for all. An eager function shows only its rates, in
         which the state may mask an event; with `last_v`, the state moves there in a straight line.
         """
-        mechanism, times = self._mechanism, times.to(v.device)
-        if not (mechanism.signal_count if mechanism else self._function.takes("t")):
+        mechanism, times = self.mechanism, times.to(v.device)
+        if not (mechanism.signal_count if mechanism else self.function.takes("t")):
             return torch.zeros(1, dtype=torch.bool)
         count = 1 if mechanism and not mechanism.signals_differ_by_cell else len(v)
         width = max(mechanism.signal_count if mechanism else 0, v.shape[1])
@@ -113,15 +113,15 @@ class Reaction:
         self, y: torch.Tensor, last_y: torch.Tensor, times: torch.Tensor, cells: slice
     ) -> torch.Tensor:
         each_time = times[:, None].expand(-1, len(y))
-        if self._mechanism:
-            out = y.new_empty((*each_time.shape, self._mechanism.signal_count))
+        if self.mechanism:
+            out = y.new_empty((*each_time.shape, self.mechanism.signal_count))
             arrays = {"y": y, "inputs": self.columns[cells]}
             arrays = {name: rows.repeat(len(times), 1) for name, rows in arrays.items()}
             arrays |= {"t": each_time.contiguous(), "out": out}
-            self._mechanism.signals(each_time.numel(), arrays)
+            self.mechanism.signals(each_time.numel(), arrays)
             return out
-        own = {name: tensor[cells] for name, tensor in self._inputs.items()}
-        return self._function.sampled(y, last_y, each_time, own)
+        own = {name: tensor[cells] for name, tensor in self.inputs.items()}
+        return self.function.sampled(y, last_y, each_time, own)
 
     def _run(
         self,

@@ -55,6 +55,12 @@ def mat_at(handle: int) -> PETSc.Mat:
     return _exported("PyPetscMat_New")(handle)
 
 
+def set_fixed_steps(ts: PETSc.TS) -> None:
+    adapt = ctypes.c_void_p()
+    call("TSGetAdapt", ts, ctypes.byref(adapt))
+    call("TSAdaptSetType", adapt, b"none")
+
+
 def stages_of(ts: PETSc.TS) -> list[PETSc.Vec]:
     """Return new references to the Vecs in which a TS that is set up keeps its stages."""
     count, handles = PetscInt(), ctypes.POINTER(ctypes.c_void_p)()

@@ -44,13 +44,13 @@ def _cause(error: PETSc.Error) -> str:
 
 
 @contextlib.contextmanager
-def abandoned_on_error(ksp: PETSc.KSP) -> Iterator[None]:
-    """Keep a KSP from ever being freed if PETSc fails in the middle of its solve.
+def abandoned_on_error(solver: PETSc.Object) -> Iterator[None]:
+    """Keep a solver from ever being freed if PETSc fails in the middle of its solve.
 
     Multigrid, at any depth, then still points to vectors that it borrowed, and frees them twice.
     """
     try:
         yield
     except PETSc.Error:
-        ksp.incRef()
+        solver.incRef()
         raise

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.bridge.streams import one_stream
@@ -249,6 +250,16 @@ class Solver:
 def _owned(stack: contextlib.ExitStack, thing: Any) -> Any:
     stack.callback(thing.destroy)
     return thing
+
+
+@contextlib.contextmanager
+def transposable(comm: MPI.Intracomm, prefix: str) -> Iterator[None]:
+    """Give solvers defaults that have a transpose, and say so if a part has none. Collective."""
+    with (
+        with_defaults(prefix, _smoothers_with_a_transpose(prefix)),
+        refusals_as_one_line(comm, _NEEDS_A_TRANSPOSE),
+    ):
+        yield
 
 
 def _smoothers_with_a_transpose(prefix: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from petsctorch.models.stepping.system import by_cell
 from petsctorch.solvers.database import reason_name
 
 # In a step this short the other unknowns stand still, in any unit of time.
-_INSTANT = 2.0**-500
+INSTANT = 2.0**-500
 _TIGHT, _LOOSEST = 1e-12, 1e-7
 
 
@@ -29,7 +29,7 @@ def settle(system: Rows, ts: PETSc.TS, time: float, v: PETSc.Vec, span: float) -
         largest[row] = max(largest[row], own.max().cpu())
     comm.Allreduce(MPI.IN_PLACE, largest.numpy(), MPI.MAX)
     scales = 1 / largest.where(largest > 0, 1.0).to(inertia.device)
-    system.weights = scales.where(inertia == 0, _INSTANT)
+    system.weights = scales.where(inertia == 0, INSTANT)
 
     with contextlib.ExitStack() as stack:
         snes, start, residual = PETSc.SNES().create(comm), v.copy(), v.duplicate()
@@ -43,7 +43,7 @@ def settle(system: Rows, ts: PETSc.TS, time: float, v: PETSc.Vec, span: float) -
 
         snes.setFunction(rows, residual)
         matrix = system.jacobian.matrix
-        snes.setJacobian(lambda _, x, *mats: system.fill_jacobian(time, x, 1 / _INSTANT), matrix)
+        snes.setJacobian(lambda _, x, *mats: system.fill_jacobian(time, x, 1 / INSTANT), matrix)
         ksp = snes.getKSP()
         ksp.setOptionsPrefix(ts.getOptionsPrefix())
         if isinstance(dm := ts.getDM(), PETSc.DMDA):

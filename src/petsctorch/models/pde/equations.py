@@ -65,6 +65,14 @@ class Equations(Rows):
         if (inertia := self.inertia) is not None:
             by_cell(out, "rw").mul_(inertia)
 
+    def explicit_blocks(self, time: float, v: PETSc.Vec) -> Tensor:
+        """Return (cells, n, n), minus the reaction's Jacobian."""
+        values = by_cell(v, "r")
+        blocks = values.new_zeros((*values.shape, self._species))
+        write = partial(self._write_blocks, time, values, torch.zeros_like(values[:1]), blocks)
+        self._guarded(write, "Jacobian", time, values, None)
+        return blocks
+
     def local_rates(self, time: float, v: Tensor) -> Tensor:
         out = torch.zeros_like(v)
         try:

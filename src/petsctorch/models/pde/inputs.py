@@ -73,7 +73,7 @@ class Inputs:
         less_local: bool = False,
     ) -> None:
         self.mesh, self.conditions, dim = mesh, conditions, mesh.grid.dim
-        self._cells = {name: _unexpanded(values, dim) for name, values in cells.items()}
+        self._cells = {name: unexpanded(values, dim) for name, values in cells.items()}
         real, every = torch.float64, tuple(range(dim))
         specs = {STATE: Spec((species,), real, every), TIME: Spec((), real, ())}
         specs |= self._cell_specs() | conditions.specs
@@ -210,7 +210,8 @@ class Inputs:
         return torch.tensor([time], dtype=torch.float64)
 
 
-def _unexpanded(values: torch.Tensor, dim: int) -> torch.Tensor:
+def unexpanded(values: torch.Tensor, dim: int) -> torch.Tensor:
+    """Return a view with length 1 along the axes of the grid on which `values` was expanded."""
     return values[tuple(slice(None if step else 1) for step in values.stride()[:dim])]
 
 
@@ -250,6 +251,16 @@ class Windows(dict[str, torch.Tensor]):
         if inputs is not None:
             for name in self._given:
                 self.replace(name, inputs.window(name, self.reaches[name], self._device))
+
+    def saved(self) -> dict[str, torch.Tensor]:
+        """Return copies of the windows that `renew` would change, and that have been read."""
+        names = [name for name in self._given + self._resting if name not in self._unread]
+        return {name: self[name].clone() for name in names}
+
+    def restore(self, saved: Mapping[str, torch.Tensor]) -> None:
+        self._unread = [name for name in self._resting if name not in saved]
+        for name, values in saved.items():
+            self.replace(name, values)
 
     def move_to(self, time: float) -> None:
         """Call the user's functions on the boundary, which may raise. Not collective."""

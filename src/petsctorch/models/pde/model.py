@@ -164,9 +164,7 @@ class PDE(Results):
             device=self._device.type,
         )
         self.grid, device = grid, self._device
-        self.state = (
-            grid.field(count) if device == HOST else TensorField(grid, count, device=device)
-        )
+        self.state = self._new_state()
         centres = [None if e is None else ((e[1:] + e[:-1]) / 2).numpy() for e in mesh.edges]
         axes = tuple(map(Axis, grid.sizes, mesh.first_point, mesh.spacing, centres))
         self._labels = self.state._labels = Labels(self.species, axes)
@@ -175,6 +173,7 @@ class PDE(Results):
         self._default_options: Mapping[str, Any] = {}
         self._conditions = Conditions(mesh, count, boundaries, device)
         self._discretised: Discretisation | None = None
+        self._spare: Discretisation | None = None  # That of the copies which `gradients` solves.
         self._own_parameters: dict[str, torch.Tensor] = {}  # A subclass's, for its rate.
         # Gets the parts of a solve before its first step.
         self._listener: Callable[[March, PETSc.TS, Equations, Monitors], None] | None = None
@@ -307,6 +306,10 @@ class PDE(Results):
                 stacklevel=2,
             )
         super().__setattr__(name, value)
+
+    def _new_state(self) -> Field:
+        grid, count, device = self.grid, len(self.species), self._device
+        return grid.field(count) if device == HOST else TensorField(grid, count, device=device)
 
     def _equations(self, *, imex: bool = False) -> Equations:
         """Return the equations, with the parameters as they are now. Collective."""

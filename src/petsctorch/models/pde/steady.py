@@ -62,7 +62,7 @@ def steady_state(
             stack.enter_context(with_defaults(prefix, options))
         breakdowns = stack.enter_context(breakdowns_kept())  # Another attempt may succeed.
         solvers, search = (
-            _solvers(prefix, grid, guess),
+            linear_solvers(prefix, grid, guess),
             _Search(equations, grid, guess, time, prefix),
         )
         for solver in solvers:
@@ -83,7 +83,7 @@ def steady_state(
         return _fail(equations, grid, error)
 
 
-def _solvers(prefix: str, grid: Grid, guess: torch.Tensor) -> list[Options]:
+def linear_solvers(prefix: str, grid: Grid, guess: torch.Tensor) -> list[Options]:
     """Return the default solver's options; and LU's, if the choice is ours and the grid small."""
     database = PETSc.Options(prefix)
     if database.hasName("snes_mf"):

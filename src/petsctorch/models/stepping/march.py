@@ -76,7 +76,7 @@ class March:
             ts.setExactFinalTime(PETSc.TS.ExactFinalTime.STEPOVER)
         rtol, atol = ts.getTolerances()
         given = (atol,) if database.hasName("ts_atol") else request.atol
-        self._stepper = Stepper(
+        self.stepper = Stepper(
             ts,
             system,
             Tolerances(rtol, None if given is None else np.array(given), model.state.dof),
@@ -99,7 +99,7 @@ class March:
             if isinstance(failure, PETSc.Error):
                 raise
         finally:
-            self._stepper.destroy()
+            self.stepper.destroy()
         if failure is not None:
             system.fetch_fault()
         # A fault in the user's function is the cause; the stepper's failure is only its effect.
@@ -116,7 +116,7 @@ class March:
                     raise cause
 
     def _run(self, monitors: Monitors, on_step: Callable[[Any], object] | None) -> None:
-        model, stepper = self._model, self._stepper
+        model, stepper = self._model, self.stepper
         is_watched = lowest_rank(self._comm, on_step is not None) is not None
         model.time = float(self._start)
         stepper.load(self._values(), self._start)
@@ -141,17 +141,17 @@ class March:
     def _reason(self, wants_stop: bool) -> int:
         if wants_stop:
             return _Reason.CONVERGED_USER
-        if self._stepper.now >= self._end:
+        if self.stepper.now >= self._end:
             return _Reason.CONVERGED_TIME
         return _Reason.CONVERGED_ITS if 0 <= self._most_steps <= self.steps else 0
 
     def _show(self, monitors: Monitors, reason: int) -> None:
-        model, step_size = self._model, np.nan_to_num(self._stepper.proposal)
+        model, step_size = self._model, np.nan_to_num(self.stepper.proposal)
         monitors.show(self.steps, model.time, step_size, model.state, reason)
 
     def _call(self, on_step: Callable[[Any], object] | None) -> bool:
         """Run `on_step`, go on from whatever it changed, and say whether to stop."""
-        model, stepper, comm = self._model, self._stepper, self._comm
+        model, stepper, comm = self._model, self.stepper, self._comm
         before, rates = (model.time, model.step_size), stepper.rates()
         with failing_together(comm):
             wants_stop = on_step is not None and _is_true(on_step(model))

@@ -102,7 +102,7 @@ class Stepper:
         self._longest, self._steps, self._knows_forcing = 0.0, 0, False
         self._progress = Progress(self._span, self._time_scale)
         self._depletion = Depletion(system, self._comm, self._before)
-        self._is_adaptive = adaptive = _is_adaptive(ts)
+        self.is_adaptive = adaptive = _is_adaptive(ts)
         self._newton = None
         if not is_explicit:
             self._newton = Newton(
@@ -146,7 +146,7 @@ class Stepper:
 
     def choose_first_step(self) -> None:
         self.proposal = _FIRST_SHARE * self._span
-        if self._is_adaptive:
+        if self.is_adaptive:
             self.proposal = min(self.proposal, _FIRST_CHANGE * self._time_scale())
 
     def step(self) -> None:
@@ -154,7 +154,7 @@ class Stepper:
         tolerances, start, proposal = self._tolerances, self.now, self.proposal
         known, peak = tolerances.known_sizes, tolerances.peak
         looks_ahead = tolerances.follow_state and proposal < _COLLAPSE * self._longest
-        looks_ahead &= self._is_adaptive
+        looks_ahead &= self.is_adaptive
         if looks_ahead:
             self._longest, self.proposal = 0.0, sizes.APPEARS * proposal
         tolerances.begin_step(trial_for_all=looks_ahead)
@@ -203,7 +203,7 @@ class Stepper:
             self._enter_segment()
         if min(self.proposal, self._cut, self._max_step) < _FINE * ts.getTime():
             self._restart()
-        if self._is_adaptive and ts.getTime() == 0 and ts.getType() in _BLIND_AT_FIRST:
+        if self.is_adaptive and ts.getTime() == 0 and ts.getType() in _BLIND_AT_FIRST:
             cautious = _FIRST_SHARE * min(self._span, 10 * self._time_scale())
             self.proposal = min(self.proposal, cautious)
         length, limit = self._plan(limit)
@@ -225,7 +225,7 @@ class Stepper:
             return self._go_back(length)
         if not is_taken:
             return self._go_back(ts.getTimeStep())
-        if self._is_adaptive and not self._lookout.approves(self.now, taken):
+        if self.is_adaptive and not self._lookout.approves(self.now, taken):
             return self._go_back(taken)
         if self._depletion.is_active and lowest.min() < 0:
             if not self._depletion.mend(time, self._v):
@@ -242,18 +242,18 @@ class Stepper:
             self.now = limit
         else:
             self.now = min(self._origin + Fraction(ts.getTime()), limit)
-        if not self._is_adaptive:
+        if not self.is_adaptive:
             self._cut = 2 * (taken if was_rejected else self._cut)
         # A step that was only shortened to fit says nothing against the longer one.
         fits = is_whole and ts.getTimeStep() >= length and length < self.proposal
-        self.proposal = max(ts.getTimeStep(), self.proposal * (fits or not self._is_adaptive))
+        self.proposal = max(ts.getTimeStep(), self.proposal * (fits or not self.is_adaptive))
         return True
 
     def _plan(self, limit: Fraction | None) -> tuple[float, Fraction]:
         """Return the length of the next try, and the time that it must not pass."""
         wanted = self._span if self._ts.getType() in _WHOLE_SOLVES else self.proposal
         length = min(wanted, self._cut, self._max_step)
-        if self._is_adaptive:
+        if self.is_adaptive:
             length = self._lookout.longest_step(self.now, length)
         stop = self._lookout.segment.end
         if limit is not None:
@@ -326,7 +326,7 @@ class Stepper:
 
     def _go_back(self, length: float) -> bool:
         self._before.copy(self._v)
-        if self._is_adaptive:
+        if self.is_adaptive:
             self.proposal = length
         else:
             self._cut = length
@@ -338,7 +338,7 @@ class Stepper:
         self._depletion.begin_step(atol, self._tolerances.lowest / self._units)
         if self._newton:
             self._newton.atol = atol
-        if self._is_adaptive:
+        if self.is_adaptive:
             by_cell(self._atol, "w").copy_(torch.from_numpy(atol))
             if (inertia := self._system.inertia) is not None:  # They have no error of their own.
                 by_cell(self._atol, "rw").masked_fill_(inertia == 0, math.inf)

@@ -1,0 +1,68 @@
+"""Transposed derivatives of a function that runs eagerly, by autograd."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from petsctorch.codegen.tracing.calls import Unbroken
+from petsctorch.codegen.tracing.weights import StandIns
+
+# Takes new leaves for the inputs, and returns a leaf for the state, if there is one, and the value.
+Function = Callable[[dict[str, Tensor]], tuple[Tensor | None, Tensor]]
+
+
+class Following:
+    """One call of a function, whose graph serves any number of vectors."""
+
+    def __init__(
+        self, function: Function, inputs: Mapping[str, Tensor], weights: Sequence[Tensor]
+    ) -> None:
+        # Copies let the function overwrite what autograd has saved.
+        copying = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda kept: kept)
+        with torch.inference_mode(False), torch.enable_grad(), copying:
+            leaves = {name: each.detach().clone().requires_grad_() for name, each in inputs.items()}
+            self._stand_ins = StandIns(weights)
+            with Unbroken(), self._stand_ins:
+                state, self._value = function(leaves)
+        self._state, self._leaves = [] if state is None else [state], list(leaves.values())
+        self._is_guarded = False
+
+    def pulled(self, w: Tensor) -> tuple[bool, list[Tensor], Tensor]:
+        """Return whether the product by the state is finite, and those by inputs and weights."""
+        with torch.inference_mode(False), torch.enable_grad():
+            total = (self._value * w.view(self._value.shape).clone()).sum()
+        found, by_weights = self._stand_ins.gradients(total, [*self._state, *self._leaves])
+        sums = torch.stack([each.sum() for each in (*found, by_weights)]).isfinite()
+        if not (self._is_guarded or sums.all()):
+            self._is_guarded = True
+            _guard(self._value.grad_fn)
+            return self.pulled(w)
+        return bool(sums[: len(self._state)].all()), found[len(self._state) :], by_weights
+
+
+def _guard(root: Node | None) -> None:
+    """Make 0 times a slope that is not finite 0, as in a branch that `where` leaves out."""
+    seen, waiting = set(), [root]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(_spared)
+            waiting += (each for each, _ in node.next_functions)
+
+
+def _spared(
+    by_inputs: Sequence[Tensor | None], by_outputs: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    given = by_outputs[0] if len(by_outputs) == 1 else None
+
+    def spared(found: Tensor | None) -> Tensor | None:
+        if found is None or given is None or not given.ndim or found.shape[:1] != given.shape[:1]:
+            return found
+        is_idle = given == 0
+        if found.shape != given.shape:  # The first axis is the cells'.
+            is_idle = is_idle.view(len(given), -1).all(dim=1).view(-1, *[1] * (found.ndim - 1))
+        return found.masked_fill(is_idle & found.isnan(), 0.0)
+
+    return tuple(map(spared, by_inputs))
