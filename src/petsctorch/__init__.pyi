@@ -1,4 +1,5 @@
 from . import kernels as kernels
+from .bridge.ghosts import with_ghosts as with_ghosts
 from .bridge.tensor import as_tensor as as_tensor
 from .bridge.tensor_field import TensorField as TensorField
 from .bridge.vec import as_vec as as_vec

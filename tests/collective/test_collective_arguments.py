@@ -35,6 +35,16 @@ def lease(**arguments):
         pass
 
 
+def with_ghosts(own=None, requires_grad=True):
+    own = own or grid()
+    return pt.with_ghosts(own, torch.ones(own.shape, requires_grad=requires_grad))
+
+
+def leave_one_exchange_out():
+    own = grid()
+    either(with_ghosts(own), with_ghosts(own)).sum().backward()
+
+
 def refresh():
     stencil = matrix()
     stencil.to_aij(out=either(None, stencil.to_aij()))
@@ -70,6 +80,9 @@ CALLS = [
     ("grid", lambda: either_grid().field()),
     ("grid", lambda: pt.TensorField(either_grid(), device="cpu")),
     ("stencil", lambda: pt.TensorField(grid(), device="cpu", stencil=either("box", "star"))),
+    ("ghost", lambda: pt.with_ghosts((own := grid()), torch.ones(own.shape), either(1, 2))),
+    ("requires_grad", lambda: with_ghosts(requires_grad=either(True, False))),
+    ("the number of the call", leave_one_exchange_out),
     ("stencil_width", lambda: pt.dmda(sizes=(9,), stencil_width=either(0, 1))),
     ("dof", lambda: lease(sizes=(9,), dof=either(1, 2))),
     ("nbytes", lambda: pt.dmda_pool().set_budget(either(1, 2))),

@@ -38,6 +38,7 @@ class TensorHalo:
 
     def __init__(self, halo: Channel, ghosted: Tensor, device: torch.device) -> None:
         self.plan = plan = halo.plan
+        ghosted = ghosted.detach()  # Autograd could follow the copies, but not the messages.
         self._open_comm = halo.open_comm
         self._sent = [ghosted[message.box] for message in plan.sends]
         self._received = [ghosted[message.box] for message in plan.receives]
@@ -60,6 +61,16 @@ class TensorHalo:
             self._swap.end(self._received)
         for target, source in self._copies:
             target.copy_(source)
+
+    def add_back(self) -> None:
+        """Add the ghosts to their owners' points, as `Halo.add_back` does."""
+        for target, source in reversed(self._copies):
+            source.add_(target)
+        if self._swap:
+            for piece, ghosts in zip(self._swap.arrivals, self._received, strict=True):
+                piece.view(ghosts.shape).copy_(ghosts)
+            for edge, piece in zip(self._sent, self._swap.reverse(self._open_comm()), strict=True):
+                edge.add_(piece.view(edge.shape))
 
 
 class DetachedHalo:

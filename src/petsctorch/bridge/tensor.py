@@ -16,6 +16,7 @@ from petsctorch.bridge.scalars import SCALAR
 from petsctorch.bridge.streams import petsc_waits_for_torch, torch_waits_for_petsc
 from petsctorch.bridge.torch_internals import writes_so_far
 from petsctorch.grid.field import Field
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.runtime.threads import limit_blas_threads, limit_torch_threads
 
 Mode = Literal["r", "w", "rw"]
@@ -126,6 +127,7 @@ class _View:
         del self._tensor, self._loan
         moved = self._mode != "r" and self._address not in (None, tensor.data_ptr())
         written = self._version is not None and writes_so_far(tensor) != self._version
+        is_followed = tensor.requires_grad and not tensor.is_leaf and self._mode != "r"
         # Autograd cannot see PETSc's later writes; this makes it refuse a tensor it has saved.
         increment_version(tensor)
         if isinstance(source, PETSc.Vec) and source:
@@ -145,6 +147,8 @@ class _View:
             )
         if written and error_type is None:
             raise ValueError('the tensor was changed under mode "r"; use "rw"')
+        if is_followed and error_type is None:
+            warn_of_no_gradient("as_tensor", {"what was written in the block": tensor})
 
 
 def as_tensor(source: PETSc.Vec | Field, mode: Mode = "rw") -> _View:

@@ -16,6 +16,7 @@ from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import usable_device
+from petsctorch.runtime.gradients import wants_gradient, warn_of_no_gradient
 from petsctorch.runtime.together import failing_together, require_same
 
 
@@ -59,12 +60,17 @@ class TensorField(Field):
         if values is not target:
             if not isinstance(values, torch.Tensor):
                 values = torch.from_numpy(np.array(values))
+            warn_of_no_gradient("a TensorField", {"the assigned tensor": values})
             target.copy_(values.detach())
+
+    def _is_followed(self) -> bool:
+        return wants_gradient(self._live_views())
 
     def _new_vec_type(self) -> str:
         return vec_type_for(self.device) if PETSC_HAS_CUDA else super()._new_vec_type()
 
     def _write_to(self, vec: PETSc.Vec) -> None:
+        warn_of_no_gradient("to_vec", {"the TensorField": self.array})
         with one_stream(device_of(vec)):
             export(vec, "w").view(self.array.shape).copy_(self.array)
 
@@ -77,6 +83,7 @@ class TensorField(Field):
     def to_host(self) -> Field:
         """Return a plain Field with a copy of the values and ghosts. Not collective."""
         self._require_idle("to_host")
+        warn_of_no_gradient("to_host", {"the TensorField": self.ghosted})
         twin = Field(self.grid, self.dof, self.ghost, stencil=self.stencil, dtype=self.dtype)
         torch.from_numpy(twin.ghosted).copy_(self.ghosted)
         twin._labels = self._labels

@@ -11,6 +11,7 @@ from petsctorch.claw import kernel_choice
 from petsctorch.claw.state import State, stored
 from petsctorch.grid.grid import Grid
 from petsctorch.runtime.device import petsc_has_cuda
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.runtime.together import failing_together
 
 if TYPE_CHECKING:
@@ -69,7 +70,10 @@ class ImplicitSource:
 
         if reaction is None and diffusion is None:
             raise ValueError("an ImplicitSource needs a reaction, diffusion or both")
+        given = {"diffusion": diffusion, "switch_times": switch_times}
+        warn_of_no_gradient("ImplicitSource", given)
         self._cells = None
+        self._has_reacted = False
         if reaction is not None:
             self._cells = CellIntegrator(
                 reaction, rtol=rtol, atol=atol, max_step=max_step, switch_times=switch_times
@@ -99,6 +103,7 @@ class ImplicitSource:
     def _react(self, solver: Any, state: State, time: float, duration: float) -> None:
         import torch
 
+        from petsctorch.codegen.tracing.weights import Watcher, by_description
         from petsctorch.models.cells.integrator import CellsFailedError
         from petsctorch.models.stepping.tolerances import extremes
 
@@ -120,14 +125,23 @@ class ImplicitSource:
                 inputs["x"] = np.stack(state.grid.p_centers, axis=-1)
             if self._cells.function.takes("aux") and state.num_aux and "aux" not in inputs:
                 inputs["aux"] = torch.as_tensor(stored(state, "aux")).movedim(0, -1)
+            watcher = Watcher()
             try:
-                self._cells.advance(q, time, duration, inputs, span=span, least_sizes=least)
+                with self._cells.function.watched_by(None if self._has_reacted else watcher):
+                    course = self._cells.advance(
+                        q, time, duration, inputs, span=span, least_sizes=least
+                    )
             except CellsFailedError as error:
                 first = error.indices[0].tolist()
                 cell = tuple(i + at for i, (at, _) in zip(first, partition.ranges, strict=True))
                 raise ArithmeticError(
                     f"the reaction failed in cell {cell} of the patch; on its rank, {error}"
                 ) from None
+            if course and not self._has_reacted:
+                weights = course.mechanism.weights.tensors if course.mechanism else watcher.weights
+                given = {f"parameter {name!r}": values for name, values in inputs.items()}
+                warn_of_no_gradient("ImplicitSource", given | by_description(weights))
+                self._has_reacted = True
         own.copy_(q)  # Torch skips this if they are one tensor.
 
     def _diffuse(self, solver: Any, state: State, time: float, duration: float) -> None:

@@ -16,7 +16,9 @@ from petsctorch.grid.communicators import free_dropped_objects, petsc_comm
 from petsctorch.grid.halo import Pending
 from petsctorch.grid.labels import Axis, Labels, as_dataset
 from petsctorch.grid.limits import require_indexable
+from petsctorch.grid.tensor_watch import TensorWatch
 from petsctorch.memory import ledger
+from petsctorch.runtime.gradients import warn_user
 from petsctorch.runtime.partition import whole_number
 
 if TYPE_CHECKING:
@@ -64,6 +66,7 @@ class Field:
         whole = self._allocate(shape, self.dtype) if ghosted is None else ghosted
         self._views: tuple[Any, Any] | None = (whole, whole[self._halo.plan.interior])
         self._pending: Pending | None = None
+        self._watch = TensorWatch()
 
     @property
     def ghosted(self) -> Any:
@@ -132,9 +135,10 @@ class Field:
         return self._views
 
     def exchange(self) -> None:
-        """Fill the ghosts from the points' owners, in place. Collective."""
+        """Fill the ghosts from the points' owners, in place, unseen by autograd. Collective."""
         self._require_idle("exchange")
         self._halo.exchange(self.ghosted)
+        self._warn_if_followed()
 
     def exchange_begin(self) -> None:
         """Start an exchange. Collective.
@@ -150,6 +154,14 @@ class Field:
             raise RuntimeError("exchange_end needs an exchange_begin before it")
         pending, self._pending = self._pending, None
         self._halo.end(pending)
+        self._warn_if_followed()
+
+    def _warn_if_followed(self) -> None:
+        if self._is_followed():
+            warn_user(
+                "a tensor on this Field's memory requires a gradient, which will be wrong, since "
+                "autograd does not see exchange(); use petsctorch.with_ghosts, or torch.no_grad()"
+            )
 
     def _require_idle(self, call: str) -> None:
         if self._pending is not None:
@@ -262,6 +274,9 @@ class Field:
     def _assign(self, target: Any, values: Any) -> None:
         if values is not target:  # After `field.array += 1` it is.
             target[...] = values
+
+    def _is_followed(self) -> bool:
+        return self._watch.finds_gradient(self._live_views())
 
     def _new_vec_type(self) -> str:
         return PETSc.Vec.Type.STANDARD

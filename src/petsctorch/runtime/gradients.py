@@ -20,8 +20,8 @@ def warn_of_no_gradient(taker: str, values: Mapping[str, object], advice: str = 
     """Warn if any of the named `values` wants a gradient, which `taker` does not give."""
     if names := [name for name, value in values.items() if wants_gradient(value)]:
         warn_user(
-            f"{taker} gives no gradient by {', '.join(names)}, which requires one; "
-            f"{advice}{', or ' * bool(advice)}detach it"
+            f"{taker} gives no gradient by {', '.join(names)}, for which one is required; "
+            f"{advice}{', or ' * bool(advice)}use detach() or torch.no_grad()"
         )
 
 

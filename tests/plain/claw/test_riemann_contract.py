@@ -29,6 +29,12 @@ def advecting(speed):
     return Sweeps(RiemannSolver(lambda a, b, problem_data: ([b - a], [speed(problem_data)])))
 
 
+def test_tensors_that_get_no_gradient_are_named():
+    speed, factor = (torch.ones((), dtype=torch.float64, requires_grad=True) for _ in range(2))
+    with pytest.warns(UserWarning, match=r"no gradient by problem_data\['u'\], a tensor of shape"):
+        assert_advects(advecting(lambda data: data["u"] * factor), 1.0, {"u": speed})
+
+
 def test_new_values_need_no_new_trace_and_other_entries_are_ignored():
     sweeps = advecting(lambda data: data["u"] * data["factors"][1] - data.get("drift", 0))
     with mock.patch.object(tracing, "trace", wraps=tracing.trace) as trace:

@@ -12,6 +12,8 @@ from petsctorch.claw.riemann.contract import POSITIONAL, RiemannSolver, Role, na
 from petsctorch.codegen.tracing.calls import Untraceable
 from petsctorch.codegen.tracing.closure import Closure
 from petsctorch.codegen.tracing.trace import MixesCells, Tensors, Trace, trace
+from petsctorch.codegen.tracing.weights import by_description, weights_of
+from petsctorch.runtime.gradients import warn_of_no_gradient
 
 # Marks the inputs of a trace that are entries of `problem_data`.
 DATA = "problem_data."
@@ -56,6 +58,15 @@ class TracedCall:
         if self.trace is None:
             self._require_pointwise()
         self._fingerprints = self._fingerprints_in(data)
+        self._warn_of_gradients()
+
+    def _warn_of_gradients(self) -> None:
+        given = {f"problem_data[{key!r}]": self._data.get(key) for key in self._asked}
+        if self.trace:
+            weights = self.trace.weights.tensors
+        else:
+            weights = weights_of(lambda: self.eagerly(self._trial_arrays(), self._data))
+        warn_of_no_gradient("a PyClaw solver", given | by_description(weights))
 
     def _trial_arrays(self) -> dict[str, torch.Tensor]:
         return {name: x[:, None].repeat(1, _TRIAL_INTERFACES) for name, x in self._examples.items()}

@@ -56,6 +56,10 @@ def described(weight: torch.Tensor) -> str:
     return f"a {kind} of shape {tuple(weight.shape)} that the function closes over"
 
 
+def by_description(weights: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {described(weight): weight for weight in weights}
+
+
 class Watcher(TorchFunctionMode):
     """Finds the weights of an eager function, which may use some only in a few of its calls."""
 

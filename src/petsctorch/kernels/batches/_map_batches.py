@@ -2,15 +2,17 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from petsctorch.codegen.tracing.weights import Watcher, by_description
 from petsctorch.kernels.batches._stacks import Stack
 from petsctorch.kernels.batches._transfers import Arrival, Transfers, transfers_to
 from petsctorch.kernels.errors import SingularBlockError
+from petsctorch.runtime.gradients import warn_of_no_gradient
 
 # A batch's inputs and results get this share of the budget. The rest is for the function's
 # workspace, a mapped file's window and what the allocator keeps.
@@ -57,13 +59,19 @@ def map_batches(
             _trim_heap()
             report(stop, total)
 
-    begun = 0
+    warn_of_no_gradient("map_batches", {f"stack {i}": stack for i, stack in enumerate(stacks)})
+    begun, watcher, is_watched = 0, Watcher(), torch.is_grad_enabled()
+
+    def watched(*batches: Tensor) -> Any:
+        with watcher if is_watched and not begun else nullcontext():
+            return function(*batches)
+
     with torch.no_grad(), _reporter(progress) as report:
         report(0, total)
         while begun < total:
             blocks = min(blocks, total - begun)
             try:
-                arrival = _run_batch(function, inputs, outputs, begun, blocks, transfers)
+                arrival = _run_batch(watched, inputs, outputs, begun, blocks, transfers)
             except Exception as error:
                 store_all_but(0)
                 if isinstance(error, SingularBlockError):
@@ -78,6 +86,7 @@ def map_batches(
             store_all_but(transfers.lag if begun < total else 0)
     for output in outputs:
         output.flush()
+    warn_of_no_gradient("map_batches", by_description(watcher.weights))
     return out
 
 

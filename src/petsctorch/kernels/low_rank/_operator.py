@@ -21,6 +21,7 @@ from petsctorch.kernels.low_rank._compression import check_limits, truncated
 from petsctorch.kernels.low_rank._packed import FAULT, PackedLowRank
 from petsctorch.kernels.low_rank._tiles import Piece
 from petsctorch.kernels.operator import Operator
+from petsctorch.runtime.gradients import warn_of_no_gradient
 
 Factor = Tensor | Sequence[Tensor]
 _COMPRESSED_AT_ONCE = 1 << 20  # entries
@@ -78,6 +79,7 @@ class LowRankBlockDiagonal(Operator):
         batch, size = blocks.shape[:-2], blocks.shape[-1]
         if tolerance is None:
             tolerance = size * torch.finfo(blocks.dtype).eps
+        warn_of_no_gradient("from_dense", {"blocks": blocks}, "build it from its factors")
         stack = blocks.detach().reshape(math.prod(batch), size, size)
         chunks = stack.split(max(1, _COMPRESSED_AT_ONCE // max(1, size**2)))
         finite = torch.cat([chunk.isfinite().flatten(1).all(1) for chunk in chunks])

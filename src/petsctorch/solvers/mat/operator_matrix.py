@@ -12,6 +12,7 @@ from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.kernels.operator import Operator
 from petsctorch.memory import ledger
 from petsctorch.runtime.device import usable_device
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.runtime.together import (
     abort_on_uncaught_exception,
     failing_together,
@@ -37,6 +38,7 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
         if operator.device.type not in ("cpu", "cuda"):
             raise ValueError(f"as_mat takes operators on the CPU or CUDA, not {operator.device}")
         usable_device(operator.device, "the operator given to as_mat", in_petsc=True)
+        _warn_if_followed(operator)
     require_same(comm, "as_mat", device=operator.device.type)
     abort_on_uncaught_exception()
     free_dropped_objects(comm)
@@ -53,6 +55,11 @@ def as_mat(operator: Operator, *, comm: Any = None) -> PETSc.Mat:
     return mat
 
 
+def _warn_if_followed(operator: Operator) -> None:
+    values = {f"the values of the {type(operator).__name__}": operator._tracked}
+    warn_of_no_gradient("as_mat", values, "call the operator itself")
+
+
 def operator_of(mat: PETSc.Mat) -> Operator | None:
     """Return the operator behind a Mat from `as_mat`, or None for any other Mat."""
     context = mat.getPythonContext() if mat.getType() == PETSc.Mat.Type.PYTHON else None
@@ -64,6 +71,9 @@ class _Context:
         self.operator, self.device = operator, operator.device
         name, allocator = type(operator).__name__, allocator_of(self.device)
         ledger.register(operator, "mats", lambda held: held.nbytes, allocator=allocator, label=name)
+
+    def assemblyEnd(self, mat: PETSc.Mat, *_: object) -> None:
+        _warn_if_followed(self.operator)
 
     def mult(self, mat: PETSc.Mat, x: PETSc.Vec, y: PETSc.Vec) -> None:
         self._run(self.operator._multiply, x, y, False)

@@ -17,6 +17,7 @@ from petsctorch.grid.grid import Grid
 from petsctorch.kernels.coefficients import as_coefficient
 from petsctorch.kernels.pages import allocate
 from petsctorch.runtime.device import usable_device
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.mat.stencil.null_space import NullSpace, NullSpaces, checked_basis
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
@@ -61,6 +62,9 @@ class StencilMatrix(PETSc.Mat):
             left = checked_basis(transposed_null_space, "transposed_null_space", grid.shape, dof)
             if right is None and left is not None:
                 raise ValueError("transposed_null_space needs a null_space beside it")
+            given = {f"the coefficient of offset {k}": v for k, v in (coefficients or {}).items()}
+            given |= {"null_space": null_space, "transposed_null_space": transposed_null_space}
+            warn_of_no_gradient("StencilMatrix", given, "use solve_stencil")
         kinds = {offset: values.ndim - grid.dim for offset, values in owned.items()}
         where = owned[(0,) * grid.dim].device.type
         agreed = {"grid": repr(grid), "dof": dof, "block_axes_by_offset": kinds, "device": where}

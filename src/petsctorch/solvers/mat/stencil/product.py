@@ -19,6 +19,7 @@ from petsctorch.kernels.coefficients import FULL_KIND, added, over_grid, promote
 from petsctorch.kernels.pages import on_huge_pages
 from petsctorch.kernels.stencil import StencilProduct
 from petsctorch.memory import ledger
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.solvers.mat.stencil import aij as stencil_aij
 from petsctorch.solvers.mat.stencil.null_space import NullSpaces
 from petsctorch.solvers.mat.stencil.pieces import Pieces
@@ -224,6 +225,8 @@ class Stencil:
     def assemblyEnd(self, mat: PETSc.Mat, *_: object) -> None:
         if self.null_spaces:
             self.null_spaces.attach(self, mat)
+        written = {"what was written to its coefficients": self.coefficients}
+        warn_of_no_gradient("StencilMatrix", written, "use solve_stencil")
 
     def scale(self, mat: PETSc.Mat, factor: complex) -> None:
         for tensor in self._tensors:
