@@ -14,7 +14,7 @@ from typing import TextIO
 
 from petsctorch.cli.petsc_options import parse_on_all_ranks
 from petsctorch.cli.reserved_stdout import reserved_stdout
-from petsctorch.memory import outputs, sections
+from petsctorch.memory import comparison, mprof_files, outputs, sections
 from petsctorch.memory.estimate import memory_estimate
 from petsctorch.memory.job import Job
 from petsctorch.memory.report import Report
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--json", metavar="FILE", help="save JSON; with no file, print it alone on standard output")
     add("--html", metavar="FILE", help="save a self-contained page")
+    add("--mprof", metavar="FOLDER", type=Path, help="save each rank's timeline for mprof plot")
     add(
         "--function",
         metavar="NAME",
@@ -139,13 +140,16 @@ def _checked(arguments: argparse.Namespace) -> str | None:
                 raise ValueError(f"--{flag} names the file to write, which cannot be {path}")
             require_writable(path)
             setattr(arguments, flag, os.path.abspath(path))
+    if arguments.mprof:
+        arguments.mprof = arguments.mprof.absolute()
+        mprof_files.prepare(arguments.mprof)
     return script
 
 
 def _refuse_idle_flags(arguments: argparse.Namespace) -> None:
     for names, partner, is_given in (
         (("function", "records"), "a script", arguments.command),
-        (("html",), "a script or with --from", arguments.command or arguments.saved),
+        (("html", "mprof"), "a script or with --from", arguments.command or arguments.saved),
         (("limit",), "a script, --from or --compare", not arguments.estimate),
         (_FOR_ESTIMATE, "--estimate", arguments.estimate),
     ):
@@ -170,6 +174,8 @@ def _publish(arguments: argparse.Namespace, out: TextIO, report: Report) -> int:
     _emit(arguments, out, outputs.as_json(report), lambda: outputs.as_text(report))
     if arguments.html:
         outputs.save(arguments.html, outputs.as_html(report))
+    if arguments.mprof:
+        mprof_files.save(arguments.mprof, report)
     return _against_limit(report, arguments.limit) if early is None else early
 
 
@@ -188,8 +194,8 @@ def _against_limit(report: Report, limit: int | None) -> int:
 
 def _compare(arguments: argparse.Namespace, out: TextIO) -> int:
     before, after = map(load_report, arguments.compare)
-    data = json.dumps({"version": 1, "figures": sections.compare_reports(before, after)})
-    section = sections.comparison_section(before, after)
+    data = json.dumps({"version": 1, "figures": comparison.compare_reports(before, after)})
+    section = comparison.comparison_section(before, after)
     _emit(arguments, out, data + "\n", lambda: outputs.section_text(section))
     return _against_limit(after, arguments.limit)
 

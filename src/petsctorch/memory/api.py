@@ -11,11 +11,11 @@ from typing import Any
 
 from petsctorch.memory import outputs, probes, recorder
 from petsctorch.memory.census import take_census
+from petsctorch.memory.places import current_phase, open_phases, users_line
 from petsctorch.memory.report import Report, build_report
 
 _START = time.monotonic()
 _phases: dict[str, dict[str, Any]] = {}
-_open: list[str] = []
 
 
 def _recorder() -> recorder.Recorder | None:
@@ -40,8 +40,8 @@ def memory_phase(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"a phase's name must be a string, not {name!r}")
     before, active = _sizes(), _recorder()
-    _open.append(name)
-    path = " / ".join(_open)
+    open_phases.append(name)
+    path = current_phase() or ""
     first = {"runs": 0, "start": before["seconds"], "change": 0, "highest": 0, "exact": False}
     phase = _phases.setdefault(path, {"name": path, **first})
     phase |= before | {"entered": before["seconds"], "finished": False, "runs": phase["runs"] + 1}
@@ -51,7 +51,7 @@ def memory_phase(name: str) -> Iterator[None]:
         yield
         phase["finished"] = True
     finally:
-        _open.pop()
+        open_phases.pop()
         after = _sizes()
         # The kernel's mark is this phase's own peak only if the phase has raised it.
         raised = after["peak_rss"] > before["peak_rss"]
@@ -96,14 +96,15 @@ def memory_snapshot(comm: Any = None) -> MemoryReport:
         census = active.census(caller) if active else take_census(caller)
         pss, uss = probes.pss_and_uss()
     now = {"seconds": _seconds()}
+    start = {"started": time.time() - now["seconds"], "node_memory": probes.node_memory()}
     records = [
-        {"kind": "start", "seconds": 0.0, "host": socket.gethostname()},
+        {"kind": "start", "seconds": 0.0, "host": socket.gethostname(), **start},
         *(
             {"kind": "phase", **mark}
             for mark in sorted(_phases.values(), key=lambda p: p["seconds"])
         ),
         {"kind": "shares", "rss": census["rss"], "pss": pss, "uss": uss} | now,
-        {"kind": "census", "place": recorder.users_line(caller)} | census | now,
+        {"kind": "census", "place": users_line(caller)} | census | now,
     ]
     report = build_report(comm.allgather(records), sys.argv)
     for rank in report["ranks"]:

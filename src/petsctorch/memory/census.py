@@ -1,6 +1,7 @@
 """Share out one rank's resident memory among its owners. Not collective."""
 
 import gc
+import re
 from collections import Counter
 from types import FrameType
 from typing import Any
@@ -28,8 +29,8 @@ OWNERS = {
     "freed": "freed but not returned",
     "unexplained": "unexplained",
 }
-_BYTES_PER_PYTHON_BLOCK = 64
 _LARGEST_OBJECTS = 12
+_MOST_SHAPES = 3
 # A preconditioner may lead to its matrix, and a matrix to fields, but not the other way.
 _LEDGER_ORDER = ("fields", "mats", "factors")
 
@@ -73,7 +74,7 @@ def _census(
     if account:
         owners.update(account.rss_of)
         later = {kind: max(0, level - account.taken[kind]) for kind, level in now.items()}
-        owners["python"] += later["python_blocks"] * _BYTES_PER_PYTHON_BLOCK
+        owners["python"] += later["python_blocks"] * probes.BYTES_PER_PYTHON_BLOCK
     else:
         later = now
         missing |= {"imports", "compiler"}
@@ -116,8 +117,9 @@ def _held_by_objects(
     entries = [e for e in ledger.entries() if e.allocator in ("numpy", "torch")]
     entries = [e for owner in _LEDGER_ORDER for e in entries if e.owner == owner]
     declared = [(entry, list(search.follow([("", entry.holder)]))) for entry in entries]
-    variables = program_variables(frame, account.script_folder if account else "\0")
-    arrays = list(search.follow(variables))
+    # The user's own come first, so that a holder has the same name in every census.
+    users, libraries = program_variables(frame, account.script_folder if account else "\0")
+    arrays = [*search.follow(users), *search.follow(libraries)]
 
     owners: Counter[str] = Counter()
     estimated: set[str] = set()
@@ -133,11 +135,10 @@ def _held_by_objects(
         if not petsc.measured:
             estimated = {"dmdas", "vecs", "mats", "factors"}
 
-    names = {id(value): name for name, value in reversed(variables)}
     for entry, reached in declared:
         nbytes = sum(map(claims.claim, sorted(reached, key=_owners_first)))
         owners[entry.owner] += nbytes
-        objects.append((names.get(id(entry.holder), ""), entry.label, nbytes))
+        objects.append((search.names.get(id(entry.holder), ""), entry.label, nbytes))
     for array in sorted(arrays, key=_owners_first):
         nbytes = claims.claim(array)
         owners[array.library] += nbytes
@@ -150,11 +151,20 @@ def _owners_first(array: Array) -> tuple[bool, int]:
     return array.library != "numpy", -array.nbytes
 
 
+def kind_of(description: str) -> str:
+    """Return an object's description without its size."""
+    return re.sub(r" \(.*\)|,.*| of [\d,]+| [\d×]+(?=,)", "", description)
+
+
 def _largest(objects: list[tuple[str, str, int]]) -> list[dict[str, Any]]:
     sizes: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
+    # Many objects in one holder are one finding, though no two have the same shape.
+    shapes = Counter((variable, kind_of(text)) for variable, text in {o[:2] for o in objects})
     for variable, description, nbytes in objects:
         if nbytes:
+            if variable and shapes[variable, kind_of(description)] > _MOST_SHAPES:
+                description = f"{kind_of(description)}, of several sizes"
             sizes[variable, description] += nbytes
             counts[variable, description] += 1
     return [

@@ -5,6 +5,7 @@ import importlib._bootstrap
 import os
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -22,6 +23,8 @@ def levels() -> dict[str, int]:
         "shared": status.get("RssShmem", 0),
         "free_heap": probes.free_heap() or 0,
         "python_blocks": sys.getallocatedblocks(),
+        "mapped": probes.mapped_and_rss()[0],
+        "allocated": probes.allocated(),
     }
 
 
@@ -36,6 +39,7 @@ class ImportAccount:
             "petsctorch.codegen.cpu.machine": self._watch_compiler,
             "numba.core.event": self._watch_numba,
         }
+        self.seconds = self._began = 0.0
         self._depth = 0
         self._before: dict[str, int] = {}
 
@@ -48,7 +52,7 @@ class ImportAccount:
         if threading.current_thread() is threading.main_thread():
             self._depth += 1
             if self._depth == 1:
-                self._before = levels()
+                self._before, self._began = levels(), time.monotonic()
 
     def _end(self, owner: str) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -56,6 +60,7 @@ class ImportAccount:
                 growth = {kind: level - self._before[kind] for kind, level in levels().items()}
                 self.taken.update(growth)
                 self.rss_of[owner] += growth["rss"]
+                self.seconds += time.monotonic() - self._began
             self._depth -= 1
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from petsctorch.memory import probes
 from petsctorch.memory.deadlock import DeadlockWatch, never_started_mpi
 from petsctorch.memory.journal import VERSION, Journal, journal_path, read_journal
 from petsctorch.memory.line_profile import LineProfile
@@ -65,6 +66,7 @@ class Job:
             host=socket.gethostname(),
             command=self._command,
             started=time.time(),
+            node_memory=probes.node_memory(),
         )
         if process := fork_rank():
             code = monitor(process, journal, self._deadlock)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 Record = dict[str, Any]
 
 

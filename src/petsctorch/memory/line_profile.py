@@ -12,25 +12,38 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from petsctorch.memory import probes
+from petsctorch.memory import probes, workers
 from petsctorch.memory.recorder import Recorder
 
 _RUNS_ANNOUNCED = 3
+_POOLS = {"multiprocessing.pool", "concurrent.futures.process"}
 
 
 class LineProfile:
     """Writes each line's runs, highest RSS and summed change to the recorder's journal."""
 
     def __init__(self, recorder: Recorder, names: Sequence[str]) -> None:
-        self._journal = recorder.journal
+        self._journal, self._growth = recorder.journal, recorder.growth
         self._names = {name.replace(":", "."): name for name in names}
-        self._unseen = set(names)
+        self._unseen, self._is_worker = set(names), False
         self._chosen: dict[CodeType, bool] = {}
         self._lines: dict[tuple[CodeType, int], dict[str, int]] = {}
         setattr(builtins, "profile", self._decorate)  # noqa: B010
         recorder.account.after_import["memory_profiler"] = self._replace_decorator
+        recorder.growth.line_profile = self._on_call
+        if util := sys.modules.get("multiprocessing.util"):
+            workers.provide_profile(util)
+        else:
+            recorder.account.after_import["multiprocessing.util"] = workers.provide_profile
+        os.register_at_fork(after_in_child=self._leave_to_rank)
         if names:
             sys.settrace(self._on_call)
+
+    def _leave_to_rank(self) -> None:
+        """Keep a forked worker's figures from passing for the rank's."""
+        self._is_worker = True
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
 
     def _replace_decorator(self, module: Any) -> None:
         module.profile = self._decorate
@@ -38,8 +51,9 @@ class LineProfile:
     def _decorate(self, func: Any = None, *_: object, **__: object) -> Any:
         if func is None:
             return self._decorate
-        if code := getattr(inspect.unwrap(func), "__code__", None):
+        if (code := getattr(inspect.unwrap(func), "__code__", None)) and not self._is_worker:
             self._chosen[code] = True
+            self._growth.end_trace()
             sys.settrace(self._on_call)
         return func
 
@@ -62,7 +76,7 @@ class LineProfile:
             return None
         line, rss, peak = 0, 0, 0
 
-        def on_line(frame: FrameType, event: str, _: object) -> Callable[..., Any]:
+        def on_line(frame: FrameType, event: str, _: object) -> Any:
             nonlocal line, rss, peak
             if event in ("line", "return"):
                 status = probes.proc_figures("status")
@@ -73,7 +87,7 @@ class LineProfile:
                 line, rss, peak = frame.f_lineno, now, now_peak
                 if event == "line":
                     self._announce(code, line)
-            return on_line
+            return frame.f_trace  # A trace of growth may have wrapped this function meanwhile.
 
         return on_line
 
@@ -97,9 +111,15 @@ class LineProfile:
 
     def finish(self) -> None:
         """Stop tracing, and write the final figures."""
+        self._growth.end_trace()
         if self._chosen:
             sys.settrace(None)
         for code, line in self._lines:
             self._write(code, line)
+        idle = {code for code, chosen in self._chosen.items() if chosen}
+        idle -= {code for code, _ in self._lines}
+        if idle and _POOLS & sys.modules.keys():
+            names = ", ".join(sorted(code.co_qualname for code in idle))
+            self._journal.write("note", text=f"a pool's workers are not measured: {names}")
         for name in sorted(self._unseen):
             self._journal.write("note", text=f"no function named {name} was called")

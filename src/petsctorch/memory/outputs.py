@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from petsctorch.memory import page, sections
+from petsctorch.memory import growth_sections, page, sections
 from petsctorch.memory.report import Report
 from petsctorch.memory.sections import Section, printable
 from petsctorch.runtime.atomic import replacing
@@ -22,9 +22,11 @@ def as_json(report: Report) -> str:
 def as_text(report: Report) -> str:
     """Return the findings, in a length that does not grow with the number of ranks."""
     lines = [f"Memory of {sections.job_title(report)}", *sections.headlines(report)]
+    lines += growth_sections.headlines(report)
     tables = [
         sections.ranks_section(report, brief=True),
         sections.nodes_section(report, brief=True),
+        *growth_sections.job_sections(report, brief=True),
         *sections.rank_sections(sections.rank_in_focus(report)),
         *sections.function_sections(report),
     ]

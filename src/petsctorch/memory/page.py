@@ -4,7 +4,7 @@ import html
 import math
 from typing import Any
 
-from petsctorch.memory import sections
+from petsctorch.memory import growth_sections, sections
 from petsctorch.memory.census import OWNERS
 from petsctorch.memory.report import Report
 from petsctorch.memory.sections import Rank, Section
@@ -70,10 +70,12 @@ def as_html(report: Report) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         *(f"<p>{_text(line)}</p>" for line in sections.headlines(report)),
+        *(f"<p><strong>{_text(line)}</strong></p>" for line in growth_sections.headlines(report)),
         f"<h2>RSS over time, with rank {_text(focus['rank'])} in red</h2>",
         _chart(ranks, focus, top, end, phases=[]),
         _section(sections.ranks_section(report, brief=False)),
         _section(sections.nodes_section(report, brief=False)),
+        *map(_section, growth_sections.job_sections(report, brief=False)),
         *map(_section, sections.function_sections(report)),
         f'<h2>Each rank, with its owners at its fullest</h2><p class="legend">{legend}</p>',
         *(_details(rank, rank is focus, top, end) for rank in ranks),
@@ -95,11 +97,12 @@ def _details(rank: Rank, is_open: bool, top: int, end: float) -> str:
     )
     label = f"Rank {rank['rank']}: peak {format_size(rank['peak_rss'])}, {rank['status']}"
     phases = sorted(rank["phases"], key=lambda phase: phase["start"])[:_MOST_PHASE_ROWS]
+    tables = growth_sections.rank_sections(rank) + sections.rank_sections(rank)
     return (
         f"<details{' open' * is_open}><summary>{_text(label)}"
         f'<span class="bar">{bar}</span></summary>'
         f"{_chart([rank], rank, top, end, phases)}"
-        f"{''.join(map(_section, sections.rank_sections(rank)))}</details>"
+        f"{''.join(map(_section, tables))}</details>"
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 _KIB = 1024
 _FIGURE = re.compile(rb"\n(\w+):\s+(\d+) kB")
 _WORTH_ASKING = 1 << 16
+BYTES_PER_PYTHON_BLOCK = 64
 
 
 class _MallocInfo(ctypes.Structure):
@@ -41,15 +42,22 @@ def proc_figures(name: str, process: int | str = "self") -> dict[str, int]:
     return {key.decode(): int(size) * _KIB for key, size in _FIGURE.findall(text)}
 
 
-def rss() -> int:
-    """Return the resident memory. It counts shared libraries in full. Takes microseconds."""
+def mapped_and_rss() -> tuple[int, int]:
+    """Return the size of the address space, and of its resident part. Takes microseconds."""
     try:
-        with open("/proc/self/statm", "rb") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            mapped, resident = file.read(256).split()[:2]
     except OSError:
         import psutil
 
-        return int(psutil.Process().memory_info().rss)
+        sizes = psutil.Process().memory_info()
+        return int(sizes.vms), int(sizes.rss)
+    return int(mapped) * resource.getpagesize(), int(resident) * resource.getpagesize()
+
+
+def rss() -> int:
+    """Return the resident memory. It counts shared libraries in full. Takes microseconds."""
+    return mapped_and_rss()[1]
 
 
 def peak_rss() -> int:
@@ -99,6 +107,16 @@ def live_heap() -> int | None:
     """Return the bytes allocated with malloc and not yet freed, touched or not."""
     info = _malloc_info()
     return None if info is None else info.uordblks + info.hblkhd
+
+
+def allocated() -> int:
+    """Return the live heap plus an estimate for Python's small objects, which are not in it."""
+    return (live_heap() or 0) + sys.getallocatedblocks() * BYTES_PER_PYTHON_BLOCK
+
+
+def node_memory() -> int:
+    """Return the machine's physical memory."""
+    return os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
 
 
 def free_heap() -> int | None:

@@ -1,5 +1,6 @@
 """Build a report, as JSON values, from the ranks' journals."""
 
+import itertools
 import linecache
 import os
 import signal
@@ -8,12 +9,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from petsctorch.memory.growth import growth_of_node, growth_of_rank
 from petsctorch.memory.journal import VERSION, Record, read_journal
 from petsctorch.memory.monitor import SAMPLE_SECONDS
 
 Report = dict[str, Any]
 
 FORMAT = "petsctorch memory report"
+NOT_WATCHED = "This run was recorded in format 1, which does not show steady growth."
 FIGURES = {
     "peak_rss": "peak RSS",
     "rss": "RSS",
@@ -64,7 +67,9 @@ def report_from_folder(folder: Path) -> Report:
         size = max(latest["size"], max(by_rank) + 1)
         if size - len(by_rank) > _MOST_ABSENT_RANKS:
             raise ValueError(f"they are those of {len(by_rank):,} of {size:,} ranks")
-        return build_report([by_rank.get(rank, []) for rank in range(size)], latest["command"])
+        report = build_report([by_rank.get(rank, []) for rank in range(size)], latest["command"])
+        report["notes"] += [NOT_WATCHED] * (latest["version"] == 1)
+        return report
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"one lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{folder}: the records are damaged ({cause})") from None
@@ -72,9 +77,9 @@ def report_from_folder(folder: Path) -> Report:
 
 def require_version(version: object, path: Path) -> None:
     """Refuse a report, or records, in a format that a later release has introduced."""
-    if version != VERSION:
+    if type(version) is not int or not 1 <= version <= VERSION:
         raise ValueError(
-            f"{path} has format version {version!r:.20}; this petsctorch reads {VERSION}"
+            f"{path} has format version {version!r:.20}; this petsctorch reads 1 to {VERSION}"
         )
 
 
@@ -150,10 +155,13 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
     phases = _phases(kinds["phase"], sized, seconds, figures["peak_rss"])
     unfinished = [phase for phase in phases if not phase["finished"]]
     shares = kinds["shares"][-1] if kinds["shares"] else {}
-    costs = [record["cost"] for record in kinds["end"] + kinds["exit"]]
+    costs = [record["cost"] for record in kinds["end"] + kinds["exit"] + kinds["kept"]]
+    start = kinds["start"][0] if kinds["start"] else {"host": None}
     return {
         "rank": number,
-        "host": kinds["start"][0]["host"] if kinds["start"] else None,
+        "host": start["host"],
+        "node_memory": start.get("node_memory"),
+        "started": start.get("started"),
         "status": status,
         "exit_code": code,
         "seconds": seconds,
@@ -170,6 +178,7 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
             (_place(list(place)) or {}) | {"bytes": nbytes}
             for place, nbytes in growth.most_common(_GROWTH_LINES)
         ],
+        "steady_growth": growth_of_rank(kinds, _place),
         "timeline": _timeline(sized),
     }
 
@@ -226,13 +235,13 @@ def _timeline(sized: list[Record]) -> list[list[float]]:
             points.append([record["seconds"], record["peak_rss"]])
         peak = max(peak, record.get("peak_rss") or 0)
         points.append([record["seconds"], record["rss"]])
-    step = -(-2 * len(points) // _TIMELINE_POINTS)
-    if step <= 2:
+    if len(points) <= _TIMELINE_POINTS:
         return points
+    width = 2 * points[-1][0] / _TIMELINE_POINTS
     kept = []
-    for start in range(0, len(points), step):
-        group = points[start : start + step]
-        kept += sorted(extreme(group, key=lambda point: point[1]) for extreme in (min, max))
+    for _, within in itertools.groupby(points, key=lambda point: point[0] // width):
+        by_size = sorted(within, key=lambda point: point[1])
+        kept += sorted([by_size[0], by_size[-1]]) if len(by_size) > 1 else by_size
     return [*kept, points[-1]]
 
 
@@ -253,6 +262,7 @@ def _nodes(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
             {"host": host, "ranks": len(members)}
             | {name: total(members, name) for name in ("rss", "pss", "uss")}
             | {"peak": None if peaks is None or repeated is None else peaks - repeated}
+            | growth_of_node(members)
         )
     return nodes
 

@@ -1,11 +1,18 @@
-"""Read a report that an earlier run left, and check it against the layout of version 1."""
+"""Read a report that an earlier run left, and check it against the current layout."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from petsctorch.memory.census import OWNERS
-from petsctorch.memory.report import FIGURES, FORMAT, Report, report_from_folder, require_version
+from petsctorch.memory.report import (
+    FIGURES,
+    FORMAT,
+    NOT_WATCHED,
+    Report,
+    report_from_folder,
+    require_version,
+)
 
 _LARGEST_REPORT = 1 << 30
 _CHUNK_BYTES = 1 << 20
@@ -16,13 +23,14 @@ _COUNT, _CHANGE = range(1 << 63), range(-1 << 63, 1 << 63)
 _PLACE = {"file": str, "line": _COUNT, "source": str}
 _SPREAD = {"min": _CHANGE, "max": _CHANGE, "max_rank": _COUNT}
 _LINE_THAT_RAN = {"ranks": _COUNT, "runs": _COUNT, "rss": _SPREAD, "change": _SPREAD}
+_OBJECT = {"variable": str, "description": str, "count": _COUNT, "bytes": _COUNT}
 _CENSUS = {
     "seconds": float,
     "rss": _COUNT,
     "line": (_PLACE, None),
     "explained": (float, None),
     "owners": {name: {"bytes": (_CHANGE, None), "basis": str} for name in OWNERS},
-    "objects": [{"variable": str, "description": str, "count": _COUNT, "bytes": _COUNT}],
+    "objects": [_OBJECT],
     "dmdas": dict.fromkeys(("alive", "distinct", "pool_saving"), _COUNT),
 }
 _PHASE = {
@@ -35,9 +43,20 @@ _PHASE = {
     "peak_rss": _COUNT,
     "basis": str,
 }
+_STEADY_GROWTH = {
+    "measure": str,
+    **dict.fromkeys(("start", "end"), float),
+    **dict.fromkeys(("rate", "bytes", "rss"), _COUNT),
+    "lines": [_PLACE | {"rate": _COUNT}],
+    "phases": [{"name": (str, None), "rate": _COUNT}],
+    "objects": [_OBJECT],
+    "censuses": [float],
+}
 _RANK = {
     "rank": _COUNT,
     "host": (str, None),
+    "node_memory": (_COUNT, None),
+    "started": (float, None),
     "status": str,
     "exit_code": (_CHANGE, None),
     "seconds": float,
@@ -51,11 +70,20 @@ _RANK = {
     "last": (_CENSUS, None),
     "phases": [_PHASE],
     "growth": [_PLACE | {"bytes": _COUNT}],
+    "steady_growth": (_STEADY_GROWTH, None),
     "timeline": [[float]],
 }
-_NODE = {"host": str, "ranks": _COUNT} | dict.fromkeys(
-    ("rss", "pss", "uss", "peak"), (_CHANGE, None)
-)
+_NODE = {
+    "host": str,
+    "ranks": _COUNT,
+    **dict.fromkeys(("rss", "pss", "uss", "peak"), (_CHANGE, None)),
+    **dict.fromkeys(("memory", "growth_rate"), (_COUNT, None)),
+    "seconds_until_full": (float, None),
+}
+_NEW_IN_VERSION_2 = {
+    "ranks": ("node_memory", "started", "steady_growth"),
+    "nodes": ("memory", "growth_rate", "seconds_until_full"),
+}
 _REPORT = {
     "command": [str],
     "notes": [str],
@@ -72,6 +100,8 @@ def load_report(path: Path) -> Report:
     """Read a saved report, or build one from a folder of records."""
     report = report_from_folder(path) if path.is_dir() else _read_json(path)
     try:
+        if report["version"] == 1:
+            _migrate_from_1(report)
         _check(report, _REPORT, "")
         _check_relations(report)
     except ValueError as error:
@@ -96,6 +126,15 @@ def _read_json(path: Path) -> Report:
         raise ValueError(f"{path} is not a report from petsctorch memory --json")
     require_version(report.get("version"), path)
     return report
+
+
+def _migrate_from_1(report: Report) -> None:
+    _check(report, {"notes": [str], "ranks": [{}], "nodes": [{}]}, "")
+    for part, keys in _NEW_IN_VERSION_2.items():
+        for entry in report[part]:
+            entry.update(dict.fromkeys(keys))
+    report["notes"].append(NOT_WATCHED)
+    report["version"] = 2
 
 
 def _check(value: Any, layout: Any, place: str) -> None:
@@ -134,6 +173,8 @@ def _check_relations(report: Report) -> None:
     for position, rank in enumerate(ranks):
         if rank["fullest"]:
             _check(rank, {"last": _CENSUS, "peak_rss": _COUNT}, f"ranks[{position}]")
+        if rank["steady_growth"] and len(rank["steady_growth"]["censuses"]) not in (0, 2):
+            raise ValueError(f"ranks[{position}].steady_growth.censuses is not a pair")
         if any(len(point) != 2 for point in rank["timeline"]):
             raise ValueError(f"ranks[{position}].timeline does not consist of pairs")
     for position, function in enumerate(report["functions"]):

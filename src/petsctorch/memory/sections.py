@@ -2,7 +2,6 @@
 
 import os
 import statistics
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +11,8 @@ from petsctorch.memory.units import format_size
 
 Rank = dict[str, Any]
 
-_MOST_ROWS = 8
-_NOTICEABLE = 1 << 18
+MOST_ROWS = 8
+NOTICEABLE = 1 << 18
 _WELL = ("finished", "running")
 
 
@@ -38,7 +37,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _where(place: dict[str, Any]) -> str:
+def where(place: dict[str, Any]) -> str:
     return f"{os.path.basename(place['file'])}:{place['line']}"
 
 
@@ -73,7 +72,7 @@ def headlines(report: Report) -> list[str]:
         if rank["last_phase"]:
             what += f"; last phase: {rank['last_phase']}"
         if line := rank["last_line"]:
-            what += f"; last seen at {_where(line)}: {line['source']}"
+            what += f"; last seen at {where(line)}: {line['source']}"
         lines.append(f"Rank {rank['rank']} {what}")
     if len(troubled) > 3:
         lines.append(f"{_count(len(troubled) - 3, 'more rank')} did not finish.")
@@ -82,7 +81,7 @@ def headlines(report: Report) -> list[str]:
     if left and troubled and troubled[0]["status"] == "unfinished":
         line = left[0]["last_line"]
         lines.append(
-            f"Rank {left[0]['rank']} had ended; last seen at {_where(line)}: {line['source']}"
+            f"Rank {left[0]['rank']} had ended; last seen at {where(line)}: {line['source']}"
         )
     if report["peak_rss"]:
         worst = report["ranks"][report["worst_rank"]]
@@ -102,10 +101,10 @@ def ranks_section(report: Report, *, brief: bool) -> Section:
         "Ranks (measured)", ["rank>", "host", *(f"{FIGURES[name]}>" for name in names), "status"]
     )
     shown = ranks
-    if brief and len(ranks) > 2 * _MOST_ROWS:
+    if brief and len(ranks) > 2 * MOST_ROWS:
         largest = sorted(ranks, key=lambda rank: -(rank["peak_rss"] or 0))
         first = _in_trouble(report)[:3] + largest
-        shown = list({rank["rank"]: rank for rank in first}.values())[:_MOST_ROWS]
+        shown = list({rank["rank"]: rank for rank in first}.values())[:MOST_ROWS]
         section.notes.append(
             f"The worst {len(shown)} of {len(ranks):,} ranks; JSON and HTML have all."
         )
@@ -129,7 +128,7 @@ def nodes_section(report: Report, *, brief: bool) -> Section:
     section = Section(
         "Nodes", ["host", "ranks>", "in use (sum of PSS)>", "peak (estimated)>", "sum of RSS>"]
     )
-    for node in nodes[: _MOST_ROWS if brief else None]:
+    for node in nodes[: MOST_ROWS if brief else None]:
         sizes = [format_size(node[name]) for name in ("pss", "peak", "rss")]
         section.rows.append([node["host"], str(node["ranks"]), *sizes])
     if len(section.rows) < len(nodes):
@@ -138,57 +137,74 @@ def nodes_section(report: Report, *, brief: bool) -> Section:
     return section
 
 
-def _owners_section(rank: Rank) -> Section:
+def _censuses(rank: Rank) -> dict[str, dict[str, Any]]:
+    """Return the fullest census and the last, by the words that say which one it is."""
     fullest, last = rank["fullest"], rank["last"]
-    moments = {"at its fullest": fullest}
-    if last["seconds"] != fullest["seconds"]:
-        moments["at last"] = last
+    if last["seconds"] == fullest["seconds"]:
+        return {"at last": last}
+    return {"at its fullest": fullest, "at last": last}
+
+
+def _owners_section(rank: Rank) -> Section:
+    moments, fullest = _censuses(rank), rank["fullest"]
     section = Section(
         f"Owners on rank {rank['rank']}", ["owner", *(f"{name}>" for name in moments), "basis"]
     )
     for name, label in OWNERS.items():
         entries = [census["owners"][name] for census in moments.values()]
-        if any(entry["bytes"] is None or abs(entry["bytes"]) >= _NOTICEABLE for entry in entries):
+        if any(entry["bytes"] is None or abs(entry["bytes"]) >= NOTICEABLE for entry in entries):
             basis = ", ".join(dict.fromkeys(entry["basis"] for entry in entries))
             section.rows.append([label, *(format_size(e["bytes"]) for e in entries), basis])
     section.rows.append(["RSS", *(format_size(c["rss"]) for c in moments.values()), "measured"])
-    if fullest["explained"] is not None:
-        section.notes.append(
-            f"Owners explain {fullest['explained']:.0%} of the growth after imports."
-        )
+    shares = [
+        f"{census['explained']:.0%} {moment} ({census['seconds']:.1f} s)"
+        for moment, census in moments.items()
+        if census["explained"] is not None
+    ]
+    if shares:
+        section.notes.append(f"Of the growth after imports, owners explain {' and '.join(shares)}.")
     if rank["peak_rss"] > 1.1 * fullest["rss"]:
         above = format_size(rank["peak_rss"] - fullest["rss"])
         section.notes.append(f"The peak was {above} higher, at a moment when no census was taken.")
-    dmdas = fullest["dmdas"]
+    moment = max(moments, key=lambda moment: moments[moment]["dmdas"]["alive"])
+    dmdas = moments[moment]["dmdas"]
     if rank["dmdas_made"] or dmdas["alive"]:
-        made = "" if rank["dmdas_made"] is None else f"{rank['dmdas_made']} made, "
+        made = "" if rank["dmdas_made"] is None else f"{rank['dmdas_made']} made; "
         saving = format_size(dmdas["pool_saving"]) if dmdas["pool_saving"] else "nothing"
         section.notes.append(
-            f"DMDAs: {made}{dmdas['alive']} alive, {dmdas['distinct']} distinct. "
+            f"DMDAs: {made}{dmdas['alive']} alive {moment}, {dmdas['distinct']} distinct. "
             f"The pool would save {saving} (estimated)."
         )
     return section
+
+
+def objects_section(title: str, objects: list[dict[str, Any]], *, signed: bool = False) -> Section:
+    rows = [
+        [
+            format_size(one["bytes"], signed=signed),
+            f"{one['count']:{'+' * signed}}",
+            one["description"],
+            one["variable"],
+        ]
+        for one in objects[:MOST_ROWS]
+        if one["bytes"] >= NOTICEABLE
+    ]
+    return Section(title, ["size>", "count>", "object", "variable"], rows)
 
 
 def rank_sections(rank: Rank) -> list[Section]:
     """Return one rank's owners, largest objects, growing lines and phases."""
     on_rank = f"on rank {rank['rank']}"
     sections = []
-    if census := rank["fullest"]:
-        rows = [
-            [format_size(one["bytes"]), str(one["count"]), one["description"], one["variable"]]
-            for one in census["objects"][:_MOST_ROWS]
-            if one["bytes"] >= _NOTICEABLE
-        ]
-        title = f"Largest objects {on_rank} ({census['owners']['vecs']['basis']})"
-        sections += [
-            _owners_section(rank),
-            Section(title, ["size>", "count>", "object", "variable"], rows),
-        ]
+    if rank["fullest"]:
+        sections.append(_owners_section(rank))
+        for moment, census in _censuses(rank).items():
+            title = f"Largest objects {on_rank} {moment} ({census['owners']['vecs']['basis']})"
+            sections.append(objects_section(title, census["objects"]))
     rows = [
-        [format_size(line["bytes"], signed=True), _where(line), line["source"]]
+        [format_size(line["bytes"], signed=True), where(line), line["source"]]
         for line in rank["growth"]
-        if line["bytes"] >= _NOTICEABLE
+        if line["bytes"] >= NOTICEABLE
     ]
     title = f"Lines that raised the peak {on_rank} (estimated by sampling)"
     sections.append(Section(title, ["growth>", "line", "source"], rows))
@@ -241,50 +257,6 @@ def owned(rank: Rank) -> dict[str, int | None]:
     """Return each owner's bytes at the rank's fullest, without owners that a later release adds."""
     census = rank["fullest"]
     return {name: census["owners"][name]["bytes"] for name in OWNERS} if census else {}
-
-
-def _highest(report: Report) -> dict[str, int]:
-    """Return each comparable figure's largest value on any rank or node."""
-    values = defaultdict(list)
-    for node in report["nodes"]:
-        values["node peak (estimated)"].append(node["peak"])
-    for rank in report["ranks"]:
-        for name, label in FIGURES.items():
-            values[label].append(rank[name])
-        for name, nbytes in owned(rank).items():
-            values[f"owner: {OWNERS[name]}"].append(nbytes)
-        for phase in rank["phases"]:
-            values[f"peak in phase: {phase['name']}"].append(phase["peak_rss"])
-    known = {label: [size for size in sizes if size is not None] for label, sizes in values.items()}
-    return {label: max(sizes) for label, sizes in known.items() if sizes}
-
-
-def compare_reports(before: Report, after: Report) -> list[dict[str, Any]]:
-    """Return each figure's highest value in both reports, and its change."""
-    old, new = _highest(before), _highest(after)
-    return [
-        {
-            "figure": label,
-            "before": old.get(label),
-            "after": new.get(label),
-            "change": new[label] - old[label] if label in old and label in new else None,
-        }
-        for label in old | new
-    ]
-
-
-def comparison_section(before: Report, after: Report) -> Section:
-    section = Section("The highest on any rank", ["figure", "before>", "after>", "change>", "%>"])
-    for row in compare_reports(before, after):
-        old, new, change = row["before"], row["after"], row["change"]
-        if max(abs(old or 0), abs(new or 0)) >= _NOTICEABLE:
-            share = f"{change / old:+.0%}" if change is not None and old >= _NOTICEABLE else ""
-            sizes = [format_size(old), format_size(new), format_size(change, signed=True)]
-            section.rows.append([row["figure"], *sizes, share])
-    section.notes = [
-        f"{when}: {job_title(r)}" for when, r in (("Before", before), ("After", after))
-    ]
-    return section
 
 
 def job_title(report: Report) -> str:

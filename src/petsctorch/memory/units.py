@@ -26,3 +26,11 @@ def parse_size(text: str) -> int:
     number, prefix, ending = found.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
     return round(float(number) * (1000 if ending == "B" else 1024) ** power)
+
+
+def format_duration(seconds: float) -> str:
+    """Return a time in the largest unit of which it is at least two."""
+    for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

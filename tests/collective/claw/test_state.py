@@ -208,3 +208,12 @@ def test_kept_frames_are_browsed_whole_on_rank_0(comm, monkeypatch):
     claw.plot()
     np.testing.assert_equal([frame.q for frame in shown], [] if comm.rank else expected)
     assert isinstance(claw.frames[0], parallel.Solution)
+
+
+def test_a_memory_report_names_the_holder_of_kept_frames(comm):
+    claw = problem(parallel, 2, cells=(120, 120), dt_initial=1e-4)
+    claw.tfinal, claw.num_output_times = 0.002, 4
+    claw.run()
+    objects = pt.memory_snapshot().data["ranks"][comm.rank]["last"]["objects"]
+    kept = [one for one in objects if one["variable"].startswith("claw.frames in ")]
+    assert (kept[0]["description"], kept[0]["count"]) == ("PyClaw state", 5)

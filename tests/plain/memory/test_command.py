@@ -9,10 +9,7 @@ import sys
 import pytest
 from support.build import INDEX_BYTES, SCALAR_BYTES, needs_real_petsc
 from support.launch import ROOT, kill_tree, launch, petsctorch, python
-
-from petsctorch.memory.saved import load_report
-
-MIB = 2**20
+from support.memory_reports import MIB, report_of
 
 PLAIN_PETSC = """
 import sys
@@ -58,13 +55,6 @@ with pt.memory_phase("spike"):
     named()
 assert "torch" not in sys.modules
 """
-
-
-def report_of(folder, source, *arguments, flags=(), **options):
-    (folder / "sim.py").write_text(source)
-    command = ("memory", "--json", "report.json", *flags, "sim.py", *arguments)
-    run = petsctorch(*command, cwd=folder, timeout=60, **options)
-    return run, load_report(folder / "report.json")
 
 
 def mib(census, owner):
@@ -322,7 +312,7 @@ def test_saved_reports_are_compared_and_held_to_a_limit(tmp_path):
         "import os, sys\nprint('chatter'); os.chdir('/'); b'x' * (int(sys.argv[1]) << 20)"
     )
     small = petsctorch("memory", "--limit", "60MiB", "--json", "sim.py", 1, cwd=tmp_path)
-    assert json.loads(small.stdout)["version"] == 1 and "chatter" in small.stderr
+    assert json.loads(small.stdout)["version"] == 2 and "chatter" in small.stderr
     (tmp_path / "small.json").write_text(small.stdout)
     script = (sys.executable, ROOT / "scripts" / "memory_report.py")
     flags = ("--limit", "60M", "--json", "large.json")

@@ -89,8 +89,8 @@ def test_a_saved_report_reads_back(tmp_path, encoding):
     report = build_report([journal(0, take_census(None))], ["sim.py"])
     (path := tmp_path / "report.json").write_text(json.dumps(report, indent=1), encoding=encoding)
     assert load_report(path) == report
-    path.write_text(json.dumps(report | {"version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    path.write_text(json.dumps(report | {"version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         load_report(path)
 
 
