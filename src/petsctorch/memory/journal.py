@@ -9,6 +9,10 @@ from typing import Any
 
 VERSION = 2
 Record = dict[str, Any]
+_KINDS = (
+    *("start", "sample", "shares", "at", "census", "phase", "line", "level", "kept", "note"),
+    *("end", "exit", "abandoned"),
+)
 
 
 def journal_path(folder: Path, rank: int) -> Path:
@@ -55,4 +59,5 @@ def _record(line: bytes) -> Record | None:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) and {"kind", "seconds"} <= record.keys() else None
+    is_whole = isinstance(record, dict) and "seconds" in record and record.get("kind") in _KINDS
+    return record if is_whole else None

@@ -77,7 +77,7 @@ def report_from_folder(folder: Path) -> Report:
 
 def require_version(version: object, path: Path) -> None:
     """Refuse a report, or records, in a format that a later release has introduced."""
-    if type(version) is not int or not 1 <= version <= VERSION:
+    if version not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has format version {version!r:.20}; this petsctorch reads 1 to {VERSION}"
         )

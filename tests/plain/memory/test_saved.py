@@ -104,6 +104,8 @@ def test_records_that_passed_through_windows_read_the_same(tmp_path):
 def test_a_damaged_record_is_noted_and_a_cut_one_is_not(tmp_path):
     report = loaded(tmp_path, RECORDS, JOURNAL.replace('{"kind": "end"', "\0\0\0")[:-9])
     assert report["notes"][0] == "1 damaged record(s) in rank-0.jsonl were left out"
+    misspelt = loaded(tmp_path, RECORDS, JOURNAL.replace('"kind": "end"', '"kind": "End"'))
+    assert misspelt["notes"] == report["notes"]
 
 
 @pytest.mark.parametrize(
