@@ -106,7 +106,7 @@ def _problem(name: str, n: int, steps: int) -> _Problem:
         rates.cahn_hilliard,
         species=1,
         initial=np.random.default_rng(0).uniform(-0.1, 0.1, (n, n, 1)),
-        options=f"-ts_type beuler -ts_adapt_type none -snes_rtol 1e-6 -ksp_rtol {_KSP_RTOL}",
+        options="-ts_type beuler -ts_adapt_type none -snes_rtol 1e-6",
     )
     equations = functools.partial(by_hand.cahn_hilliard, kappa=1e-3, dt=_DT)
     return _Problem(model, equations, 16, 1e-6, steps)

@@ -171,7 +171,7 @@ class Tracer:
             if self._compile and (can_run(y) if self._on_gpu else y.is_cpu):
                 self._mechanism = self._traced(cell, ["t", *uniform])
             if self._mechanism:
-                self._closure = Closure(self._call, cell)
+                self._closure = Closure(self._call, cell, self.function.source)
             else:
                 independence.require_independent_cells(
                     self.function, y, inputs, uniform, time, other_time

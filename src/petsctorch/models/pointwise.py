@@ -40,6 +40,10 @@ class Pointwise:
         if self._arguments[:1] == ["t"]:
             raise TypeError("the reaction takes the state first: write (y, t), not (t, y)")
 
+    @property
+    def source(self) -> Callable[..., torch.Tensor]:
+        return self._function
+
     def takes(self, name: str) -> bool:
         return name in self._arguments[1:]
 

@@ -149,6 +149,7 @@ CASES = {
         "DDDD",
         {"dim": 2},
     ),
+    "two gradients": (lambda u, d, x, k: d.gradient(k * u * d.gradient(u, 0), 0), "DD", {}),
     "fourth order": (fourth, "", {"solution": periodic}),
     "fourth order at walls": (fourth, "WWWW", {"solution": even, "dim": 2}),
     "fourth order, hinged": (fourth, "DD", {"solution": lambda x: x + torch.sin(math.pi * x)}),

@@ -10,6 +10,7 @@ from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.models.cases import cahn_hilliard, cavity, reactive_transport
+from petsctorch.models.stepping import newton
 
 pytestmark = [
     needs_real_petsc,
@@ -68,7 +69,8 @@ def test_ogata_and_banks_column():
     assert abs(found.c / 1e-6 - (erfc((x - speed * end) / spread) + behind) / 2).max() < 2e-3
 
 
-def test_cahn_hilliard_keeps_its_mass_and_loses_energy():
+def test_cahn_hilliard_keeps_its_mass_and_loses_energy(monkeypatch):
+    monkeypatch.setattr(newton, "FEWEST_FOR_THRIFT", 0)  # Its linear solves are rough.
     model, history = cahn_hilliard.build(24), []
 
     def note(model):
@@ -79,7 +81,7 @@ def test_cahn_hilliard_keeps_its_mass_and_loses_energy():
     note(model)
     model.solve(0.04, rtol=1e-2, on_step=note)
     mass, energy = np.transpose(history)
-    assert np.ptp(mass) < 1e-6
+    assert np.ptp(mass) < 1e-14
     assert (np.diff(energy) < 0).all() and energy[-1] < 0.8 * energy[0]
 
 

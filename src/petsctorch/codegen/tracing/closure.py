@@ -4,19 +4,27 @@ from typing import Any
 
 import torch
 
+from petsctorch.codegen.tracing.reach import fingerprint
 from petsctorch.codegen.tracing.trace import Function, Tensors, pairs
 
 
 class Closure:
-    """What a function, as `trace` takes it, does to the first cell of `examples`."""
+    """What a function, as `trace` takes it, does to the first cell of `examples`.
 
-    def __init__(self, function: Function, examples: Tensors) -> None:
-        self._function = function
+    Args:
+        source: The user's own function, if that is all that may change in `function`.
+    """
+
+    def __init__(self, function: Function, examples: Tensors, source: object = None) -> None:
+        self._function, self._source = function, source
         self._cell = pairs(examples)
         # Holding the weights keeps their ids from being reused.
         self._entries, self._weights = self._transcript()
+        self._print = None if source is None else fingerprint(source)
 
     def has_changed(self) -> bool:
+        if self._print is not None and fingerprint(self._source) == self._print:
+            return False
         return self._transcript()[0] != self._entries
 
     def _transcript(self) -> tuple[list[Any], list[torch.Tensor]]:

@@ -41,6 +41,20 @@ class Borders:
         there = self._cells.on_face(a, face) if about.of_state else 2 * a - across
         return self.along(face, there, within)
 
+    def sloped(self, within: Tensor, rise: Tensor, width: Tensor, face: Face) -> Tensor:
+        """Return a gradient that is the `rise` over half a cell, when it is taken on a held face.
+
+        The gradients in cells are blind to a zigzag, so a gradient of theirs would let one in.
+        """
+        if Condition.DIRICHLET not in self._setting.conditions.get(face, ()):
+            return within
+        mark, here = self._inputs[face.input("cells")], (0,) * self._setting.dim
+        # On the face, the mark is unset; a shift's flags are the cell's, and its reals the mean of
+        # the cell's and its ghost's.
+        is_on_face = self._cells.shift(mark, here) & ~mark
+        doubled = self.along(face, rise * (4 * face.side / width), torch.zeros_like(within))
+        return torch.where(spread(is_on_face, within), self._cells.shift(doubled, here), within)
+
     def advected(
         self, within: Tensor, speed: Tensor, a: Tensor, leaving: Tensor, face: Face
     ) -> Tensor:

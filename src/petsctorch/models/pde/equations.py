@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from petsc4py import PETSc
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from petsctorch.models.pde.algebraic import settle
 from petsctorch.models.pde.rows import Rows, Terms
+from petsctorch.models.pde.setting import CAPACITY
 from petsctorch.models.reaction import Reaction
 from petsctorch.models.stepping.forcing import forced_terms
 from petsctorch.models.stepping.system import ENDINGS, by_cell
@@ -24,7 +25,16 @@ class Equations(Rows):
         self._ts: PETSc.TS | None = None
         self._forced = self.units.new_zeros((2, self._species))
         self.time_at: Callable[[float], float] = float
-        self.stage_time, self.solves_for_slope = math.nan, False
+        self.stage_time, self.solves_for_slope, self.shift = math.nan, False, math.nan
+
+    @cached_property
+    def amounts(self) -> Tensor | None:
+        inputs = self._terms.discretised.inputs
+        mesh, has_capacity = inputs.mesh, CAPACITY in inputs.setting.inputs
+        if not (has_capacity or mesh.radial_power or any(e is not None for e in mesh.edges)):
+            return None
+        volumes = mesh.volumes().reshape(-1, 1).to(self.device)
+        return volumes * inputs.owned(CAPACITY).to(self.device) if has_capacity else volumes
 
     def destroy(self) -> None:
         super().destroy()
@@ -165,5 +175,6 @@ class Equations(Rows):
             self.jacobian.become(shift)
         else:
             self.fill_jacobian(self.time_at(clock), v, shift)
+            self.shift = shift
         if mats[0] != mats[1]:  # A matrix-free operator learns its new state this way.
             mats[0].assemble()

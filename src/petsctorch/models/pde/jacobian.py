@@ -65,6 +65,10 @@ class Jacobian:
             self._version = -1
         self._idle = None if idle is None else idle.view(*self._grid.shape, -1)
 
+    def magnitudes(self) -> PETSc.Mat:
+        """Return a new matrix of the entries' absolute values. Collective."""
+        return self._stencil._stencil.absolute(self._stencil)
+
     def write_row_sizes(
         self, sizes: Tensor, residual: Tensor, out: Tensor, *, over_diagonal: bool = False
     ) -> None:

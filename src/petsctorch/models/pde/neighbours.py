@@ -69,9 +69,6 @@ class Neighbours:
         self._asked.append(self.facts[len(self._asked)])
         return self._asked[-1]
 
-    def note_gradient(self, a: torch.Tensor, axis: int) -> None:
-        """Hear that a gradient of `a` is taken."""
-
     def note_vectors(self, gradients: torch.Tensor) -> None:
         """Hear of gradients in cells that have the shape of values on faces."""
 

@@ -70,9 +70,11 @@ class Operators:
             raise ValueError(f"axis must be one of {[*self._axes, *names]}, not {axis!r}")
         axis = names.index(axis) if isinstance(axis, str) else int(axis)
         a, about = self._operand(a)
-        self._cells.note_gradient(a, axis)
-        lower, upper = self._interpolated(a, about, axis)
-        return (upper - lower) * (1 / self._width(axis, a))
+        sides, width = self._interpolated(a, about, axis), self._width(axis, a)
+        slope = (sides.upper - sides.lower) * (1 / width)
+        for face, value in zip(_faces(axis), sides, strict=True) if about.of_state else ():
+            slope = self._borders.sloped(slope, value - a, width, face)
+        return slope
 
     def laplacian(self, a: Any) -> Tensor:
         """Return ∇²a, which is `diffusion(1, a)`."""

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -96,9 +95,7 @@ class _Surveyor(Neighbours):
         self.candidates: list[_Candidate] = []
         # Of each entry that diffuses: (fact, entry), and (1 + coefficients, cells) of values.
         self.fluxes: list[tuple[tuple[int, int], Tensor]] = []
-        # The axes of gradients of what is already a difference along the same.
-        self.doubled: list[int] = []
-        self._notes += [self.candidates, self.fluxes, self.doubled]
+        self._notes += [self.candidates, self.fluxes]
         self.sources = _Sources()
         for name, (_, _, axes) in setting.inputs.items():
             if axes:
@@ -123,10 +120,6 @@ class _Surveyor(Neighbours):
         per_cell = a.shape[:1] == self._state.shape[:1]
         self._asked.append(About(per_cell, bool(sources), bool(state), any(map(any, state))))
         return self._asked[-1]
-
-    def note_gradient(self, a: Tensor, axis: int) -> None:
-        if any(is_state and at[axis] for is_state, at in self.sources.of(a)):
-            self.doubled.append(axis)
 
     def note_vectors(self, gradients: Tensor) -> None:
         if sources := self.sources.of(gradients):
@@ -231,8 +224,6 @@ def _surveyed(function: Function, setting: Setting, inputs: dict[str, Tensor]) -
         own = list(found.candidates)
         if function.expression is not None:
             function.expressed(setting, inputs, found)
-        elif not found.fluxes:
-            _warn_of_undamped(setting, found.doubled)
 
     def alike(one: _Candidate, among: Sequence[_Candidate]) -> list[_Candidate]:
         same = (each for each in among if each.species == one.species)
@@ -264,18 +255,6 @@ def _surveyed(function: Function, setting: Setting, inputs: dict[str, Tensor]) -
                 if values.shape == same.shape and _are_same(values, same).all():
                     found.facts[fact].moves[entry] = species  # type: ignore[index]
     return list(found.facts)
-
-
-def _warn_of_undamped(setting: Setting, axes: Sequence[int]) -> None:
-    for face, kinds in setting.conditions.items():
-        if face.axis in axes and Condition.DIRICHLET in kinds:
-            warnings.warn(
-                "a gradient of a gradient along the same axis does not damp the zigzag from cell "
-                f"to cell that the Dirichlet condition on face {face} excites, so the result may "
-                "be far off; write it as d.diffusion(k, u) or d.laplacian(u)",
-                stacklevel=2,
-            )
-            return
 
 
 def _fluxes_at_wall(

@@ -89,7 +89,7 @@ class Traced:
         cell = dict(examples) | {_cut_name(n): cut.operand for n, cut in enumerate(dry.cuts)}
         call = partial(_cut_open, function, setting, facts)
         found = trace(call, cell, [name for name, spec in setting.inputs.items() if not spec.axes])
-        self._closure = None if function.is_constant else Closure(call, cell)
+        self._closure = None if function.is_constant else Closure(call, cell, function.rate)
         self.graph = graph = found.graph
         self.weights = found.weights
         self.leaves = {

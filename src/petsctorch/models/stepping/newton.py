@@ -3,18 +3,21 @@
 PETSc's tests compare norms of whole vectors, in which a small species or a small region is lost.
 They must hold as the options ask, and besides, the error left in each entry must be small beside
 that entry's tolerance. The last update bounds that error, and so does the residual times the step.
+On a large grid that alone may do, with the help of `thrift`.
 """
 
 import ctypes
 import math
 
 import numpy as np
-import torch
 from petsc4py import PETSc
 
+from petsctorch.kernels.norms import column_norms
 from petsctorch.models.stepping.depletion import Depletion
 from petsctorch.models.stepping.system import System, by_cell
+from petsctorch.models.stepping.thrift import Thrift
 from petsctorch.runtime import libpetsc
+from petsctorch.solvers.choice import AUTOMATIC
 
 _Reason = PETSc.SNES.ConvergedReason
 _ITERATING = 0
@@ -22,16 +25,20 @@ _ITERATING = 0
 _SHARE, _TIGHTEST_RTOL = 0.1, 1e-12
 # Under error control a shorter step is a better cure than a line search or more iterations.
 _MOST_ITERATIONS = 25
+# With fewer unknowns, rough solves cost more in checks than they save.
+FEWEST_FOR_THRIFT = 4096
+_SETS_THE_WAY = "snes_lag_preconditioner", "snes_lag_jacobian", "snes_mf_operator", "npc_snes_type"
+_SETS_THE_END = "snes_rtol", "snes_atol", "snes_stol"
 
 
 class Newton:
-    """Watches the SNES of `ts`, whose options are set. The stepper keeps `atol` up to date."""
+    """Watches the SNES of `ts`, whose options are set."""
 
     def __init__(
-        self, ts: PETSc.TS, system: System, depletion: Depletion, rtol: float, *, is_adaptive: bool
+        self, ts: PETSc.TS, system: System, depletion: Depletion, rtol: float, unknowns: int, *, is_adaptive: bool
     ) -> None:
         self._ts, self._system, self._depletion = ts, system, depletion
-        self._rtol, self.atol = max(rtol, _TIGHTEST_RTOL), np.ones(1)
+        self._rtol, self._atol = max(rtol, _TIGHTEST_RTOL), np.ones(1)
         snes, database = ts.getSNES(), PETSc.Options(ts.getOptionsPrefix())
         kind = snes.getType()
         self._is_newton = kind.startswith("newton")
@@ -43,6 +50,25 @@ class Newton:
             snes.getLineSearch().setType("basic")
             if not database.hasName("snes_max_it"):
                 snes.setTolerances(max_it=_MOST_ITERATIONS)
+        is_ours = kind == "newtonls" and database.getString("pc_python_type", "") == AUTOMATIC
+        is_ours &= not any(map(database.hasName, _SETS_THE_WAY))
+        self._is_large = unknowns >= FEWEST_FOR_THRIFT
+        self._thrift = Thrift(ts, system, self._excess) if is_ours else None
+        self._may_end_early = is_adaptive and not any(map(database.hasName, _SETS_THE_END))
+        self._allowed, self._goal = _SHARE * math.sqrt(unknowns), 0.0
+
+    def begin_step(self, atol: np.ndarray, has_empty_cells: bool) -> None:
+        """An error within the tolerance might grow in empty cells, or turn them negative."""
+        self._atol = atol
+        if self._system.inertia is not None or self._depletion.is_active or not self._is_large:
+            self._goal = 0.0
+        elif self._may_end_early and not has_empty_cells:
+            self._goal = math.inf
+        else:
+            self._goal = self._ts.getSNES().getTolerances()[0]
+
+    def destroy(self) -> None:
+        self._thrift = None  # It closes a cycle.
 
     def follow_depletion(self) -> None:
         """The residual need not fall where a sink jumps, so a line search would fail."""
@@ -52,7 +78,6 @@ class Newton:
             snes.setLineSearchPreCheck(self._depletion.limit_update)
 
     def _verdict(self, snes: PETSc.SNES, iteration: int, norms: tuple[float, ...]) -> int:
-        state_norm, update_norm, residual_norm = norms
         found = ctypes.c_int()
         arguments = libpetsc.PetscInt(iteration), *map(ctypes.c_double, norms), ctypes.byref(found)
         libpetsc.call("SNESConvergedDefault", snes, *arguments, None)
@@ -60,27 +85,41 @@ class Newton:
         is_depleting = self._depletion.is_active and self._may_take_full_steps
         if reason < 0 and not (is_depleting and reason == _Reason.DIVERGED_DTOL):
             return reason
-        if self._system.solves_for_slope:
-            is_exact = residual_norm <= _TIGHTEST_RTOL * state_norm
-            return _Reason.CONVERGED_FNORM_RELATIVE if is_exact else _ITERATING
-        if reason == _ITERATING and not (is_depleting and iteration):
+        if self._system.solves_for_slope:  # The residual is the slope less the rates.
+            slope, residual = snes.getSolution(), snes.getFunction()[0]
+            if slope.norm():  # One from before a restart may be so large as to swamp them.
+                slope.zeroEntries()
+                snes.computeFunction(slope, residual)
+            slope.axpy(-1.0, residual)
+            return _Reason.CONVERGED_FNORM_RELATIVE
+        if reason != _ITERATING or (is_depleting and iteration):
+            is_exact = self._is_exact(snes, iteration, norms, is_depleting)
+            reason = (reason if reason > 0 else _Reason.CONVERGED_SNORM_RELATIVE) * is_exact
+        if self._thrift is None:
             return reason
+        if self._depletion.is_active:
+            self._thrift.distrust()
+        if self._thrift.ends(iteration, norms[2], self._ts.getTimeStep(), self._goal, reason > 0):
+            return reason or _Reason.CONVERGED_SNORM_RELATIVE
+        return _ITERATING
 
+    def _is_exact(
+        self, snes: PETSc.SNES, iteration: int, norms: tuple[float, ...], is_depleting: bool
+    ) -> bool:
+        _, update_norm, residual_norm = norms
         tests = [(residual_norm, self._ts.getTimeStep(), snes.getFunction()[0])]
         if self._is_newton and self._system.inertia is not None:
             tests = []  # The residual of an algebraic equation bounds nothing.
         if iteration and self._is_newton and (self._depletion.is_settled or not is_depleting):
             tests.append((update_norm, 1.0, snes.getSolutionUpdate()))
-        allowed = _SHARE * math.sqrt(snes.getSolution().getSize())
         # The plain norms settle most cases, with no pass over the vectors.
-        if any(norm * factor <= allowed * self.atol.min() for norm, factor, _ in tests) or any(
-            self._weighted_norm(snes, vec) * factor <= allowed for _, factor, vec in tests
-        ):
-            return reason if reason > 0 else _Reason.CONVERGED_SNORM_RELATIVE
-        return _ITERATING
+        least = self._allowed * self._atol.min()
+        return any(norm * factor <= least for norm, factor, _ in tests) or any(
+            self._excess(vec) * factor <= 1 for _, factor, vec in tests
+        )
 
-    def _weighted_norm(self, snes: PETSc.SNES, vec: PETSc.Vec) -> float:
-        weights = by_cell(snes.getSolution(), "r").abs().mul_(self._rtol)
-        weights += torch.from_numpy(self.atol).to(weights.device)
-        own = float(torch.div(by_cell(vec, "r"), weights, out=weights).square_().sum())
-        return math.sqrt(snes.comm.tompi4py().allreduce(own))
+    def _excess(self, vec: PETSc.Vec) -> float:
+        """Return the size of `vec`, over what a stage may leave of the tolerances."""
+        state = by_cell(self._ts.getSNES().getSolution(), "r")
+        own = column_norms(by_cell(vec, "r"), state, self._rtol, self._atol)[2].sum()
+        return math.sqrt(vec.comm.tompi4py().allreduce(own)) / self._allowed

@@ -106,7 +106,7 @@ class Stepper:
         self._newton = None
         if not is_explicit:
             self._newton = Newton(
-                ts, system, self._depletion, tolerances.rtol, is_adaptive=adaptive
+                ts, system, self._depletion, tolerances.rtol, self._v.size, is_adaptive=adaptive
             )
         system.time_at = self._time_at
         self.watcher: Callable[[Taken], None] | None = None
@@ -114,6 +114,8 @@ class Stepper:
     def destroy(self) -> None:
         for vec in (self._v, self._before, self._atol):
             vec.destroy()
+        if self._newton:
+            self._newton.destroy()
         # These close a cycle, which would keep a grid's worth of memory until the next collection.
         self._system.time_at, self._system.amend_blocks = float, None
         del self._lookout, self._progress, self.watcher
@@ -337,7 +339,7 @@ class Stepper:
         atol = self._tolerances.atol / self._units
         self._depletion.begin_step(atol, self._tolerances.lowest / self._units)
         if self._newton:
-            self._newton.atol = atol
+            self._newton.begin_step(atol, self._tolerances.has_empty_cells)
         if self.is_adaptive:
             by_cell(self._atol, "w").copy_(torch.from_numpy(atol))
             if (inertia := self._system.inertia) is not None:  # They have no error of their own.

@@ -31,6 +31,12 @@ class System(Protocol):
     # The time of the last residual, and whether its unknown was the slope and not the state.
     stage_time: float
     solves_for_slope: bool
+    # The derivative of v' by v in the last Jacobian.
+    shift: float
+
+    @property
+    def amounts(self) -> torch.Tensor | None:
+        """(cells, species or 1): what a unit of v counts in a total, unless all cells are alike."""
 
     @property
     def inertia(self) -> torch.Tensor | None:

@@ -12,6 +12,7 @@ from petsctorch.bridge.streams import one_stream
 from petsctorch.grid.communicators import free_dropped_objects
 from petsctorch.grid.grid import Grid
 from petsctorch.models.stepping.system import System
+from petsctorch.models.stepping.thrift import KRYLOV_METHOD_IS_OPEN
 from petsctorch.runtime import libpetsc
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers import choice
@@ -99,6 +100,7 @@ def time_stepper(
         stack.callback(system.destroy)
         stack.enter_context(with_defaults(prefix, options))
         stack.enter_context(with_defaults(prefix, defaults))
+        is_open = not any(name.startswith(("ksp_type", "ksp_bcgs")) for name in database.getAll())
         stack.enter_context(with_defaults(prefix, _defaults_under(database)))
         method = database.getString("ts_type")
         with failing_together(grid.comm):
@@ -110,6 +112,7 @@ def time_stepper(
         ts = PETSc.TS().create(grid.comm)
         stack.callback(ts.destroy)
         ts.setOptionsPrefix(prefix or None)
+        ts.setAttr(KRYLOV_METHOD_IS_OPEN, is_open)
         if dmda is not None:
             ts.setDM(dmda)
         if method in EXPLICIT_METHODS:

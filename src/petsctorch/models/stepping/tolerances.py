@@ -13,6 +13,7 @@ _LOOSEST = 1e-6
 _UNEVEN, _STALE = 10, 60
 # Species within this many share one unit, and so keep the norms that a program by hand would have.
 _ALIKE = 3
+_EMPTY = 1e-3
 
 
 def extremes(comm: MPI.Intracomm, values: torch.Tensor, flag: bool = False) -> np.ndarray:
@@ -36,7 +37,7 @@ class Tolerances:
     def __init__(self, rtol: float, atol: np.ndarray | None, species: int) -> None:
         self.rtol, self._given = rtol, atol
         self._share = min(rtol or _LOOSEST, _LOOSEST)
-        self.lowest, self.largest, self.peak = np.zeros((3, species))
+        self.lowest, self._highest, self.largest, self.peak = np.zeros((4, species))
         # An assumed size is infinite during the trial that finds it.
         self.assumed, self.term_sizes = np.zeros((2, species))
 
@@ -55,9 +56,14 @@ class Tolerances:
         size = np.maximum(self.known_sizes, self.assumed)
         return np.maximum(self._share * size + sizes.ROUNDING * self.term_sizes, sizes.LEAST)
 
+    @property
+    def has_empty_cells(self) -> bool:
+        """Whether a species of one sign is far below its size somewhere, as ahead of a front."""
+        return bool((np.minimum(abs(self.lowest), abs(self._highest)) <= _EMPTY * self.largest).any())
+
     def observe(self, lowest: np.ndarray, highest: np.ndarray) -> None:
         self.lowest, self.largest = lowest, np.maximum(-lowest, highest)
-        self.peak = np.maximum(self.peak, self.largest)
+        self.peak, self._highest = np.maximum(self.peak, self.largest), highest
 
     def begin_step(self, *, trial_for_all: bool = False) -> None:
         """Let the next step find the size of each species that has none."""
