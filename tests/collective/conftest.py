@@ -4,8 +4,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Before MPI starts, or HDF5 would end with it, and netCDF crash as it revives it at exit.
-import h5py  # noqa: F401
 import pytest
 from mpi4py import MPI
 from petsc4py import PETSc

@@ -7,6 +7,7 @@ from petsc4py import PETSc
 
 from petsctorch.runtime import leaving
 from petsctorch.runtime.launcher import require_matching_launcher
+from petsctorch.runtime.netcdf_exit import end_netcdf_before_mpi
 from petsctorch.runtime.private_comms import (
     PerCommunicator,
     free_private,
@@ -56,6 +57,7 @@ class Channels:
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         abort_on_uncaught_exception()
+        end_netcdf_before_mpi()
         if comm == MPI.COMM_WORLD:
             leaving.meet_at_exit()
         self._comm, self.private = MPI.Intracomm(comm), private_comm(comm)

@@ -32,6 +32,7 @@ class Pointwise:
             raise TypeError(f"the reaction must be a function, not {function!r}")
         self._function, self.needs_widening, self._needs_copies = function, False, False
         self._watcher: Watcher | None = None
+        self.source: object = function  # All that the user may change in it.
         try:
             signature = inspect.signature(getattr(function, "forward", function))
             self._arguments = list(signature.parameters)
@@ -39,10 +40,6 @@ class Pointwise:
             self._arguments = []
         if self._arguments[:1] == ["t"]:
             raise TypeError("the reaction takes the state first: write (y, t), not (t, y)")
-
-    @property
-    def source(self) -> Callable[..., torch.Tensor]:
-        return self._function
 
     def takes(self, name: str) -> bool:
         return name in self._arguments[1:]

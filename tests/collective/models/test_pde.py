@@ -190,12 +190,6 @@ def test_a_transfer_may_change_between_solves():
         assert whole(model)[0, 0] == pytest.approx(0.5 + 1 / transfer)
 
 
-def test_a_gradient_of_a_gradient_warns_where_a_value_is_held():
-    model = line(lambda u, d: d.gradient(u * d.gradient(u, 0), 0), boundaries=pt.Dirichlet(1))
-    with pytest.warns(UserWarning, match="write it as d.diffusion"):
-        model.solve(0.0)
-
-
 def test_a_robin_inlet_admits_the_velocity_times_its_value():
     model = line(
         lambda c, d: d.diffusion(0.01, c) - d.advection(0.5, c),

@@ -26,6 +26,9 @@ for start, times in ((0, (1, 2, 3)), (1.5, (4,)), (0, (5,))):
         sys.setprofile(copy)
         series.write(field, time)
         sys.setprofile(None)
+
+import netCDF4  # It starts HDF5 after MPI, and must not crash at exit.
+still_open = netCDF4.Dataset(path)
 """
 
 

@@ -85,6 +85,7 @@ class Local:
         ]
         self._uniform = [name for name in self._names if not setting.inputs[name].axes]
         self._function = Pointwise(timed_rates if function.takes_time else rates)
+        self._function.source = function.rate
         self._tracer = Tracer(self._function, compile=compile)
 
     def require_independent_cells(self, examples: Mapping[str, Tensor], time: float) -> None:

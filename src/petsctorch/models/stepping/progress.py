@@ -11,6 +11,7 @@ from petsctorch.models.stepping.schedule import FINEST_STEP, MOST_FINE_STEPS
 _FAILURES, _TRIES, _LEAST_CHANGE = 10, 50, 0.01
 # That gets a warning, or is an error, if at such a pace the end is this many tries away.
 _FAR, _OUT_OF_REACH = 1e4, 1e6
+_IN_A_ROW = 3
 
 
 class Progress:
@@ -20,14 +21,27 @@ class Progress:
         """`time_scale` gives the time in which the present rates would change a species wholly."""
         self._span, self._time_scale = span, time_scale
         self._fine_steps = self._tries = self._failures = 0
-        self._gained = 0.0
+        self._gained, self._proposal, self._rejections = 0.0, 0.0, 0
+
+    def foreseen_fall(self, proposal: float, was_rejected: bool) -> float:
+        """Return a factor for PETSc's next step, given after each accepted one.
+
+        PETSc expects the best length to stay. While that keeps falling, as towards an ignition or a
+        blow-up, it would try every step twice.
+        """
+        fall, self._proposal = proposal / (self._proposal or proposal or 1.0), proposal
+        is_falling = fall < 1 and (was_rejected or self._rejections >= _IN_A_ROW)
+        self._rejections = (self._rejections + was_rejected) * is_falling
+        return max(fall, 0.5) if self._rejections >= _IN_A_ROW else 1.0
 
     def check(self, elapsed: float, gained: float, next_step: float, failures: int) -> None:
         """Raise FloatingPointError if the end is out of reach."""
         self._fine_steps = (self._fine_steps + 1) * (elapsed + next_step == elapsed)
         finest = FINEST_STEP * max(elapsed, FINEST_STEP * self._span)
         if not next_step > finest or self._fine_steps > MOST_FINE_STEPS:
-            raise FloatingPointError(f"the step fell to {next_step:g}")
+            raise FloatingPointError(
+                f"the step fell to {next_step:g}, as it does where a solution blows up"
+            )
         self._tries, self._failures = self._tries + 1, self._failures + failures
         self._gained += gained
         # A verdict waits for a failure, whose cause in the user's function is then still known.

@@ -249,6 +249,8 @@ class Stepper:
         # A step that was only shortened to fit says nothing against the longer one.
         fits = is_whole and ts.getTimeStep() >= length and length < self.proposal
         self.proposal = max(ts.getTimeStep(), self.proposal * (fits or not self.is_adaptive))
+        if self.is_adaptive:
+            self.proposal *= self._progress.foreseen_fall(self.proposal, was_rejected)
         return True
 
     def _plan(self, limit: Fraction | None) -> tuple[float, Fraction]:
