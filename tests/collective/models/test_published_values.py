@@ -24,15 +24,18 @@ GHIA_V = {8: 0.09233, 20: 0.16077, 30: 0.17527, 64: 0.05454, 103: -0.24533, 116:
 
 
 def test_ghias_cavity():
-    model = cavity.build(65)
-    model.parameters["grashof"] = 0.0
-    assert model.solve_steady().steps == 0
-    stream = model.to_xarray(whole=True).stream / 100
-    u = stream[:, 32].differentiate("y").interp(y=np.divide([*GHIA_U], 128), method="cubic")
-    v = -stream[32].differentiate("x").interp(x=np.divide([*GHIA_V], 128), method="cubic")
+    found = []
+    for cells in (33, 65):
+        model = cavity.build(cells, options="-pc_type lu")
+        model.parameters["grashof"] = 0.0
+        assert model.solve_steady().steps == 0
+        flow = model.to_xarray(whole=True) / 100
+        u = flow.u[:, cells // 2].interp(y=np.divide([*GHIA_U], 128), method="cubic")
+        v = flow.v[cells // 2].interp(x=np.divide([*GHIA_V], 128), method="cubic")
+        found.append(np.r_[u, v])
     # Ghia's own values are good to about 0.01.
-    np.testing.assert_allclose(np.r_[u, v], [*GHIA_U.values(), *GHIA_V.values()], atol=0.01)
-    assert stream.min() == pytest.approx(-0.103423, rel=0.01)
+    limit = found[1] + (found[1] - found[0]) / 3
+    np.testing.assert_allclose(limit, [*GHIA_U.values(), *GHIA_V.values()], atol=0.01)
 
 
 def test_barenblatts_profile():

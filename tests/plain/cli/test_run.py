@@ -58,7 +58,7 @@ def test_a_series_goes_on_after_a_restart_from_itself(tmp_path):
 def test_the_cavity_is_steady(tmp_path):
     finished = petsctorch("run", "cavity", "--cells", 17, "--output", "a.h5", ranks=2, cwd=tmp_path)
     assert "reached its steady state" in finished.stdout
-    assert -12 < xarray.load_dataset(tmp_path / "a.h5").stream.min() < -5
+    assert -25 < xarray.load_dataset(tmp_path / "a.h5").u.min() < -15
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])

@@ -24,7 +24,7 @@ _ITERATING = 0
 # The share of the tolerances that a stage may use, and the tightest that rounding lets it meet.
 _SHARE, _TIGHTEST_RTOL = 0.1, 1e-12
 # Under error control a shorter step is a better cure than a line search or more iterations.
-_MOST_ITERATIONS = 25
+_MOST_ITERATIONS, _MOST_IDLE = 25, 5
 # With fewer unknowns, rough solves cost more in checks than they save.
 FEWEST_FOR_THRIFT = 4096
 _SETS_THE_WAY = "snes_lag_preconditioner", "snes_lag_jacobian", "snes_mf_operator", "npc_snes_type"
@@ -35,7 +35,14 @@ class Newton:
     """Watches the SNES of `ts`, whose options are set."""
 
     def __init__(
-        self, ts: PETSc.TS, system: System, depletion: Depletion, rtol: float, unknowns: int, *, is_adaptive: bool
+        self,
+        ts: PETSc.TS,
+        system: System,
+        depletion: Depletion,
+        rtol: float,
+        unknowns: int,
+        *,
+        is_adaptive: bool,
     ) -> None:
         self._ts, self._system, self._depletion = ts, system, depletion
         self._rtol, self._atol = max(rtol, _TIGHTEST_RTOL), np.ones(1)
@@ -46,10 +53,13 @@ class Newton:
         self._may_take_full_steps &= not database.hasName("snes_linesearch_type")
         if not kind.startswith("ksp") and not database.hasName("snes_convergence_test"):
             snes.setConvergenceTest(self._verdict)
+        # The least residual of a stage, and the iteration at which it gives up without a smaller.
+        self._least, self._deadline, self._patience = math.inf, 0.0, math.inf
         if is_adaptive and self._may_take_full_steps:
             snes.getLineSearch().setType("basic")
             if not database.hasName("snes_max_it"):
                 snes.setTolerances(max_it=_MOST_ITERATIONS)
+                self._patience = _MOST_IDLE
         is_ours = kind == "newtonls" and database.getString("pc_python_type", "") == AUTOMATIC
         is_ours &= not any(map(database.hasName, _SETS_THE_WAY))
         self._is_large = unknowns >= FEWEST_FOR_THRIFT
@@ -95,6 +105,10 @@ class Newton:
         if reason != _ITERATING or (is_depleting and iteration):
             is_exact = self._is_exact(snes, iteration, norms, is_depleting)
             reason = (reason if reason > 0 else _Reason.CONVERGED_SNORM_RELATIVE) * is_exact
+        if not iteration or norms[2] < self._least or is_depleting:
+            self._least, self._deadline = norms[2], iteration + self._patience
+        if not reason and iteration >= self._deadline:
+            return _Reason.DIVERGED_MAX_IT
         if self._thrift is None:
             return reason
         if self._depletion.is_active:
