@@ -21,6 +21,7 @@ COMPARISONS = ("gt", "ge", "eq")
 OPERATIONS = ("add", "mul", "div", "neg", "where", *COMPARISONS, *FUNCTIONS)
 
 _LARGEST_PRODUCT = 8
+_STEPPED = "gt", "ge", "floor", "fmod", "atan2"
 
 
 class Node(NamedTuple):
@@ -142,6 +143,11 @@ class Graph:
             if not found.isdisjoint(operands):
                 found.add(number)
         return found
+
+    def thresholds(self, results: Iterable[int], inputs: Iterable[int]) -> set[int]:
+        """Return the nodes at which `results` may jump as `inputs` change."""
+        varying = self.depending_on(inputs).intersection(self.needed_by(results))
+        return {node for node in varying if self.nodes[node].operation in _STEPPED}
 
     def substituted(self, results: Iterable[int], replacements: Mapping[int, int]) -> list[int]:
         """Return what `results` become if some nodes are replaced by others."""

@@ -21,7 +21,6 @@ from petsctorch.models.pointwise import MIXES_CELLS, Pointwise
 
 # No keyword can have this name.
 _STATE = "the state"
-_STEPPED = "gt", "ge", "floor", "fmod", "atan2"
 
 
 class Mechanism:
@@ -114,12 +113,8 @@ class Mechanism:
 
     def thresholds(self, columns: Sequence[int]) -> tuple[bool, bool]:
         """Say whether such variables move a threshold in the rates, and one that involves t."""
-        graph = self._graph
-        varying = graph.depending_on(self._variables(columns)).intersection(
-            graph.needed_by(self._f)
-        )
-        found = {node for node in varying if graph.nodes[node].operation in _STEPPED}
-        return bool(found), not found.isdisjoint(graph.depending_on([self._t]))
+        found = self._graph.thresholds(self._f, self._variables(columns))
+        return bool(found), not found.isdisjoint(self._graph.depending_on([self._t]))
 
     def _variables(self, columns: Sequence[int]) -> list[int]:
         return [*self._y, *(self._inputs["inputs"][at] for at in columns), *self.weights.nodes]

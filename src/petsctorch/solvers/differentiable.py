@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from petsctorch.bridge.scalars import SCALAR
+from petsctorch.codegen.tracing.calls import tensors_in
 from petsctorch.grid.grid import Grid
+from petsctorch.runtime.gradients import warn_of_no_gradient
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.database import as_options
 from petsctorch.solvers.mat.stencil.null_space import NullSpace
@@ -24,8 +25,9 @@ class _Solve(torch.autograd.Function):
         return solution
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("solve_stencil has no second derivative; leave out create_graph")
         solution, *values = ctx.saved_tensors
         with ctx.system.solver(values, gradient.device) as solver:
             adjoint = solver.solve(gradient.conj(), transpose=True)
@@ -88,6 +90,13 @@ def solve_stencil(
             )
         if not isinstance(coefficients, Mapping):
             raise TypeError(f"coefficients must map offsets to values, not be {coefficients!r}")
+        listed = {
+            f"the list at {at}": v for at, v in coefficients.items() if isinstance(v, list | tuple)
+        }
+        spaces = {"null_space": null_space, "transposed_null_space": transposed_null_space}
+        # Null vectors that were computed follow from the coefficients.
+        leaves = {n: [t for t in tensors_in(space) if t.is_leaf] for n, space in spaces.items()}
+        warn_of_no_gradient("solve_stencil", listed | leaves)
         values = [
             value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=SCALAR)
             for value in coefficients.values()

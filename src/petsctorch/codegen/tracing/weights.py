@@ -91,9 +91,9 @@ class StandIns(TorchFunctionMode):
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._weights = list(weights)
-        self._leaves = [weight.detach().clone().requires_grad_() for weight in weights]
+        self.leaves = [weight.detach().clone().requires_grad_() for weight in weights]
         # `Unbroken` follows only what has been computed.
-        self._copies = {id(w): leaf.clone() for w, leaf in zip(weights, self._leaves, strict=True)}
+        self._copies = {id(w): leaf.clone() for w, leaf in zip(weights, self.leaves, strict=True)}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -109,7 +109,7 @@ class StandIns(TorchFunctionMode):
         Call it outside the mode. The graph is kept.
         """
         # A custom autograd Function or a scripted Module takes its arguments past the mode.
-        inputs, count = [*others, *self._leaves, *self._weights], len(self._weights)
+        inputs, count = [*others, *self.leaves, *self._weights], len(self._weights)
         if total.requires_grad and inputs:
             found = torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
         else:

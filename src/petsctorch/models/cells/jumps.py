@@ -2,6 +2,8 @@
 of the rates shows that.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from petsctorch.models.cell_inputs import Inputs, among
@@ -26,17 +28,20 @@ def have_jumped(reverse: Reverse, tape: Tape, ends: torch.Tensor, inputs: Inputs
         first = torch.cat([rows[:, STATE:], time_in(rows)[:, None]], dim=1)
         later = time_in(following if reverse.can_jump_in_time else rows)
         last = torch.cat([following[:, STATE:], later[:, None]], dim=1)
-        found[cells[_jumping(reverse, first, last, among(inputs, cells))]] = True
+        found[cells[jumping(reverse.rates, first, last, among(inputs, cells))]] = True
     return found
 
 
-def _jumping(
-    reverse: Reverse, first: torch.Tensor, last: torch.Tensor, inputs: Inputs
+def jumping(
+    function: Callable[[torch.Tensor, torch.Tensor, Inputs], torch.Tensor],
+    first: torch.Tensor,
+    last: torch.Tensor,
+    inputs: Inputs,
 ) -> torch.Tensor:
     """Return the straight ways, from `first` to `last` (y, t), on which halving leaves a change."""
 
     def rates(points: torch.Tensor, own: Inputs) -> torch.Tensor:
-        return reverse.rates(points[:, :-1], points[:, -1], own)
+        return function(points[:, :-1], points[:, -1], own)
 
     low, middle, high = (rates(points, inputs) for points in (first, (first + last) / 2, last))
     # Only a step that is very short can cross a jump, which then is most of the rate's change.

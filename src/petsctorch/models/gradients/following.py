@@ -1,13 +1,14 @@
 """Transposed derivatives of a function that runs eagerly, by autograd."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, saved_tensors_hooks
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken
 from petsctorch.codegen.tracing.weights import StandIns
+from petsctorch.models.gradients.products import Slopes
 
 # Takes new leaves for the inputs, and returns a leaf for the state, if there is one, and the value.
 Function = Callable[[dict[str, Tensor]], tuple[Tensor | None, Tensor]]
@@ -27,7 +28,21 @@ class Following:
             with Unbroken(), self._stand_ins:
                 state, self._value = function(leaves)
         self._state, self._leaves = [] if state is None else [state], list(leaves.values())
+        self._names, self._weights = list(leaves), weights
         self._is_guarded = False
+
+    def note(self, slopes: Slopes) -> None:
+        """Add to `slopes` whether the graph reaches each input and weight."""
+        keys = [*self._names, *map(id, self._weights)]
+        if all(map(slopes.get, keys)):
+            return
+        reached, leaves = set(_nodes_of(self._value)), [*self._leaves, *self._stand_ins.leaves]
+        # A custom autograd Function takes a weight itself.
+        pairs = [*zip(keys, leaves, strict=True), *((id(each), each) for each in self._weights)]
+        with torch.inference_mode(False), torch.enable_grad():
+            for key, tensor in pairs:
+                is_reached = tensor.requires_grad and get_gradient_edge(tensor).node in reached
+                slopes[key] = slopes.get(key, False) or is_reached
 
     def pulled(self, w: Tensor) -> tuple[bool, list[Tensor], Tensor]:
         """Return whether the product by the state is finite, and those by inputs and weights."""
@@ -37,24 +52,26 @@ class Following:
         sums = torch.stack([each.sum() for each in (*found, by_weights)]).isfinite()
         if not (self._is_guarded or sums.all()):
             self._is_guarded = True
-            _guard(self._value.grad_fn)
+            for node in _nodes_of(self._value):
+                if node.next_functions:
+                    node.register_hook(_spared)
             return self.pulled(w)
         return bool(sums[: len(self._state)].all()), found[len(self._state) :], by_weights
 
 
-def _guard(root: Node | None) -> None:
-    """Make 0 times a slope that is not finite 0, as in a branch that `where` leaves out."""
-    seen, waiting = set(), [root]
+def _nodes_of(value: Tensor) -> Iterator[Node]:
+    seen, waiting = set(), [value.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
+        if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            node.register_hook(_spared)
+            yield node
             waiting += (each for each, _ in node.next_functions)
 
 
 def _spared(
     by_inputs: Sequence[Tensor | None], by_outputs: Sequence[Tensor | None]
 ) -> tuple[Tensor | None, ...]:
+    """Make 0 times a slope that is not finite 0, as in a branch that `where` leaves out."""
     given = by_outputs[0] if len(by_outputs) == 1 else None
 
     def spared(found: Tensor | None) -> Tensor | None:

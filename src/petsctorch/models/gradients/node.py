@@ -31,8 +31,8 @@ class _Solve(torch.autograd.Function):
         _ = ctx.saved_tensors  # This raises torch's own error if the graph was freed.
         record = ctx.record()
         if torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{record.problem.caller} has no second derivative, so create_graph must be False"
+            raise RuntimeError(
+                f"{record.problem.caller} has no second derivative; leave out create_graph"
             )
         return None, None, None, *record.gradients(by_result)
 

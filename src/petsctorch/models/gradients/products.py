@@ -1,6 +1,7 @@
 """Products of a rate's transposed derivative by its inputs with a vector, and what they share."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from petsctorch.codegen.tracing.weights import Weights
 
 # An input in cells, by its name, or a tensor that a function closes over.
 Source = str | Tensor
+# By that name, or the tensor's id.
+Slopes = dict[str | int, bool]
 
 # A kernel has no sums over cells. It writes a plane for each, as many as stay in the cache.
 _IN_PLANES = 1 << 18
@@ -46,8 +49,8 @@ class Product(Protocol):
     def gradients(self, total: Tensor) -> Iterator[tuple[Source, Tensor]]:
         """Yield what a result means for each source, in a shape that sums to its. Collective."""
 
-    def without_slope(self) -> list[Source]:
-        """Return the sources that are read only by steps and comparisons, as far as is known."""
+    def slopes(self) -> Slopes:
+        """Say for each source that it has read whether the rate has a slope by it anywhere."""
 
 
 def steepness(graph: Graph, rates: Sequence[int], w: Sequence[Term], state: Sequence[int]) -> Term:
@@ -61,17 +64,17 @@ def steepness(graph: Graph, rates: Sequence[int], w: Sequence[Term], state: Sequ
     return flag
 
 
-def flat_weights(
-    graph: Graph, rates: Sequence[int], weights: Weights, slopes: Sequence[int]
-) -> list[Source]:
-    """Return the weights that the `rates` read, though none of their entries has a slope."""
-    read, entries = set(graph.needed_by(rates)), zip(weights.nodes, slopes, strict=True)
-    found: list[Source] = []
-    for tensor in weights.tensors if weights.nodes else ():
-        own = [next(entries) for _ in range(tensor.numel())]
-        if any(node in read for node, _ in own) and all(slope == ZERO for _, slope in own):
-            found.append(tensor)
-    return found
+def slopes_of(
+    read: set[int], inputs: Mapping[str, Sequence[int]], weights: Weights, found: Mapping[int, int]
+) -> Slopes:
+    """`read` has the nodes that the rates need, and `found` the derivative by each."""
+    entries, nodes = iter(weights.nodes), dict[str | int, Sequence[int]](inputs.items())
+    nodes |= {id(each): list(itertools.islice(entries, each.numel())) for each in weights.tensors}
+    return {
+        key: any(found[node] != ZERO for node in own)
+        for key, own in nodes.items()
+        if read.intersection(own)
+    }
 
 
 def cells_in_planes(count: int) -> int:

@@ -18,8 +18,8 @@ from petsctorch.codegen.graph import ZERO
 from petsctorch.codegen.program import FLAG
 from petsctorch.models.gradients.products import (
     cells_in_planes,
-    flat_weights,
     new_planes,
+    slopes_of,
     steepness,
 )
 from petsctorch.models.pde.boxes import Box, Formula, Window, shell, vector_like
@@ -45,7 +45,7 @@ class RateKernels:
 
     Attributes:
         checks: Whether a slope by the state may fail to be finite.
-        without_slope: As for a `Product`.
+        slopes: As for a `Product`.
     """
 
     @torch.inference_mode(False)
@@ -64,9 +64,9 @@ class RateKernels:
         self._by_weights = slopes[len(wanted) :]
         pairs = zip(wanted.values(), slopes, strict=False)
         self._by_leaves = {leaf: node for leaf, node in sorted(pairs) if node != ZERO}
-        flat = {leaf.name for leaf in wanted.values()} - {leaf.name for leaf in self._by_leaves}
-        self.without_slope = flat_weights(graph, traced.rates, weights, self._by_weights)
-        self.without_slope += sorted(flat)
+        found = dict(zip([*wanted, *weights.nodes], slopes, strict=True))
+        own = {name: [node for node in wanted if wanted[node].name == name] for name in names}
+        self.slopes = slopes_of(set(graph.needed_by(traced.rates)), own, weights, found)
         state = [node for node, leaf in read.items() if leaf.name == STATE]
         self._flag = steepness(graph, traced.rates, w, state).node
         self.checks = self._flag != ZERO

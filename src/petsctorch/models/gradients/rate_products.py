@@ -10,7 +10,7 @@ from torch import Tensor
 
 from petsctorch.codegen.tracing.weights import Weights
 from petsctorch.models.gradients.following import Following
-from petsctorch.models.gradients.products import Source
+from petsctorch.models.gradients.products import Slopes, Source
 from petsctorch.models.gradients.rate_kernels import RateKernels
 from petsctorch.models.pde.discretisation import Discretisation
 from petsctorch.models.pde.eager import Eager
@@ -47,6 +47,7 @@ class RateProduct:
             if discretised not in _kept or _kept[discretised].names != self._names:
                 _kept[discretised] = RateKernels(discretised, self._names)
             self._kernels = _kept[discretised]
+        self._slopes: Slopes = dict(self._kernels.slopes) if self._kernels else {}
         self.is_eager = self._kernels is None
         self.is_needed = bool(self.size) or self._kernels is None or self._kernels.checks
 
@@ -62,6 +63,7 @@ class RateProduct:
             if isinstance(self._evaluator, Eager):
                 windows = {name: self._windows[name] for name in self._names}
                 self._rate = Following(self._evaluator.followed, windows, self._weights.tensors)
+                self._rate.note(self._slopes)
             self._is_there = True
         count = len(self._names) + 1
         own = out[: sum(self._sizes[:count])]
@@ -87,11 +89,14 @@ class RateProduct:
         for tensors in (self._weights.tensors, *map(self._on_faces.__getitem__, self._moving)):
             yield from _named(tensors, next(parts))
 
-    def without_slope(self) -> list[Source]:
-        return self._kernels.without_slope if self._kernels else []
+    def slopes(self) -> Slopes:
+        return {key: found for key, found in self._slopes.items() if key not in self._on_faces}
 
     def _of_face(self, name: str, time: float) -> Following:
-        return Following(partial(self._on_face, name, time), {}, self._on_faces[name])
+        following = Following(partial(self._on_face, name, time), {}, self._on_faces[name])
+        if self._inputs.conditions.is_written(name):
+            following.note(self._slopes)
+        return following
 
     def _on_face(self, name: str, time: float, _: object) -> tuple[None, Tensor]:
         values = torch.zeros_like(self._windows[name])

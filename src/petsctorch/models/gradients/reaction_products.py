@@ -16,10 +16,11 @@ from petsctorch.codegen.tracing.weights import Weights
 from petsctorch.models.gradients.following import Following
 from petsctorch.models.gradients.products import (
     Product,
+    Slopes,
     Source,
     cells_in_planes,
-    flat_weights,
     new_planes,
+    slopes_of,
     steepness,
 )
 from petsctorch.models.mechanism import Mechanism
@@ -50,12 +51,9 @@ class _Kernels:
             rates, [each.node for each in by_rate], [*wanted, *weights.nodes]
         )
         rows, by_weights = slopes[: len(wanted)], slopes[len(wanted) :]
-        by_input, read = dict(zip(wanted, rows, strict=True)), set(graph.needed_by(rates))
-        self.without_slope = flat_weights(graph, rates, weights, by_weights) + [
-            name
-            for name in names
-            if read.intersection(inputs[name]) and all(by_input[n] == ZERO for n in inputs[name])
-        ]
+        found = dict(zip([*wanted, *weights.nodes], slopes, strict=True))
+        own = {name: inputs[name] for name in names}
+        self.slopes = slopes_of(set(graph.needed_by(rates)), own, weights, found)
         flag = steepness(graph, rates, by_rate, state).node
         outputs = {"rows": rows, "planes": by_weights, FLAG: [flag] * (flag != ZERO)}
         in_units = {y: (a * b).node for y, a, b in zip(state, v, units, strict=True)}
@@ -97,6 +95,7 @@ class _OfReaction:
         self._reaction, self._weights, self._shape = reaction, weights, shape
         self._inputs = {name: reaction.inputs[name] for name in names}
         self._widths = [math.prod(values.shape[1:]) for values in self._inputs.values()]
+        self._slopes: Slopes = {}
         self._in_rows = math.prod(shape) * sum(self._widths)
         self.size = self._in_rows + sum(tensor.numel() for tensor in weights.tensors)
 
@@ -139,8 +138,8 @@ class _Compiled(_OfReaction):
                 by_weights += planes.sum(dim=1)
         return not is_steep
 
-    def without_slope(self) -> list[Source]:
-        return self._kernels.without_slope
+    def slopes(self) -> Slopes:
+        return self._kernels.slopes
 
 
 class _Eager(_OfReaction):
@@ -153,6 +152,7 @@ class _Eager(_OfReaction):
     def write(self, w: Tensor, factors: Tensor, out: Tensor) -> bool:
         if self._following is None:
             self._following = Following(self._rates, self._inputs, self._weights.tensors)
+            self._following.note(self._slopes)
         is_finite, by_inputs, by_weights = self._following.pulled(w * factors)
         rows, rest = self._split(out)
         if by_inputs:
@@ -160,8 +160,8 @@ class _Eager(_OfReaction):
         rest.copy_(by_weights)
         return is_finite
 
-    def without_slope(self) -> list[Source]:
-        return []
+    def slopes(self) -> Slopes:
+        return self._slopes
 
     def _rates(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         y, reaction = self._y.clone().requires_grad_(), self._reaction

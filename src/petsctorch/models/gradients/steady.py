@@ -27,11 +27,11 @@ def steady_state(model: PDE, guess: Any, *, rtol: float = 1e-10) -> Tensor:
         FloatingPointError: From the backward pass, if there is no gradient.
     """
     problem = Problem("steady_state", model, guess, "guess")
-    twin, time = problem.model, model.time
+    problem.name_constants({"model.time": model.time})
+    twin = problem.model
     with torch.no_grad():
-        terms = twin._equations()._terms
-        problem.look_at(terms, [twin.time], {"model.time": time})
-        twin.solve_steady(rtol=rtol)
+        with problem.watching(twin._equations()._terms, [twin.time]):
+            twin.solve_steady(rtol=rtol)
         state = problem.state.view(problem.start.shape).clone()
         if not problem.is_followed:
             return state

@@ -25,6 +25,8 @@ from petsctorch.solvers.refusals import abandoned_on_error
 from petsctorch.solvers.stencil_system import NotConvergedError
 
 _ROUNDING, _NEWTONS_RTOL, _MOST_ITERATIONS = 1e-14, 1e-6, 1000
+# The lag for which SNES sets a preconditioner up at the next Jacobian, and then no more.
+_ONCE = -2
 
 
 class SteppingBack:
@@ -32,7 +34,7 @@ class SteppingBack:
 
     Args:
         rtol: That of the steps.
-        solver: The Krylov method, unless -adjoint_ksp_type names one.
+        is_hasty: Solve by BiCGStab, with one preconditioner for all of a step, and not by GMRES.
         error: What a transposed solve may leave, beside the whole adjoint.
 
     Attributes:
@@ -45,12 +47,14 @@ class SteppingBack:
         problem: Problem,
         method: Method,
         stack: contextlib.ExitStack,
-        solver: str,
         rtol: float,
         error: float,
+        *,
+        is_hasty: bool,
     ) -> None:
         self._comm, self._stack, self._method, self._error = problem.comm, stack, method, error
-        self._is_split = problem.model._imex and problem.has_reaction
+        self._is_hasty = is_hasty
+        self._is_split = problem.model._imex and problem.terms.reaction is not None
         self.equations = equations = problem.equations(imex=self._is_split)
         stack.callback(vars(self).clear)  # This ends the cycles through its callbacks.
         stack.callback(equations.destroy)
@@ -75,7 +79,7 @@ class SteppingBack:
             self._attach_explicitly(bool(both))
         else:
             self._attach_implicitly(bool(both), needs_entries(prefix))
-            self._set_solver(prefix, solver, rtol)
+            self._set_solver(prefix, rtol)
         assert equations.jacobian is not None
         equations.jacobian.hold(None)
         libpetsc.set_fixed_steps(ts)
@@ -108,6 +112,7 @@ class SteppingBack:
         if not self._method.is_explicit:
             self._newton.atol = self._step.atol
             self._set_tolerances(_NEWTONS_RTOL, 0.0)
+        self._lag_preconditioner(1)
         ts.restartStep()
         self._set_clock(clock, length)
         ts.step()
@@ -118,6 +123,7 @@ class SteppingBack:
         """Take the gradients from the end of a step, or of a part of one, to its start."""
         self._length, self._size = length, self.adjoint.norm()
         self._set_clock(clock + length, -length)
+        self._lag_preconditioner(_ONCE if self._is_hasty else 1)
         with abandoned_on_error(self._ts):
             self._ts.adjointStep()
         self._check(f"a transposed solve failed at t = {self._step.time_at(clock):g}")
@@ -132,6 +138,7 @@ class SteppingBack:
         self._is_replaying = True  # This solve is none of a stage.
         self._set_tolerances(max(self._error, _ROUNDING), 0.0)
         self._ksp.setOperators(equations.jacobian.matrix)
+        libpetsc.call("KSPSetReusePreconditioner", self._ksp, 0)
         self._ksp.solveTranspose(self.adjoint, solution)
         self._is_replaying = self.products.forgives = False
         self.products.move_to(time, v)
@@ -143,6 +150,10 @@ class SteppingBack:
         part.destroy()
         self._ts.setConvergedReason(min(self._ksp.getConvergedReason(), 0))
         self._check(f"the transposed algebraic equations could not be solved at t = {time:g}")
+
+    def _lag_preconditioner(self, lag: int) -> None:
+        if not self._method.is_explicit:
+            libpetsc.call("SNESSetLagPreconditioner", self._ts.getSNES(), libpetsc.PetscInt(lag))
 
     def _set_clock(self, clock: float, length: float) -> None:
         self._ts.setStepNumber(1)
@@ -207,13 +218,13 @@ class SteppingBack:
             if has_inputs:
                 self._attach_explicit_inputs(self._explicit if self._is_split else None)
 
-    def _set_solver(self, prefix: str, solver: str, rtol: float) -> None:
+    def _set_solver(self, prefix: str, rtol: float) -> None:
         """The model's -ksp_ options may leave errors to Newton's method, which has no part here."""
         ts, equations = self._ts, self.equations
         snes = ts.getSNES()
         self._ksp = ksp = snes.getKSP()
         ksp.getPC().setOptionsPrefix(prefix or None)
-        ksp.setType(solver)
+        ksp.setType("fbcgs" if self._is_hasty else "fgmres")
         ksp.setGMRESRestart(100)
         ksp.setTolerances(divtol=1e30, max_it=_MOST_ITERATIONS)
         snes.setFromOptions()

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from petsctorch.models.gradients.stepping_back import SteppingBack
 from petsctorch.models.gradients.tape import Step, Tape
 from petsctorch.models.stepping.interrupts import interrupts_as_faults
 from petsctorch.models.stepping.system import by_cell
+from petsctorch.runtime.gradients import warn_user
 from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.database import with_defaults
 from petsctorch.solvers.stencil_system import NotConvergedError, transposable
@@ -28,6 +29,10 @@ _PEAK = PETSc.NormType.INFINITY
 _MOST_HALVINGS, _FOR_INPUTS = 40, 6
 # The error of a blind step's adjoint, over `rtol`; and the least that the solves can show.
 _SHARE, _LEAST = 10.0, 1e-10
+_JUMPED = (
+    "the gradient of trajectory may be wrong: the rate jumps as a threshold is crossed, and the "
+    "gradient leaves out that this moment moves; smooth the switch, as by torch.sigmoid"
+)
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Course:
         marks: For each output, the steps before it.
         first: The first state, whose algebraic unknowns have settled.
         row_weights: The `Rows.weights` of the algebraic equations.
+        has_jumped: Whether the rate has, at a threshold, on any rank.
     """
 
     problem: Problem
@@ -50,19 +56,20 @@ class Course:
     error: float
     times: list[float]
     start: float
-    marks: list[int]
+    marks: list[int] = field(default_factory=list)
     first: Tensor | None = None
     row_weights: Tensor | None = None
+    has_jumped: bool = False
 
     def gradients(self, by_result: Tensor) -> list[Tensor]:
         require_same(self.problem.comm, "backward", times=self.times, steps=len(self.tape))
         # BiCGStab needs less memory and time, but may break down.
         if not self.method.is_explicit:
             with contextlib.suppress(NotConvergedError):
-                return self._swept(by_result, "fbcgs")
-        return self._swept(by_result, "fgmres")
+                return self._swept(by_result, is_hasty=True)
+        return self._swept(by_result, is_hasty=False)
 
-    def _swept(self, by_result: Tensor, solver: str) -> list[Tensor]:
+    def _swept(self, by_result: Tensor, *, is_hasty: bool) -> list[Tensor]:
         problem, prefix = self.problem, self.problem.model._prefix
         with contextlib.ExitStack() as stack:
             stack.callback(free_dropped_objects, problem.comm)
@@ -70,7 +77,7 @@ class Course:
             stack.enter_context(with_defaults(prefix, self.options))
             stack.enter_context(transposable(problem.comm, prefix))
             error = self.error / max(len(self.tape), 1)
-            back = SteppingBack(problem, self.method, stack, solver, self.rtol, error)
+            back = SteppingBack(problem, self.method, stack, self.rtol, error, is_hasty=is_hasty)
             stack.enter_context(interrupts_as_faults(back.equations))
             _Sweep(self, back).run(by_result.to(back.equations.device).flatten(1, -2))
             by_start = by_cell(back.adjoint, "r") / back.equations.units
@@ -104,18 +111,19 @@ class _Sweep:
             while waiting and waiting[-1][0] == mark:
                 by_cell(back.adjoint, "rw").addcmul_(waiting.pop()[1], back.equations.units)
 
+        if waiting and waiting[-1][0] and course.has_jumped:
+            with failing_together(self._comm):
+                warn_user(_JUMPED)
         for number in reversed(range(waiting[-1][0] if waiting else 0)):
             step = tape[number]
             back.enter(step, forgives_start=not (number or start_matters))
             take_outputs(number + 1)
             self._load(step)
-            if self._is_algebraic and course.method.is_additive:
-                back.settle(step.length, back.stages[-1], self._span)
             if step.is_blind:
                 tape.read(step, [self._start])
                 self._retreat_in_parts(self._start, 0.0, step.length, 0)
             else:
-                back.retreat(0.0, step.length)
+                self._retreat(0.0, step.length)
         take_outputs(0)
         if self._is_algebraic:
             assert course.first is not None
@@ -141,6 +149,11 @@ class _Sweep:
         if not step.has_stages:
             back.replay(0.0, step.length)
 
+    def _retreat(self, clock: float, length: float) -> None:
+        if self._is_algebraic and self._course.method.is_additive:
+            self._back.settle(clock + length, self._back.stages[-1], self._span)
+        self._back.retreat(clock, length)
+
     def _retreat_in_parts(self, start: PETSc.Vec, clock: float, length: float, depth: int) -> None:
         """Halve a step whose stages are in place, until its adjoint agrees with its halves'.
 
@@ -161,7 +174,7 @@ class _Sweep:
                 back.replay(at, half)
 
             before = copies(*gradients)
-            back.retreat(clock, length)
+            self._retreat(clock, length)
             whole = copies(*gradients)
             _copy(before, gradients)
             replay(start, clock)
@@ -169,7 +182,7 @@ class _Sweep:
             halves = (middle, clock + half), (start, clock)
             for state, at in halves:
                 replay(state, at)
-                back.retreat(at, half)
+                self._retreat(at, half)
             allowed, agrees = max(_SHARE * self._course.rtol, _LEAST), []
             for old, rough, fine in zip(before, whole, gradients, strict=True):
                 size = max(old.norm(_PEAK), fine.norm(_PEAK))

@@ -47,7 +47,7 @@ class Tape:
         folder: Where the file lies; by default, in the system's folder for temporary files.
     """
 
-    def __init__(self, species: int, in_memory: int, on_disk: int, folder: str | None) -> None:
+    def __init__(self, species: int, in_memory: int, on_disk: float, folder: str | None) -> None:
         self._in_memory, self._with_stages, self._folder = in_memory, in_memory + on_disk, folder
         # Objects for each step would outweigh the states of a small grid.
         self._rows, self._width = array("d"), _NUMBERS + 2 * species

@@ -9,6 +9,7 @@ import torch
 
 from petsctorch.codegen.terms import Term
 from petsctorch.codegen.tracing.calls import tensors_in
+from petsctorch.codegen.tracing.weights import Watcher
 from petsctorch.models.arguments import evaluated, require_not_negative
 from petsctorch.models.boundaries import Dirichlet, Neumann, Robin
 from petsctorch.models.mesh import Mesh, points_of
@@ -78,6 +79,7 @@ class Conditions:
         specs: The inputs that hold their values.
         moving: Those of the inputs that may change with the time.
         followed: Those whose values were seen to want a gradient. The owner may clear it.
+        watchers: By input, who is to see the calls of its functions.
         dropped: The fluxes that were 0, and so are no inputs.
     """
 
@@ -85,6 +87,7 @@ class Conditions:
         self._mesh, self._species, self._device = mesh, species, device
         self._values: dict[str, _Values] = {}
         self._points: dict[tuple[Face, tuple[int, ...]], _Points] = {}
+        self.watchers: dict[str, Watcher] = {}
         self.followed: set[str] = set()
         self.dropped: dict[str, list[Any]] = {}
         grid, varying = mesh.grid, set()
@@ -120,25 +123,28 @@ class Conditions:
     def is_own(self, face: Face) -> bool:
         return self._mesh.grid.neighbour(face.axis, face.side) is None
 
+    def is_written(self, name: str) -> bool:
+        """Say whether this rank has values of its own for an input."""
+        return name in self._values and self.is_own(self._values[name].face)
+
     def write(self, name: str, out: torch.Tensor, time: float, *, followed: bool = False) -> None:
         """Fill an input, (nz, ny, nx, species) with 1 across its face and perhaps along it.
 
         Along the face, it may be wider than this rank's cells by the same number each way. Autograd
         sees the writing if it is to be `followed`.
         """
-        values = self._values.get(name)
-        if values is not None and self.is_own(values.face):
+        if self.is_written(name):
+            values = self._values[name]
             self._written(values, out, time, followed)
             if values.what != "transfer" and not out.isfinite().all():
                 raise FloatingPointError(f"{name} is not finite at t = {time:g}")
 
     def visit(self, name: str, time: float) -> None:
         """Evaluate an input to no end but to show what it reads, even far from its face."""
-        values = self._values.get(name)
-        for _, each in values.given if values else ():
+        for _, each in self._values[name].given if name in self._values else ():
             # A function need have no value where it is not used.
-            with contextlib.suppress(*[] if self.is_own(values.face) else [Exception]):
-                self._evaluated(values, each, time).clone()
+            with contextlib.suppress(*[] if self.is_written(name) else [Exception]):
+                self._evaluated(self._values[name], each, time).clone()
 
     def has_events(self, times: torch.Tensor) -> bool:
         """Say whether a value on this rank is rough at these evenly spaced times."""
@@ -220,7 +226,8 @@ class Conditions:
         name = values.face.input(values.what)
         if values.what == "transfer":  # It is read on the host, as the diffusivity is.
             return evaluated(given, name, self._species, images.cpu(), followed=True)
-        found = evaluated(given, name, self._species, images, time, followed=True)
+        with self.watchers.get(name) or contextlib.nullcontext():
+            found = evaluated(given, name, self._species, images, time, followed=True)
         if corners is None:
             return found
         return 2 * evaluated(given, name, self._species, corners, time, followed=True) - found

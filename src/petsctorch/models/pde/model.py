@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -40,7 +41,7 @@ from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.setting import CAPACITY, MASK
 from petsctorch.models.pde.steady import steady_state
 from petsctorch.models.stepping.march import March, Request
-from petsctorch.models.stepping.monitors import Monitors, monitors
+from petsctorch.models.stepping.monitors import monitors
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
 from petsctorch.models.stepping.time_stepper import time_stepper
 from petsctorch.runtime.gradients import wants_gradient, warn_user
@@ -175,8 +176,8 @@ class PDE(Results):
         self._discretised: Discretisation | None = None
         self._spare: Discretisation | None = None  # That of the copies which `gradients` solves.
         self._own_parameters: dict[str, torch.Tensor] = {}  # A subclass's, for its rate.
-        # Gets the parts of a solve before its first step.
-        self._listener: Callable[[March, PETSc.TS, Equations, Monitors], None] | None = None
+        # Gets the parts of a solve, and is entered around its steps.
+        self._listener: Callable[..., AbstractContextManager[None]] | None = None
         self._imex, self._compile, self._prefix = scheme == "imex", compile, prefix
 
     def coordinates(self) -> torch.Tensor:
@@ -196,12 +197,16 @@ class PDE(Results):
         with failing_together(self.grid.comm):
             function, y = Function(self._function.rate, expression), self._checked_state()
         self._read_again()
-        evaluator = Discretisation(function, self._inputs(), y, self.time, compile=False).evaluator
+        self._conditions.followed.clear()
+        discretised = Discretisation(function, self._inputs(), y, self.time, compile=False)
+        evaluator = discretised.evaluator
         assert isinstance(evaluator, Eager)
         evaluator.load(y)
         with failing_together(self.grid.comm):
             evaluator.windows.move_to(self.time)
-            return evaluator.values().clone(memory_format=torch.contiguous_format)
+            values = evaluator.values().clone(memory_format=torch.contiguous_format)
+        self._warn_of_gradients("evaluate", "", Terms(discretised))
+        return values
 
     def solve(
         self,
@@ -263,11 +268,10 @@ class PDE(Results):
             with (
                 monitors(ts, self._mesh, self.state, self.species) as shown,
                 recording.watching(shown),
+                (self._listener or _unheard)(march.stepper, ts, equations, shown),
             ):
-                if self._listener:
-                    self._listener(march, ts, equations, shown)
                 march.run(shown, on_step)
-            self._warn_of_gradients("solve", "trajectory", equations._terms)
+            self._warn_of_gradients("solve", "use petsctorch.trajectory, or ", equations._terms)
             return SolveStatistics(
                 march.steps,
                 ts.getStepRejections(),
@@ -295,7 +299,9 @@ class PDE(Results):
         settings = self.time, self._prefix, self._options, tolerance
         state, counts = steady_state(equations, self.grid, self._checked_state(), *settings)
         torch.as_tensor(self.state.array).copy_(state.view(self.state.array.shape))
-        self._warn_of_gradients("solve_steady", "steady_state", equations._terms)
+        self._warn_of_gradients(
+            "solve_steady", "use petsctorch.steady_state, or ", equations._terms
+        )
         return SolveStatistics(*counts, perf_counter() - started)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -332,7 +338,7 @@ class PDE(Results):
     def _adopt_inputs(self, inputs: dict[str, torch.Tensor]) -> None:
         self._materials = self._materials | inputs
 
-    def _warn_of_gradients(self, method: str, function: str, terms: Terms) -> None:
+    def _warn_of_gradients(self, method: str, advice: str, terms: Terms) -> None:
         if not torch.is_grad_enabled():
             return
         names = [
@@ -345,8 +351,8 @@ class PDE(Results):
             weights += terms.reaction.weights(y, self.time).tensors
         if names := names + list(dict.fromkeys(map(described, weights))):
             warn_user(
-                f"{method} gives no gradient by {', '.join(names)}, which requires one; use "
-                f"petsctorch.{function}, or solve under torch.no_grad()"
+                f"{method} gives no gradient by {', '.join(names)}, which requires one; "
+                f"{advice}call it under torch.no_grad()"
             )
 
     def _adopt_changes(self, system: Equations) -> None:
@@ -389,6 +395,10 @@ class PDE(Results):
             cell = self._mesh.cell_name(int(bad[0]))
             raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
         return y
+
+
+def _unheard(*_: object) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def _capacity(given: Any, species: int, mesh: Mesh) -> dict[str, torch.Tensor]:
