@@ -33,7 +33,7 @@ class SteppingBack:
     """All is collective. Vecs are in the units of the step last entered. The `stack` frees it.
 
     Args:
-        rtol: That of the steps.
+        rtol, stage_rtol: That of the steps, and of Newton's method in their stages.
         is_hasty: Solve by BiCGStab, with one preconditioner for all of a step, and not by GMRES.
         error: What a transposed solve may leave, beside the whole adjoint.
 
@@ -48,6 +48,7 @@ class SteppingBack:
         method: Method,
         stack: contextlib.ExitStack,
         rtol: float,
+        stage_rtol: float,
         error: float,
         *,
         is_hasty: bool,
@@ -79,7 +80,7 @@ class SteppingBack:
             self._attach_explicitly(bool(both))
         else:
             self._attach_implicitly(bool(both), needs_entries(prefix))
-            self._set_solver(prefix, rtol)
+            self._set_solver(prefix, rtol, stage_rtol)
         assert equations.jacobian is not None
         equations.jacobian.hold(None)
         libpetsc.set_fixed_steps(ts)
@@ -218,7 +219,7 @@ class SteppingBack:
             if has_inputs:
                 self._attach_explicit_inputs(self._explicit if self._is_split else None)
 
-    def _set_solver(self, prefix: str, rtol: float) -> None:
+    def _set_solver(self, prefix: str, rtol: float, stage_rtol: float) -> None:
         """The model's -ksp_ options may leave errors to Newton's method, which has no part here."""
         ts, equations = self._ts, self.equations
         snes = ts.getSNES()
@@ -227,6 +228,7 @@ class SteppingBack:
         ksp.setType("fbcgs" if self._is_hasty else "fgmres")
         ksp.setGMRESRestart(100)
         ksp.setTolerances(divtol=1e30, max_it=_MOST_ITERATIONS)
+        snes.setTolerances(rtol=stage_rtol, stol=min(stage_rtol, 1e-8))
         snes.setFromOptions()
         self._is_set = PETSc.Options(f"{prefix}adjoint_").hasName("ksp_rtol")
         self._failure = 0

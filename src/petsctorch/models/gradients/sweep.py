@@ -77,7 +77,8 @@ class Course:
             stack.enter_context(with_defaults(prefix, self.options))
             stack.enter_context(transposable(problem.comm, prefix))
             error = self.error / max(len(self.tape), 1)
-            back = SteppingBack(problem, self.method, stack, self.rtol, error, is_hasty=is_hasty)
+            tolerances = self.rtol, self.error, error
+            back = SteppingBack(problem, self.method, stack, *tolerances, is_hasty=is_hasty)
             stack.enter_context(interrupts_as_faults(back.equations))
             _Sweep(self, back).run(by_result.to(back.equations.device).flatten(1, -2))
             by_start = by_cell(back.adjoint, "r") / back.equations.units
