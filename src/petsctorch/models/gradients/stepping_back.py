@@ -111,7 +111,7 @@ class SteppingBack:
         """Take a step from `v`, which leaves its stages."""
         ts, self._is_replaying = self._ts, True
         if not self._method.is_explicit:
-            self._newton.atol = self._step.atol
+            self._newton.begin_step(self._step.atol, has_empty_cells=True)
             self._set_tolerances(_NEWTONS_RTOL, 0.0)
         self._lag_preconditioner(1)
         ts.restartStep()
@@ -234,7 +234,7 @@ class SteppingBack:
         self._failure = 0
         ksp.setPostSolve(self._after_solve)
         depletion = Depletion(equations, self._comm, self.v)
-        self._newton = Newton(ts, equations, depletion, rtol, is_adaptive=False)
+        self._newton = Newton(ts, equations, depletion, rtol, self.v.size, is_adaptive=False)
 
     def _set_tolerances(self, rtol: float, atol: float) -> None:
         if not self._is_set:
