@@ -11,12 +11,12 @@ from pathlib import Path
 from petsctorch.bench._launch import mpiexec
 from petsctorch.bench._table import Table
 
-# Long calls that hold the GIL, short ones that allocate, and plain Python, while memory grows.
+# Long calls that hold the GIL, short ones that allocate, and plain Python.
 _SCRIPT = """
 import sys, time
 from petsc4py import PETSc
 
-size, steps = map(int, sys.argv[1:3])
+size, steps, leaks = map(int, sys.argv[1:4])
 start = time.perf_counter()
 da = PETSc.DMDA().create((size,) * 3, stencil_width=1, stencil_type="star")
 matrix, rhs, kept = da.createMat(), da.createGlobalVec(), []
@@ -28,6 +28,8 @@ for step in range(steps):
     kept.append(rhs.duplicate())
     ksp.solve(rhs, kept[-1])
     ksp.destroy()
+    if not leaks:
+        kept.pop().destroy()
     for _ in range(size):
         PETSc.Vec().createSeq(100).destroy()
     sum(n * n for n in range(size**3))
@@ -46,7 +48,12 @@ def _seconds(command: list[str], folder: Path) -> tuple[float, float]:
 
 
 def run(quick: bool) -> list[Table]:
-    script, rounds = (["job.py", "16", "2"], 1) if quick else (["job.py", "64", "100"], 8)
+    return [_table(quick, leaks) for leaks in ((True,) if quick else (False, True))]
+
+
+def _table(quick: bool, leaks: bool) -> Table:
+    sizes, rounds = (["16", "2"], 1) if quick else (["64", "100"], 6)
+    script = ["job.py", *sizes, str(int(leaks))]
     python = [*mpiexec(2), sys.executable]
     watched = [*python, "-m", "petsctorch", "memory", "--json", "report.json", *script]
     plain, sampled, shares = [], [], []
@@ -70,4 +77,6 @@ def run(quick: bool) -> list[Table]:
         f"2 ranks; the best of {rounds} runs in turn. "
         "The whole command includes starting up and printing the report."
     )
-    return [Table("Cost of petsctorch memory", method, rows)]
+    return Table(
+        f"Cost of petsctorch memory, {'with a' if leaks else 'with no'} leak", method, rows
+    )

@@ -22,7 +22,7 @@ _SHARE_OF_TIME_FOR_SAMPLES, _SHARE_OF_TIME_FOR_TRENDS = 0.02, 0.003
 _SHORTEST_TRACE_SECONDS = 0.15
 _SHARE_OF_TIME_FOR_TRACES = 0.005
 # Until a trace has found the lines, the next may cost this much more, in seconds.
-_FIRST_BUDGET, _LATER_BUDGET = 1.0, 0.005
+_FIRST_BUDGET = 1.0
 _MOST_ORIGINS = 24
 
 
@@ -38,7 +38,7 @@ class GrowthWatch:
         self._next_sample = self._next_trend = self._next_trace = self._traced = self._rate = 0.0
         self._trend: Trend | None = None
         self._trace: KeepingTrace | None = None
-        self._has_found = False
+        self._last_traced = self._found_at = self._cost_of_finding = 0.0
         os.register_at_fork(after_in_child=self._abandon_trace)
 
     def worked(self) -> float:
@@ -97,15 +97,21 @@ class GrowthWatch:
             seconds = max(_SHORTEST_TRACE_SECONDS, (now - trend.first.seconds) / 2)
             self._next_trace, self._rate = now + seconds, trend.rate
             take_census()
-            if sys.gettrace() in (None, self.line_profile):
-                budget = _LATER_BUDGET if self._has_found else _FIRST_BUDGET
-                budget = min(seconds / 2, budget + _SHARE_OF_TIME_FOR_TRACES * seconds)
-                self._trace = KeepingTrace(budget)
+            if sys.gettrace() in (None, self.line_profile) and (budget := self._budget(trend)):
+                self._trace = KeepingTrace(min(seconds / 2, budget))
                 self._trace.start(frame)
         elif self._trace:
             # One line may run for the whole trace, and is charged bit by bit.
             with self._trace.paused():
                 pass
+
+    def _budget(self, trend: Trend) -> float:
+        """Return the seconds that a trace may cost now."""
+        saved_up = _SHARE_OF_TIME_FOR_TRACES * (self._journal.seconds() - self._last_traced)
+        if self._found_at < trend.first.seconds:
+            return _FIRST_BUDGET + saved_up
+        # A trace that is cut shorter than the last good one would find nothing.
+        return saved_up if saved_up > self._cost_of_finding else 0
 
     def end_trace(self) -> None:
         """Write what the trace has found, if there is one."""
@@ -115,7 +121,9 @@ class GrowthWatch:
         self._traced += trace.cost
         kept = sorted(trace.kept().items(), key=lambda item: -item[1])[:_MOST_ORIGINS]
         expected = self._rate * (trace.stopped - trace.started - trace.cost) / 2
-        self._has_found = sum(nbytes for _, nbytes in kept) > max(0, expected / 4)
+        self._last_traced = self._journal.seconds()
+        if sum(nbytes for _, nbytes in kept) > max(0, expected / 4):
+            self._found_at, self._cost_of_finding = self._last_traced, trace.cost
         lines = [{"place": place, "phase": phase, "bytes": n} for (place, phase), n in kept]
         self._journal.write("kept", lines=lines, cost=trace.cost)
 

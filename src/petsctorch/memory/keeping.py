@@ -26,7 +26,7 @@ from petsctorch.memory.variables import local_variables
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # What Python itself spends on calling a tracer, which no clock within the tracer sees.
-_SECONDS_PER_EVENT = 1.5e-6
+_SECONDS_PER_EVENT, _SECONDS_PER_REPEAT = 1.5e-6, 3e-7
 # An inner loop's lines are not measured once they have run this often, for next to no bytes.
 _RUNS_UNTIL_QUIET, _QUIET_BYTES_PER_RUN, _QUIET_SECONDS = 50, 8, 1e-4
 
@@ -118,6 +118,7 @@ class KeepingTrace:
         self.cost = 0.0
         self._budget = budget
         self._rises = Rises()
+        self._passed_over: CodeType | None = None
         self._calls: list[_Call] = []
         self._released: list[Rise] = []
         self._runs: Counter[Place] = Counter()
@@ -168,10 +169,15 @@ class KeepingTrace:
 
     def _on_call(self, frame: FrameType, event: str, value: object) -> Any:
         other = self._other(frame, event, value) if self._other else None
+        # A generator is called again for each item, so this path must be short.
+        if frame.f_code is self._passed_over and self.cost < self._budget:
+            self.cost += _SECONDS_PER_REPEAT
+            return other
         self._spend(_SECONDS_PER_EVENT)
         if _may_resize(frame):
             self.stop()
         if not self.is_running or not _is_followed(frame):
+            self._passed_over = frame.f_code
             return other
         call = _Call(self, frame, other)
         self.step(call, frame, event, value)
