@@ -114,6 +114,8 @@ class Depletion:
 
     def _is_abrupt(self, time: float, species: int, below: float) -> bool:
         v = by_cell(self._start, "r")
+        # A partner that errors have made negative would turn any smooth sink round.
+        v = v.masked_fill((v < 0) & self._tensor(self._lowest >= -_SIGNED * self._atol), 0.0)
         at_zero, _, is_steep = self._chord(time, v, species)
         beyond = self._rates_with(time, v, species, below)[:, species]
         return bool(((at_zero[:, species] >= 0) & (is_steep | ~(beyond >= 0))).any())
