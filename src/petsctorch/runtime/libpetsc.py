@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from petsc4py import PETSc
 
 from petsctorch.runtime.tested_petsc import NEWEST, OLDEST
@@ -59,6 +60,14 @@ def set_fixed_steps(ts: PETSc.TS) -> None:
     adapt = ctypes.c_void_p()
     call("TSGetAdapt", ts, ctypes.byref(adapt))
     call("TSAdaptSetType", adapt, b"none")
+
+
+def rk_tableau(ts: PETSc.TS) -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrix and the weights of a TS of type rk."""
+    count, (a, b) = PetscInt(), (ctypes.POINTER(ctypes.c_double)() for _ in range(2))
+    call("TSRKGetTableau", ts, *map(ctypes.byref, (count, a, b)), *[None] * 5)
+    stages = count.value
+    return np.reshape(a[: stages**2], (stages, stages)), np.array(b[:stages])
 
 
 def stages_of(ts: PETSc.TS) -> list[PETSc.Vec]:

@@ -65,7 +65,9 @@ def _note(value: Any, found: list[object], seen: dict[int, int]) -> None:
 
 def _is_small(tensor: torch.Tensor) -> bool:
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype != torch.bfloat16
-    return is_plain and not (tensor.is_conj() or tensor.is_neg()) and tensor.numel() <= _MOST_ENTRIES
+    return (
+        is_plain and not (tensor.is_conj() or tensor.is_neg()) and tensor.numel() <= _MOST_ENTRIES
+    )
 
 
 def _parts(value: Any) -> Iterator[object]:

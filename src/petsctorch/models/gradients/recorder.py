@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from petsc4py import PETSc
 from petsctorch.grid.field import Field
 from petsctorch.models.gradients.method import Method
 from petsctorch.models.gradients.problem import Problem
+from petsctorch.models.gradients.stability import Stability
 from petsctorch.models.gradients.sweep import Course
 from petsctorch.models.gradients.tape import Tape
 from petsctorch.models.gradients.thresholds import Thresholds
@@ -26,6 +28,8 @@ from petsctorch.runtime.together import failing_together, lowest_rank
 _STATES, _LEAST_MEMORY = 50, 1 << 20
 _SOLVER_OPTIONS = ("pc_", "ksp_", "sub_", "mg_", "fieldsplit_", "redundant_", "adjoint_")
 _ROUNDING = 1e-13
+# What the linear solves may leave of a gradient at the default tolerance. It is less at a tighter.
+_AGREEMENT, _USUAL_RTOL = 1e-8, 1e-6
 
 
 class Recorder:
@@ -71,12 +75,19 @@ class Recorder:
         options = {n: v for n, v in database.getAll().items() if n.startswith(_SOLVER_OPTIONS)}
         for name in filter(lambda name: name.startswith("adjoint_"), options):
             database.hasName(name)  # It has an effect, though only later.
+        watchers = len(shown.watchers)
         shown.watchers.append(self._copy_output)
+        is_split = problem.model._imex and equations._terms.reaction is not None
+        if stepper.is_adaptive and (is_split or ts.getType() == "rk"):
+            shown.watchers.append(
+                partial(_limit, stepper, stepper.max_step, Stability(ts, equations))
+            )
         try:
             with problem.watching(equations._terms, self._samples):
                 if method and problem.is_followed:
-                    rtol = ts.getTolerances()[0]
-                    error = min(database.getReal("snes_rtol", 1e-8), rtol or 1.0)
+                    rtol = ts.getTolerances()[0] or _USUAL_RTOL
+                    usual = max(_AGREEMENT * (rtol / _USUAL_RTOL) ** 2, _AGREEMENT / 100)
+                    error = min(database.getReal("snes_rtol", usual), rtol)
                     known = options, rtol, error, self._times, self._samples[0]
                     self.course, stepper.watcher = Course(problem, method, tape, *known), self._add
                     with failing_together(problem.comm):
@@ -85,7 +96,7 @@ class Recorder:
         finally:  # All ranks let go of PETSc's objects together.
             for vec in self._stages:
                 vec.destroy()
-            del self._ts, self._equations
+            del self._ts, self._equations, shown.watchers[watchers:]
         with failing_together(problem.comm):
             if self._reached < len(self._times):
                 raise ValueError(
@@ -138,3 +149,7 @@ class Recorder:
         change = abs(extremes(comm, after - by_cell(taken.before, "r"))).max(axis=0)
         rounding = _ROUNDING * np.maximum(-lowest, highest)
         return bool((np.minimum(highest - lowest, change) <= rounding).all())
+
+
+def _limit(stepper: Stepper, most: float, stability: Stability, time: float, *_: object) -> None:
+    stepper.max_step = min(most, stability.longest_step(time))

@@ -73,6 +73,7 @@ class Stepper:
     Attributes:
         now: The exact time of the state.
         proposal: The length that the next step will try, unless something is in its way.
+        max_step: The longest.
         watcher: Gets each accepted step.
     """
 
@@ -92,7 +93,7 @@ class Stepper:
         self._ts, self._system, self._tolerances = ts, system, tolerances
         self._comm, self._retries = ts.comm.tompi4py(), retries
         self.now = self._start = self._origin = span[0]
-        self._span, self._max_step, self.proposal = float(span[1] - span[0]), max_step, math.nan
+        self._span, self.max_step, self.proposal = float(span[1] - span[0]), max_step, math.nan
         self._v, self._before, self._atol = (system.new_vec() for _ in range(3))
         # A fixed step that fails is cut for a while, and grows back.
         self._cut = math.inf
@@ -203,7 +204,7 @@ class Stepper:
             self._change_units(units)
         if self.now >= self._lookout.segment.end:
             self._enter_segment()
-        if min(self.proposal, self._cut, self._max_step) < _FINE * ts.getTime():
+        if min(self.proposal, self._cut, self.max_step) < _FINE * ts.getTime():
             self._restart()
         if self.is_adaptive and ts.getTime() == 0 and ts.getType() in _BLIND_AT_FIRST:
             cautious = _FIRST_SHARE * min(self._span, 10 * self._time_scale())
@@ -256,7 +257,7 @@ class Stepper:
     def _plan(self, limit: Fraction | None) -> tuple[float, Fraction]:
         """Return the length of the next try, and the time that it must not pass."""
         wanted = self._span if self._ts.getType() in _WHOLE_SOLVES else self.proposal
-        length = min(wanted, self._cut, self._max_step)
+        length = min(wanted, self._cut, self.max_step)
         if self.is_adaptive:
             length = self._lookout.longest_step(self.now, length)
         stop = self._lookout.segment.end
@@ -266,7 +267,7 @@ class Stepper:
             return length, self.now + Fraction(length)
         # PETSc's own rule for the last two steps, which avoids a sliver at the end.
         left, stretch = float(stop - self.now), 1.01 if self._steps else 1.0
-        if min(stretch * length, self._max_step) * (1 + 1e-12) >= left:
+        if min(stretch * length, self.max_step) * (1 + 1e-12) >= left:
             return left, stop
         return min(length, left / 2) if self._steps else length, stop
 

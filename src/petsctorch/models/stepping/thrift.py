@@ -34,9 +34,7 @@ class Thrift:
         excess: Gives the size of a Vec, over what a stage may leave of the tolerances.
     """
 
-    def __init__(
-        self, ts: PETSc.TS, system: System, excess: Callable[[PETSc.Vec], float]
-    ) -> None:
+    def __init__(self, ts: PETSc.TS, system: System, excess: Callable[[PETSc.Vec], float]) -> None:
         self._snes, self._system, self._excess = (snes := ts.getSNES()), system, excess
         self._usual_method = snes.ksp.getType() if ts.getAttr(KRYLOV_METHOD_IS_OPEN) else None
         database = PETSc.Options(snes.getOptionsPrefix())
@@ -71,7 +69,10 @@ class Thrift:
             if not has_ended:
                 self._prepare(self._usual_rtol, step, is_cycle)
             return has_ended
-        error, needed = self._excess(snes.getFunction()[0]) * step, goal * self._first_norm / self._norm
+        error, needed = (
+            self._excess(snes.getFunction()[0]) * step,
+            goal * self._first_norm / self._norm,
+        )
         if iteration:
             left = self._share_left(iteration, fall) if is_cycle else 1.0
             update = self._update if is_cycle else self._excess(snes.getSolutionUpdate())
@@ -138,5 +139,3 @@ class Thrift:
         shares = torch.from_numpy(-lost / np.where(moved > 0, moved, 1)).to(shape.device)
         by_cell(snes.getSolution(), "rw").addcmul_(shape, shares)
         return True
-
-

@@ -59,7 +59,9 @@ class Tolerances:
     @property
     def has_empty_cells(self) -> bool:
         """Whether a species of one sign is far below its size somewhere, as ahead of a front."""
-        return bool((np.minimum(abs(self.lowest), abs(self._highest)) <= _EMPTY * self.largest).any())
+        return bool(
+            (np.minimum(abs(self.lowest), abs(self._highest)) <= _EMPTY * self.largest).any()
+        )
 
     def observe(self, lowest: np.ndarray, highest: np.ndarray) -> None:
         self.lowest, self.largest = lowest, np.maximum(-lowest, highest)
