@@ -23,7 +23,7 @@ class LineProfile:
     """Writes each line's runs, highest RSS and summed change to the recorder's journal."""
 
     def __init__(self, recorder: Recorder, names: Sequence[str]) -> None:
-        self._journal, self._growth = recorder.journal, recorder.growth
+        self._journal, self._recorder = recorder.journal, recorder
         self._names = {name.replace(":", "."): name for name in names}
         self._unseen, self._is_worker = set(names), False
         self._chosen: dict[CodeType, bool] = {}
@@ -53,7 +53,7 @@ class LineProfile:
             return self._decorate
         if (code := getattr(inspect.unwrap(func), "__code__", None)) and not self._is_worker:
             self._chosen[code] = True
-            self._growth.end_trace()
+            self._recorder.growth.end_trace()
             sys.settrace(self._on_call)
         return func
 
@@ -82,9 +82,10 @@ class LineProfile:
                 status = probes.proc_figures("status")
                 now = status.get("VmRSS") or probes.rss()
                 now_peak = status.get("VmHWM") or probes.peak_rss()
+                own = now - self._recorder.rss_of_censuses  # One may have run within the line.
                 if line:
-                    self._record(code, line, now - rss, now_peak if now_peak > peak else now)
-                line, rss, peak = frame.f_lineno, now, now_peak
+                    self._record(code, line, own - rss, now_peak if now_peak > peak else now)
+                line, rss, peak = frame.f_lineno, own, now_peak
                 if event == "line":
                     self._announce(code, line)
             return frame.f_trace  # A trace of growth may have wrapped this function meanwhile.
@@ -111,7 +112,7 @@ class LineProfile:
 
     def finish(self) -> None:
         """Stop tracing, and write the final figures."""
-        self._growth.end_trace()
+        self._recorder.growth.end_trace()
         if self._chosen:
             sys.settrace(None)
         for code, line in self._lines:

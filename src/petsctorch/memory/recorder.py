@@ -46,6 +46,7 @@ class Recorder:
         self.growth = GrowthWatch(journal, self.account)
         self._pulse = pulse
         self.process = os.getpid()
+        self.rss_of_censuses = 0
         self._fullest = self._allocated_at_census = 0
         self._census_seconds = self._thread_seconds = 0.0
         self._in_census = self._in_handler = self._stopped = False
@@ -69,7 +70,7 @@ class Recorder:
 
     def census(self, frame: FrameType | None, *, trim: bool = False) -> dict[str, Any]:
         """Take a census in the main thread, and record it."""
-        start = time.thread_time()
+        start, rss = time.thread_time(), probes.rss()
         self._in_census = True
         try:
             with self.growth.paused():
@@ -77,6 +78,7 @@ class Recorder:
                 self.journal.write("census", **census, place=users_line(frame))
         finally:
             self._in_census = False
+            self.rss_of_censuses += probes.rss() - rss
             self._census_seconds += time.thread_time() - start
         self._fullest = max(self._fullest, census["rss"])
         self._allocated_at_census = probes.allocated()

@@ -231,17 +231,18 @@ def _timeline(sized: list[Record]) -> list[list[float]]:
         # A level is not recorded again while it holds.
         if points and (held := round(record["seconds"] - SAMPLE_SECONDS, 4)) > points[-1][0] + 0.1:
             points.append([held, points[-1][1]])
-        if (record.get("peak_rss") or 0) > max(peak, 1.01 * record["rss"]):
-            points.append([record["seconds"], record["peak_rss"]])
-        peak = max(peak, record.get("peak_rss") or 0)
+        if (record.get("peak_rss") or 0) > 1.01 * max(peak, record["rss"]):
+            points.append([record["seconds"], peak := record["peak_rss"]])
+        peak = max(peak, record["rss"])
         points.append([record["seconds"], record["rss"]])
     if len(points) <= _TIMELINE_POINTS:
         return points
     width = 2 * points[-1][0] / _TIMELINE_POINTS
     kept = []
     for _, within in itertools.groupby(points, key=lambda point: point[0] // width):
-        by_size = sorted(within, key=lambda point: point[1])
-        kept += sorted([by_size[0], by_size[-1]]) if len(by_size) > 1 else by_size
+        group = list(within)
+        sizes = [rss for _, rss in group]
+        kept += [group[at] for at in sorted({sizes.index(min(sizes)), sizes.index(max(sizes))})]
     return [*kept, points[-1]]
 
 

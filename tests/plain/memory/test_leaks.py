@@ -249,4 +249,4 @@ def test_line_figures_agree_with_memory_profilers(tmp_path):
     for line, (rss, change) in theirs.items():
         assert ours[line]["change"]["max"] / MIB == pytest.approx(change, abs=1)
         # The two programs' own imports differ.
-        assert line == 6 or ours[line]["rss"]["max"] / MIB == pytest.approx(rss, abs=15)
+        assert ours[line]["rss"]["max"] / MIB == pytest.approx(rss, abs=15)
