@@ -194,8 +194,13 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
     emit.prepare(shared)
     is_flagged = code.variable(False)
 
-    def compute(starts: tuple[Pointer, ...], x: Value, live: interleaving.Live) -> None:
-        ahead = tuple(where(x < turn, near, far) for turn, near, far in leaps)
+    def aheads(x: Value) -> tuple[Value, ...]:
+        return tuple(where(x < turn, near, far) for turn, near, far in leaps)
+
+    def compute(
+        rows: Sequence[Pointer], x: Value, live: interleaving.Live, ahead: tuple[Value, ...]
+    ) -> None:
+        starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
         run = origin._replace(starts=starts, live=live, ahead=ahead)
         streams.begin(run)
         names = [name for name in program.inputs | program.outputs if name not in shared]
@@ -228,14 +233,26 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
         lead = _lead(plan, rows, offsets, width, nx)
         begin = maximum(first - row * in_row, 0) * width - lead
         end = where(last < (row + 1) * in_row, (last - row * in_row) * width - lead, nx)
-        for x in code.loop(begin, end, width):
-            starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
-            live = maximum(-x, 0), minimum(nx - x, width)
-            if width == 1 or always_masks:
-                compute(starts, x, live if width > 1 else None)
-            else:
-                for is_whole in code.either((live[1] - live[0]).equals(width)):
-                    compute(starts, x, None if is_whole else live)
+        if width == 1 or always_masks:
+            for x in code.loop(begin, end, width):
+                live = maximum(-x, 0), minimum(nx - x, width)
+                compute(rows, x, live if width > 1 else None, aheads(x))
+        else:
+            # Whole vectors get a loop of their own, which lasts while their prefetches stay alike.
+            next_x = code.variable(begin)
+            with code.repeat() as stretches:
+                stretches.break_if((x := next_x.value) >= end)
+                stop, ahead = where(x < 0, x, minimum(end, nx - (width - 1))), aheads(x)
+                for turn, _, _ in leaps:
+                    stop = where(x < turn, minimum(stop, turn), stop)
+                for is_whole in code.either(x < stop):
+                    if is_whole:
+                        for each in code.loop(x, stop, width):
+                            compute(rows, each, None, ahead)
+                        next_x.value = x + (stop - x + (width - 1)) // width * width
+                    else:
+                        compute(rows, x, (maximum(-x, 0), minimum(nx - x, width)), ahead)
+                        next_x.value = x + width
         y.value += 1
         with code.when(y.value.equals(ny)):
             y.value = 0
