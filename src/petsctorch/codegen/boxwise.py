@@ -1,14 +1,16 @@
 """Run a program at every point of a box, on strided views: in one CPU kernel or Triton launch."""
 
 import copy
+import functools
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from petsctorch.codegen.backends import backend_for
 from petsctorch.codegen.program import FLAG, Program
-from petsctorch.codegen.streams import Box, Plan, Views, described, reaches
+from petsctorch.codegen.streams import Box, Plan, Shifts, Views, described, reaches, tensors_in
 
 Argument = torch.Tensor | float
 # Takes the plan's arguments, each tensor starting where its streams count from, and the flags.
@@ -37,9 +39,11 @@ class Boxwise:
         self._arguments: list[Argument | None] = []
         self._slots: dict[str, tuple[int, torch.dtype | None, int]] = {}
         for at, name in enumerate(self._plan.arguments):
-            whole = _storage_of(name, views[name]) if name in reach else None
+            whole = _storage_of(name, tensors_in(views[name])) if name in reach else None
             self._arguments.append(None if whole is None or whole.is_meta else whole)
             self._slots[name] = at, None if whole is None else whole.dtype, reach.get(name, 0)
+            if isinstance(views.get(name), Shifts) and whole is not None:
+                assert min(views[name][1]) >= 0 and reach[name] <= len(whole), name  # type: ignore[arg-type]
         self._needed = {
             name for name, (at, *_) in self._slots.items() if self._arguments[at] is None
         }
@@ -56,6 +60,40 @@ class Boxwise:
             other._arguments[at] = whole[distance:]
         return other
 
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """About what a call moves, if each entry is read once however many points need it."""
+        streams, groups = self._plan.reads + self._plan.writes, self._plan.groups
+        met = (groups[streams[number].group] for number in self._box.leaders(self._plan))
+        return self.points * sum(g.step * getattr(torch, g.dtype).itemsize for g in met)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self._box.shape)
+
+    def has_slices(self, count: int) -> bool:
+        """Say whether `slices` can cut the box into `count` of them."""
+        planes, rows, _ = self._box.shape
+        if FLAG in self._program.outputs or planes * rows % count:
+            return False
+        bound = (each for each in self._arguments if isinstance(each, torch.Tensor))
+        return backend_for(next(bound)) == "cpu"
+
+    def slices(self, first: int, last: int, count: int) -> Callable[..., None]:
+        """Return the kernel for some of `count` equal slices of the box, in the order of memory.
+
+        It takes what a call must give.
+        """
+        planes, rows, _ = self._box.shape
+        part = range(first * planes * rows // count, last * planes * rows // count)
+
+        def bound(**given: Argument) -> Callable[[], None]:
+            arguments = self._with(given)
+            self._run = self._run or _runner(self._program, self._plan, self._box, arguments)
+            return self._run.on_rows(part, arguments)  # type: ignore[attr-defined]
+
+        return (lambda **given: bound(**given)()) if self._needed else bound()
+
     def __call__(self, flags: torch.Tensor | None = None, /, **given: Argument) -> bool:
         """Write the outputs, and return whether the program's FLAG held at any point.
 
@@ -67,6 +105,11 @@ class Boxwise:
         """
         if 0 in self._box.shape:
             return False
+        arguments = self._with(given)
+        self._run = self._run or _runner(self._program, self._plan, self._box, arguments)
+        return self._run(arguments, flags)
+
+    def _with(self, given: Mapping[str, Argument]) -> list[Argument]:
         if not given.keys() >= self._needed:
             raise TypeError(f"the call must give {sorted(self._needed - given.keys())}")
         arguments: list[Argument] = self._arguments.copy()  # type: ignore[assignment]
@@ -84,13 +127,11 @@ class Boxwise:
             ):
                 raise ValueError(f"{name!r} must be contiguous, with {reach} entries of {dtype}")
             arguments[at] = value
-        if self._run is None:
-            self._run = _runner(self._program, self._plan, self._box, arguments)
-        return self._run(arguments, flags)
+        return arguments
 
 
-def _storage_of(name: str, views: Sequence[torch.Tensor | None]) -> torch.Tensor:
-    first, *rest = (view for view in views if view is not None)
+def _storage_of(name: str, views: Sequence[torch.Tensor]) -> torch.Tensor:
+    first, *rest = views
     storage = first.untyped_storage()
     if any(view.untyped_storage() is not storage or view.dtype is not first.dtype for view in rest):
         raise ValueError(f"the views of {name!r} must lie in one storage, and have one dtype")

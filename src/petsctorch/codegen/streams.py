@@ -1,5 +1,7 @@
 """Describe strided views of a box: what a kernel is compiled for, and what it is told."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,10 +9,26 @@ import torch
 
 from petsctorch.codegen.program import FLAG, Program
 
-Views = Mapping[str, Sequence[torch.Tensor | None]]
 Triple = tuple[int, int, int]
 
+# A stencil reaches so many points, rows or planes, and has so many streams in a plane.
+_NEAR, _MOST_BETWEEN = 2, 9
+
 DTYPES = {torch.float32: "float32", torch.float64: "float64"}
+
+
+class Shifts(NamedTuple):
+    """Views that are laid out as `first`, at `offsets` in its storage. They are quick to bind."""
+
+    first: torch.Tensor
+    offsets: Sequence[int]
+
+
+Views = Mapping[str, Sequence[torch.Tensor | None] | Shifts]
+
+
+def tensors_in(views: Sequence[torch.Tensor | None] | Shifts) -> list[torch.Tensor]:
+    return [views.first] if isinstance(views, Shifts) else [v for v in views if v is not None]
 
 
 class Group(NamedTuple):
@@ -60,8 +78,29 @@ class Box(NamedTuple):
     strides: list[tuple[int, int]]
     offsets: list[int]
 
+    def leaders(self, plan: Plan) -> tuple[int, ...]:
+        """Return the streams that meet new memory. Each other one closely follows one of them."""
+        found: list[int] = []
+        streams: list[dict[int, int]] = [{} for _ in plan.groups]
+        for number, stream in enumerate(plan.reads + plan.writes):
+            streams[stream.group][self.offsets[number]] = number
+        for own, (z, y), group in zip(streams, self.strides, plan.groups, strict=True):
+            leads = _leads(z * (self.shape[0] > 1), y * (self.shape[1] > 1), group.step)
+            later: list[int] = []
+            for offset in sorted(own, reverse=True):
+                if leads.isdisjoint([other - offset for other in later[-_MOST_BETWEEN:]]):
+                    found.append(own[offset])
+                later.append(offset)
+        return tuple(sorted(found))
+
     def table(self) -> list[int]:
         return [*self.offsets, *self.shape, *(each for pair in self.strides for each in pair)]
+
+
+@functools.lru_cache(maxsize=256)
+def _leads(z: int, y: int, x: int) -> frozenset[int]:
+    steps = itertools.product(range(-_NEAR, _NEAR + 1), repeat=3)
+    return frozenset(i * z + j * y + k * x for i, j, k in steps)
 
 
 def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan, Box]:
@@ -70,7 +109,8 @@ def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan,
     outputs = {name: range(n) for name, n in program.outputs.items() if n and name != FLAG}
     numbers = tuple(name for name in program.inputs if name not in views)
     for name, length in (program.inputs | program.outputs).items():
-        given = 1 if name in numbers else len(views.get(name, ()))
+        some = views.get(name, ())
+        given = 1 if name in numbers else len(some.offsets if isinstance(some, Shifts) else some)
         if given != length and name != FLAG:
             raise ValueError(f"{name!r} has {length} entries, but {given} views or numbers")
     groups: dict[tuple[str, str, Triple], int] = {}
@@ -79,18 +119,11 @@ def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan,
     def streams_of(used: Mapping[str, Sequence[int]], *, written: bool) -> tuple[Stream, ...]:
         streams = []
         for name, places in used.items():
-            members: dict[Triple, list[tuple[int, int]]] = {}
-            for place in places:
-                view = views[name][place]
-                assert view is not None, f"the program uses entry {place} of {name!r}"
-                members.setdefault(_strides(view, shape), []).append(
-                    (int(view.storage_offset()), place)
-                )
-            for strides, entries in members.items():
+            dtype_name = _name_of(tensors_in(views[name])[0].dtype) if places else ""
+            for strides, entries in _by_strides(views[name], places, shape).items():
                 if written and any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
                     raise ValueError(f"the output {name!r} must not be broadcast to {shape}")
-                assert view is not None
-                group = groups.setdefault((name, _name_of(view.dtype), strides), len(groups))
+                group = groups.setdefault((name, dtype_name, strides), len(groups))
                 for offset, stream in _interleaved(group, entries, strides[2]):
                     offsets.append(offset)
                     streams.append(stream)
@@ -111,6 +144,20 @@ def described(program: Program, views: Views, dtype: torch.dtype) -> tuple[Plan,
     return plan, _with_long_rows(shape, [strides for _, _, strides in groups], offsets)
 
 
+def _by_strides(
+    views: Sequence[torch.Tensor | None] | Shifts, places: Sequence[int], shape: Triple
+) -> dict[Triple, list[tuple[int, int]]]:
+    """Return the (offset, place) of the views that have each (z, y, x) strides."""
+    if isinstance(views, Shifts):
+        return {_strides(views.first, shape): [(views.offsets[at], at) for at in places]}
+    found: dict[Triple, list[tuple[int, int]]] = {}
+    for place in places:
+        view = views[place]
+        assert view is not None, f"the program uses entry {place}, which has no view"
+        found.setdefault(_strides(view, shape), []).append((int(view.storage_offset()), place))
+    return found
+
+
 def _name_of(dtype: torch.dtype) -> str:
     if dtype not in DTYPES:
         raise TypeError(f"a box takes float32 or float64, not {dtype}")
@@ -118,7 +165,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def _shape_of(views: Views) -> Triple:
-    shapes = {view.shape for some in views.values() for view in some if view is not None}
+    shapes = {view.shape for some in views.values() for view in tensors_in(some)}
     box = [1, 1, 1]
     for shape in shapes:
         for axis, extent in enumerate(shape, 3 - len(shape)):
@@ -162,9 +209,13 @@ def _with_long_rows(shape: Triple, strides: list[Triple], offsets: list[int]) ->
 def reaches(plan: Plan, box: Box) -> dict[str, int]:
     """Return how many entries of each array's storage the streams span, from its start."""
     nz, ny, nx = box.shape
+    spans = [
+        (nz - 1) * z + (ny - 1) * y + (nx - 1) * group.step + 1
+        for group, (z, y) in zip(plan.groups, box.strides, strict=True)
+    ]
     found: dict[str, int] = {}
-    for stream, offset in zip(plan.reads + plan.writes, box.offsets, strict=True):
-        (name, _, step), (z, y) = plan.groups[stream.group], box.strides[stream.group]
-        last = offset + stream.positions[-1] + (nz - 1) * z + (ny - 1) * y + (nx - 1) * step
-        found[name] = max(found.get(name, 0), last + 1)
+    for (group, _, positions), offset in zip(plan.reads + plan.writes, box.offsets, strict=True):
+        name, end = plan.groups[group].array, offset + positions[-1] + spans[group]
+        if end > found.get(name, 0):
+            found[name] = end
     return found

@@ -1,12 +1,13 @@
 """The CPU kernel that runs a program at every point of a box, with a run along x in each vector."""
 
 import array
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from petsctorch.codegen.boxwise import Argument, Runner
+from petsctorch.codegen.boxwise import Argument
 from petsctorch.codegen.cpu import interleaving
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.emitter import Array, Emitter
@@ -18,10 +19,13 @@ from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, 
 from petsctorch.codegen.program import CONSTANTS, FLAG, Program
 from petsctorch.codegen.streams import Box, Plan
 
+# A box of fewer points stays in the cache, and gets a kernel that is quick to compile.
+_LARGE_BOX = 1 << 14
 # AVX-512 masks any move cheaply, so one body may serve whole vectors and the ends of rows. A short
-# program that interleaves is still 1.5 times as fast without masks, which pays on a large box.
-_MASKS_ARE_CHEAP = VECTOR_BYTES == 64
-_MOST_STEPS_UNMASKED, _FEWEST_POINTS_UNMASKED = 200, 1 << 15
+# program is still 1.5 times as fast without masks.
+_MASKS_ARE_CHEAP, _MOST_STEPS_UNMASKED = VECTOR_BYTES == 64, 300
+# Rows up to this long are fetched a whole number of them ahead, which leaps over any gaps.
+_LONGEST_ROW_AHEAD = 2048
 # So many rows of one or two points are worth a kernel of their own, with no vectors.
 _MANY_ROWS = 500
 # In a row of so many vectors, one more is a fair price for stores that cross no cache line.
@@ -30,31 +34,48 @@ _LONG_ROW = 32
 _MOST_UNROLLED = 32
 
 
-def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> Runner:
-    nz, ny, nx = box.shape
-    width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else Kind.native(plan.dtype).width
-    always_masks = _MASKS_ARE_CHEAP and not (
-        len(program.steps) <= _MOST_STEPS_UNMASKED
-        and any(group.step > 1 for group in plan.groups)
-        and nz * ny * nx >= _FEWEST_POINTS_UNMASKED
-    )
-    kernel, table = over_box(program, plan, width, always_masks), array.array("q", box.table())
-    count = nz * ny * -(-nx // width)
-    entries = sum(len(stream.places) for stream in plan.reads + plan.writes)
-    work = nz * ny * nx * (4 * entries + len(program.steps))
-    has_flag = FLAG in program.outputs
+class _Runner:
+    def __init__(self, program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> None:
+        nz, ny, nx = box.shape
+        width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else Kind.native(plan.dtype).width
+        is_large = nz * ny * nx >= _LARGE_BOX
+        is_short = len(program.steps) <= _MOST_STEPS_UNMASKED
+        always_masks = _MASKS_ARE_CHEAP and not (is_large and is_short)
+        fetched = box.leaders(plan) if is_large and width > 1 else ()
+        self._kernel = over_box(program, plan, width, always_masks, fetched)
+        self._in_row = -(-nx // width)
+        self._held = table, _ = array.array("q", box.table()), constants
+        self._fixed = table.buffer_info()[0], constants.data_ptr()
+        entries = sum(len(stream.places) for stream in plan.reads + plan.writes)
+        self._rows, self._work_in_row = nz * ny, nx * (4 * entries + len(program.steps))
+        self._has_flag = FLAG in program.outputs
 
-    def run(arguments: Sequence[Argument], _: torch.Tensor | None) -> bool:
-        given = [each if type(each) is float else each.data_ptr() for each in arguments]  # type: ignore[union-attr]
-        fixed = table.buffer_info()[0], constants.data_ptr()
-        if not has_flag:
-            run_split(kernel, count, work, *fixed, *given)
+    def _addresses(self, arguments: Sequence[Argument]) -> list[float]:
+        given = (each if type(each) is float else each.data_ptr() for each in arguments)  # type: ignore[union-attr]
+        return [*self._fixed, *given]
+
+    def __call__(self, arguments: Sequence[Argument], _: torch.Tensor | None) -> bool:
+        kernel, given = self._kernel, self._addresses(arguments)
+        count, work = self._rows * self._in_row, self._rows * self._work_in_row
+        if not self._has_flag:
+            run_split(kernel, count, work, *given)
             return False
         flagged: list[int] = []
-        run_split(lambda *share: flagged.append(kernel(*share, *fixed, *given)), count, work)
+        run_split(lambda *share: flagged.append(kernel(*share, *given)), count, work)
         return any(flagged)
 
-    return run
+    def on_rows(self, rows: range, arguments: Sequence[Argument]) -> Callable[[], None]:
+        """Return the kernel for some rows, which keeps the arguments alive."""
+        start, given = rows.start * self._in_row, self._addresses(arguments)
+
+        def run_share(first: int, last: int, _: object = arguments) -> None:
+            self._kernel(start + first, start + last, *given)
+
+        work = len(rows) * self._work_in_row
+        return functools.partial(run_split, run_share, len(rows) * self._in_row, work)
+
+
+runner = _Runner
 
 
 class _Streams:
@@ -63,8 +84,9 @@ class _Streams:
     Others are loaded where they are first needed, so that few vectors are alive at once.
     """
 
-    def __init__(self, plan: Plan, width: int) -> None:
+    def __init__(self, plan: Plan, width: int, fetched: tuple[int, ...]) -> None:
         self._plan, self._width, self._entries = plan, width, plan.entries()
+        self._fetched = fetched
         self._streams = plan.reads + plan.writes
         self._long = {
             number
@@ -109,10 +131,14 @@ class _Streams:
         start, step, positions = self._located(run, number)
         if not step or self._width == 1:
             return [start[position] for position in positions]
-        interleaving.prefetch(
-            start + run.ahead[self._streams[number].group], step, positions, self._width
-        )
+        self._prefetch(run, number)
         return interleaving.loaded(start, step, positions, self._width, run.live)
+
+    def _prefetch(self, run: "_Run", number: int) -> None:
+        if number in self._fetched:
+            start, step, positions = self._located(run, number)
+            ahead = start + run.ahead[self._streams[number].group]
+            interleaving.prefetch(ahead, max(step, 1), positions, self._width)
 
     def write(self, run: "_Run", name: str, place: int, value: Value) -> None:
         if name == FLAG:
@@ -128,9 +154,7 @@ class _Streams:
             if number in self._long:
                 interleaving.store_rows(start, step, len(positions), part, run.live)
             elif self._width > 1:
-                interleaving.prefetch(
-                    start + run.ahead[self._streams[number].group], step, positions, self._width
-                )
+                self._prefetch(run, number)
                 values = [part[at] for at in range(len(positions))]
                 interleaving.store(start, step, positions, values, run.live)
             else:
@@ -168,12 +192,19 @@ class _Array(NamedTuple):
 
 
 @traced
-def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks: bool) -> Value:
+def over_box(
+    code: Code,
+    program: Program,
+    plan: Plan,
+    width: int,
+    always_masks: bool,
+    fetched: tuple[int, ...],
+) -> Value:
     """Take a range of vectors, the box's table, the constants, and the plan's arguments.
 
-    Returns whether any point was flagged.
+    It prefetches the streams in `fetched`, and returns whether any point was flagged.
     """
-    kind, streams = Kind(plan.dtype, width), _Streams(plan, width)
+    kind, streams = Kind(plan.dtype, width), _Streams(plan, width, fetched)
     first, last = code.integers(2)
     offsets = code.pointer("int64")
     shared: dict[str, Array] = {CONSTANTS: code.pointer(plan.dtype)}
@@ -194,14 +225,10 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
     emit.prepare(shared)
     is_flagged = code.variable(False)
 
-    def aheads(x: Value) -> tuple[Value, ...]:
-        return tuple(where(x < turn, near, far) for turn, near, far in leaps)
-
-    def compute(
-        rows: Sequence[Pointer], x: Value, live: interleaving.Live, ahead: tuple[Value, ...]
-    ) -> None:
+    def compute(rows: list[Pointer], x: Value, *, masked: bool) -> None:
         starts = tuple(at + x * group.step for at, group in zip(rows, plan.groups, strict=True))
-        run = origin._replace(starts=starts, live=live, ahead=ahead)
+        live = (maximum(-x, 0), minimum(nx - x, width)) if masked else None
+        run = origin._replace(starts=starts, live=live, ahead=tuple(ahead))
         streams.begin(run)
         names = [name for name in program.inputs | program.outputs if name not in shared]
         emit(shared | {name: _Array(streams, run, name) for name in names})
@@ -213,16 +240,11 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
 
     sizes = offsets + len(plan.reads + plan.writes)
     ny, nx, strides = sizes[1], sizes[2], sizes + 3
-    # Rows may have gaps between them, which a prefetch must leap over.
-    leaps = []
+    ahead = []
     for group, (_, dtype, step) in enumerate(plan.groups):
-        points, down = (
-            code.value(interleaving.points_ahead(step, dtype, width)),
-            strides[2 * group + 1],
-        )
-        down = where(ny > 1, down, strides[2 * group])
-        near = points // nx * down + points % nx * step
-        leaps.append((nx - points % nx, near, near + down - nx * step))
+        points = code.value(interleaving.points_ahead(step, dtype, width))
+        down = where(ny > 1, strides[2 * group + 1], strides[2 * group])
+        ahead.append(where(nx <= _LONGEST_ROW_AHEAD, (points + nx - 1) // nx * down, points * step))
     in_row = (nx + (width - 1)) // width
     z, y = code.variable(first // in_row // ny), code.variable(first // in_row % ny)
     for row in code.loop(first // in_row, (last + in_row - 1) // in_row):
@@ -235,24 +257,14 @@ def over_box(code: Code, program: Program, plan: Plan, width: int, always_masks:
         end = where(last < (row + 1) * in_row, (last - row * in_row) * width - lead, nx)
         if width == 1 or always_masks:
             for x in code.loop(begin, end, width):
-                live = maximum(-x, 0), minimum(nx - x, width)
-                compute(rows, x, live if width > 1 else None, aheads(x))
+                compute(rows, x, masked=width > 1)
         else:
-            # Whole vectors get a loop of their own, which lasts while their prefetches stay alike.
-            next_x = code.variable(begin)
-            with code.repeat() as stretches:
-                stretches.break_if((x := next_x.value) >= end)
-                stop, ahead = where(x < 0, x, minimum(end, nx - (width - 1))), aheads(x)
-                for turn, _, _ in leaps:
-                    stop = where(x < turn, minimum(stop, turn), stop)
-                for is_whole in code.either(x < stop):
-                    if is_whole:
-                        for each in code.loop(x, stop, width):
-                            compute(rows, each, None, ahead)
-                        next_x.value = x + (stop - x + (width - 1)) // width * width
-                    else:
-                        compute(rows, x, (maximum(-x, 0), minimum(nx - x, width)), ahead)
-                        next_x.value = x + width
+            start = where(begin < 0, begin + width, begin)
+            stop = start + maximum(minimum(end, nx) - start, 0) // width * width
+            for x in code.loop(start, stop, width):
+                compute(rows, x, masked=False)
+            for is_tail in code.loop(where(begin < 0, 0, 1), where(stop < end, 2, 1)):
+                compute(rows, where(is_tail > 0, stop, begin), masked=True)
         y.value += 1
         with code.when(y.value.equals(ny)):
             y.value = 0

@@ -18,7 +18,7 @@ _NEGLIGIBLE = 1e-5
 
 def has_negative_rows(operator: Operator) -> bool:
     """Say whether a row of this rank adds up to the opposite sign of its diagonal."""
-    return operator.holds_anywhere(_is_negative)
+    return operator.holds_anywhere(is_negative)
 
 
 def deficits(operator: Operator) -> np.ndarray:
@@ -51,7 +51,7 @@ def _column_sum(read: Reader, pattern: Pattern, i: int, j: int) -> Term:
     return entries.centre(j, i) + read.total(entries.link(key, transpose=True) for key in keys)
 
 
-def _is_negative(read: Reader, pattern: Pattern, i: int) -> Results:
+def is_negative(read: Reader, pattern: Pattern, i: int) -> Results:
     entries = Entries(read, pattern)
     return {(FLAG, 0): _deficit(entries, i, entries.sum(i, i))}
 

@@ -9,8 +9,9 @@ import torch
 from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.graph import ZERO, Graph
 from petsctorch.codegen.program import FLAG, Program
+from petsctorch.codegen.streams import Shifts
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._planes import HERE, Source, Triple
+from petsctorch.kernels.multigrid._planes import HERE, Source, Triple, Window
 
 _Place = tuple[int, Triple]
 _Places = dict[str, list[_Place]]
@@ -43,21 +44,29 @@ class Reader:
 def bind(formula: Callable[..., Results], *constants: Hashable, **sources: Source) -> Boxwise:
     """Return the kernel of `formula(reader, *constants)`, whose arrays come from `sources`."""
     program, places = _traced(formula, constants)
-    views = {name: [sources[name](*place) for place in some] for name, some in places.items()}
+    views = {name: _views(sources[name], some) for name, some in places.items()}
     return Boxwise(program, views, torch.float64)
+
+
+def _views(source: Source, places: list[_Place]) -> Shifts | list[torch.Tensor]:
+    return source.shifts(places) if isinstance(source, Window) else [source(*at) for at in places]
+
+
+class Kernels(list[Boxwise]):
+    def __call__(self) -> bool:
+        """Run them all, and say whether any flagged a point."""
+        return sum(kernel() for kernel in self) > 0
 
 
 def bind_each(
     count: int, formula: Callable[..., Results], *constants: Hashable, **sources: Source
-) -> Callable[[], bool]:
-    """Return the kernels of `formula(reader, *constants, i)` for each i, which say if any flags.
+) -> Kernels:
+    """Return the kernels of `formula(reader, *constants, i)` for each i.
 
     Species that diffuse alike share one kernel, however many they are, on different planes.
     """
     first = bind(formula, *constants, 0, **sources)
-    if count == 1:
-        return first
-    kernels = [first]
+    kernels = Kernels([first])
     for i in range(1, count):
         if (moves := _moves(formula, constants, i)) is None:
             kernels.append(bind(formula, *constants, i, **sources))
@@ -69,7 +78,7 @@ def bind_each(
             for name, before, after in moves
         }
         kernels.append(first.moved(distances))
-    return lambda: sum(kernel() for kernel in kernels) > 0
+    return kernels
 
 
 @functools.lru_cache(maxsize=4096)
@@ -106,3 +115,7 @@ def _traced(
                 inputs[name].append(node)
                 places[name].append(place)
     return Program(read.graph, inputs, outputs), dict(places)
+
+
+def copied(read: Reader, count: int) -> Results:
+    return {("out", plane): read("source", plane) for plane in range(count)}

@@ -8,15 +8,23 @@ source of every point, which a jump of 1e8 in the coefficients would not survive
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind_each
-from petsctorch.kernels.multigrid._planes import HERE, Points, Source, Space, Triple
+from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind_each
+from petsctorch.kernels.multigrid._planes import (
+    HERE,
+    Points,
+    Source,
+    Space,
+    Triple,
+    one_ghost,
+)
 
 Pair = tuple[int, int]
+Made = TypeVar("Made")
 
 
 class Key(NamedTuple):
@@ -92,6 +100,11 @@ class Pattern:
     def reach(self) -> Triple:
         return tuple(max((abs(key.offset[a]) for key in self.links), default=0) for a in range(3))
 
+    @property
+    def is_plain_star(self) -> bool:
+        """Whether unknowns are linked only to their own kind, at the nearest points."""
+        return all(k.row == k.column and sum(map(abs, k.offset)) == 1 for k in self.links)
+
     @functools.cached_property
     def local_pairs(self) -> set[Pair]:
         """The pairs of reactions: unknowns that meet only within a point, and each with itself."""
@@ -108,15 +121,12 @@ class Operator:
 
     def __init__(self, space: Space, pattern: Pattern, dtype: torch.dtype) -> None:
         self.space, self.pattern = space, pattern
-        # Coarsening reads one row beyond the box, and a folded link lies with its other end.
-        beyond = (0, *(int(size > 1) for size in space.sizes[1:]))
-        widths = tuple(
-            more + reach if pattern.folded else max(more, reach)
-            for more, reach in zip(beyond, pattern.reach, strict=True)
-        )
+        # Coarsening reads one point beyond the box, and a link may be read at its other end.
+        beyond = one_ghost(space.axes)
+        widths = tuple(more + reach for more, reach in zip(beyond, pattern.reach, strict=True))
         self.links = space.planes(len(pattern.link_planes), widths, dtype)
         self.sums = space.planes(len(pattern.pairs), beyond, torch.float64)
-        self._tests: dict[Hashable, Callable[[], bool]] = {}
+        self._made: dict[Hashable, Any] = {}
 
     @property
     def nbytes(self) -> int:
@@ -125,15 +135,15 @@ class Operator:
     def fits(self, space: Space, pattern: Pattern, dtype: torch.dtype) -> bool:
         return self.space is space and (self.pattern, self.links.data.dtype) == (pattern, dtype)
 
+    def remembered(self, make: Callable[..., Made], *constants: Hashable) -> Made:
+        """Return `make(self, *constants)`, which is called once. It must not keep the operator."""
+        if (make, constants) not in self._made:
+            self._made[make, constants] = make(self, *constants)
+        return self._made[make, constants]
+
     def holds_anywhere(self, formula: Callable[..., Results], *constants: Hashable) -> bool:
         """Say whether the FLAG of `formula(reader, pattern, *constants, unknown)` ever holds."""
-        if not all(box := self.space.box):
-            return False
-        if (formula, constants) not in self._tests:
-            self._tests[formula, constants] = bind_each(
-                self.pattern.size, formula, self.pattern, *constants, **self.at(box)
-            )
-        return self._tests[formula, constants]()
+        return all(self.space.box) and self.remembered(_on_own_rows, formula, *constants)()
 
     def exchange(self) -> None:
         self.links.exchange()
@@ -142,6 +152,13 @@ class Operator:
     def at(self, points: Points) -> dict[str, Source]:
         """Return the sources that `Entries` reads."""
         return {"links": self.links.at(points), "sums": self.sums.at(points)}
+
+
+def _on_own_rows(
+    operator: Operator, formula: Callable[..., Results], *constants: Hashable
+) -> Kernels:
+    sources = operator.at(operator.space.box)
+    return bind_each(operator.pattern.size, formula, operator.pattern, *constants, **sources)
 
 
 class Entries:
@@ -165,3 +182,8 @@ class Entries:
 
     def centre(self, row: int, column: int) -> Term:
         return self.sum(row, column) - self._read.total(self.links(row, column).values())
+
+    def sides(self, row: int, axis: int, at: Triple = HERE) -> list[Term]:
+        """Return the sums of an unknown's links to its own kind, below and above along an axis."""
+        links = self.links(row, row, at).items()
+        return [self._read.total(v for o, v in links if o[axis] * side > 0) for side in (-1, 1)]

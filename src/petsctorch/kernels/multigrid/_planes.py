@@ -1,18 +1,23 @@
 """Arrays over a rank's box of a level, and views of them at regularly spaced points."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.streams import Shifts
+from petsctorch.codegen.waves import Layered
+from petsctorch.codegen.waves import Step as Step
 from petsctorch.kernels.pages import allocate
 
-# Tuples go from the lines' axis to the slowest one, and shapes the other way.
+# Tuples go from the fastest axis, which any lines follow, to the slowest; shapes the other way.
 Triple = tuple[int, ...]
 Points = tuple[range, ...]  # in the whole grid's coordinates
-Step = Callable[[], object]
 # Gives the view of a plane at some points, moved by an offset.
 Source = Callable[[int, Triple], Tensor]
 
@@ -43,16 +48,35 @@ class Planes:
         for step in self.exchanges:
             step()
 
-    def at(self, points: Points) -> Source:
+    def at(self, points: Points) -> "Window":
         """Return the views at `points`, which share memory."""
-        data, (between_planes, *strides) = self.data, self.data.stride()
-        z, y, _ = strides
-        places = zip(points, self._corner, strides[::-1], strict=True)
-        first = sum((along.start - corner) * stride for along, corner, stride in places)
-        shape, steps = shape_of(points), (z * points[2].step, y * points[1].step, points[0].step)
-        return lambda plane, by: data.as_strided(
-            shape, steps, first + plane * between_planes + by[0] + by[1] * y + by[2] * z
+        between_planes, z, y, _ = self.data.stride()
+        i, j, k = (along.start - corner for along, corner in zip(points, self._corner, strict=True))
+        first, steps = i + j * y + k * z, (z * points[2].step, y * points[1].step, points[0].step)
+        return Window(
+            self.data,
+            shape_of(points),
+            steps,
+            lambda plane, by: first + plane * between_planes + by[0] + by[1] * y + by[2] * z,
         )
+
+
+class Window(NamedTuple):
+    """A `Source` whose views differ only in their offsets in the storage of `data`."""
+
+    data: Tensor
+    shape: Triple
+    strides: Triple
+    offset_of: Callable[[int, Triple], int]
+
+    def __call__(self, plane: int, by: Triple) -> Tensor:
+        return self.data.as_strided(self.shape, self.strides, self.offset_of(plane, by))
+
+    def shifts(self, places: Sequence[tuple[int, Triple]]) -> Shifts:
+        return Shifts(self(*places[0]), list(itertools.starmap(self.offset_of, places)))
+
+    def renumbered(self, place_of: Callable[[int, Triple], tuple[int, Triple]]) -> "Window":
+        return self._replace(offset_of=lambda plane, by: self.offset_of(*place_of(plane, by)))
 
 
 @dataclass(frozen=True)
@@ -71,6 +95,37 @@ class Space:
         if planes.data.numel() and any(widths):
             planes.exchanges = self.exchanges_for(planes.data, widths)
         return planes
+
+    @property
+    def axes(self) -> Triple:
+        """Those that have more than one point, slowest first."""
+        return tuple(axis for axis in (2, 1, 0) if self.sizes[axis] > 1)
+
+    def has_neighbours(self, axis: int) -> bool:
+        """Say whether ghosts along an axis are ever filled. All ranks with points agree."""
+        return self.periodic[axis] or len(self.box[axis]) < self.sizes[axis]
+
+    def grown(self, widths: Triple) -> Points:
+        """Return the box with those of its ghosts that are points of the grid."""
+        return tuple(
+            range(own.start - width, own.stop + width)
+            if periodic
+            else range(max(own.start - width, 0), min(own.stop + width, size))
+            for own, width, size, periodic in zip(
+                self.box, widths, self.sizes, self.periodic, strict=True
+            )
+        )
+
+    def layered(self, kernels: Sequence[Boxwise], points: Points, reach: Triple) -> Layered:
+        """Return the step of kernels on a box whose points lie at `points` of this grid."""
+        slowest = max(self.axes, default=0)
+        return Layered(kernels, self, points[slowest], reach[slowest])
+
+    def onward(self, axis: int, points: range) -> Source:
+        """Return 1 for the points along an axis that have a next one, and otherwise 0."""
+        following = torch.arange(points.start, points.stop, points.step, device=self.device) + 1
+        exists = (following < self.sizes[axis]) | self.periodic[axis]
+        return in_planes(exists.double().view(1, -1, *(1,) * axis))
 
     def landing(self, axis: int, steps: int) -> int | None:
         """Return an offset within one period, or None if it leaves the grid from every point."""

@@ -6,7 +6,10 @@ on each. It could neither share ghosts between them nor take the residual from t
 
 from collections.abc import Sequence
 
-from petsctorch.kernels.multigrid import Step
+from torch import Tensor
+
+from petsctorch.codegen.waves import in_waves
+from petsctorch.kernels.multigrid import DirectSolver, PointSmoother, Step, copy_step
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
 
@@ -26,33 +29,35 @@ def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
     """Return the levels that each visit to the level above visits twice, in a cycle of `kind`."""
     levels, found = hierarchy.levels, set[int]()
     is_scalar = levels[0].operator.pattern.size == 1
-    is_safe = is_scalar and (
-        hierarchy.first.is_symmetric or hierarchy.strengths[0].wrong_signs < _WRONG_SIGNS
-    )
-    last, rough = levels[0].unknowns, max(_ROUGH, _PERSISTENT * hierarchy.strengths[0].roughness)
-    for depth, (level, strengths) in enumerate(zip(levels[:-1], hierarchy.strengths, strict=False)):
-        pays = is_safe and depth > 1 and strengths.roughness > rough
+    roughness = {depth: each.roughness for depth, each in hierarchy.strengths.items()}
+    top = next(iter(hierarchy.strengths.values()))
+    is_safe = is_scalar and (hierarchy.first.is_symmetric or top.wrong_signs < _WRONG_SIGNS)
+    last, rough = levels[0].unknowns, max(_ROUGH, _PERSISTENT * top.roughness)
+    for depth, level in enumerate(levels[:-1]):
+        pays = is_safe and depth > 1 and roughness.get(depth, 0) > rough
         is_wanted = kind == "w" or (kind == "auto" and pays)
         if is_wanted and _FEWEST_UNKNOWNS <= level.unknowns <= last / _SHRUNK:
             found, last = found | {depth}, level.unknowns
     return frozenset(found)
 
 
-def cycle(
+def _visits(
     levels: Sequence[Level], sweeps: int, twice: frozenset[int], transpose: bool
 ) -> list[Step]:
     """Return the steps that set the first level's x from its b.
 
     The second half mirrors the first, so the transposed matrix gives the transposed cycle.
     """
-    visits = levels[-1].smoother.solving(transpose)  # all that one visit from above does to a level
+    last = levels[-1].smoother
+    assert not isinstance(last, PointSmoother)
+    visits = last.solving(transpose)  # all that one visit from above does to a level
     for depth in reversed(range(len(levels) - 1)):
         smoother, below, descent = (
             levels[depth].smoother,
             levels[depth + 1].smoother,
             levels[depth].descent,
         )
-        assert descent is not None
+        assert descent is not None and not isinstance(smoother, DirectSolver)
         round_trip = [
             *descent.restriction(smoother, below.b),
             *visits,
@@ -63,3 +68,41 @@ def cycle(
         if depth in twice:
             visits += smoother.before(sweeps, transpose, from_zero=False) + round_trip
     return visits
+
+
+class BoundCycle:
+    """A whole cycle on a hierarchy, from one of the matrix's vectors to another. Collective."""
+
+    def __init__(
+        self, hierarchy: Hierarchy, sweeps: int, twice: frozenset[int], transpose: bool
+    ) -> None:
+        first, top = hierarchy.first, hierarchy.levels[0].smoother
+        steps = _visits(hierarchy.levels, sweeps, twice, transpose != first.is_transposed)
+        if scales := first.scales:
+            steps = steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
+        self._source: dict[str, Tensor] = {}
+        self._out: dict[str, Tensor] = {}
+        space, source, out = hierarchy.levels[0].operator.space, self._source, self._out
+        shape = *first.given.layout.shape, len(top.x.data)
+        if first.is_in_place and all(space.box):
+            steps.insert(0, copy_step(space, top.b, "source", source))
+            steps.append(copy_step(space, top.x, "out", out))
+        else:
+            move = first.entry
+            steps.insert(0, lambda: move.forward(_planes(source["source"], shape), top.b.owned))
+            steps.append(lambda: move.back(_planes(out["out"], shape), top.x.owned))
+        self._steps = in_waves(steps)
+
+    def __call__(self, source: Tensor, out: Tensor) -> None:
+        """The two are flat and contiguous, and may be one."""
+        self._source["source"], self._out["out"] = source, out
+        try:
+            for step in self._steps:
+                step()
+        finally:
+            self._source.clear()
+            self._out.clear()
+
+
+def _planes(vector: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return vector.view(shape).permute(3, 0, 1, 2)

@@ -1,6 +1,7 @@
 """Turn a Mat into the first level's operator: with whole lines, scaled rows, perhaps transposed."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -15,8 +16,10 @@ from petsctorch.kernels.multigrid import (
     Survey,
     Triple,
     deficits,
+    harshness,
     has_negative_rows,
     has_symmetric_links,
+    may_smooth_by_points,
     write_transpose,
 )
 from petsctorch.solvers.pc.multigrid.levels import move_operator
@@ -32,6 +35,20 @@ _SHORT_LINE = 1024
 _WORSE = 4
 
 
+class Wishes(NamedTuple):
+    """The options that shape the levels. With no `axis`, any lines go along the best one."""
+
+    smoother: str
+    axis: int | None
+    precision: str
+
+    def allow_points(self, operator: Operator, comm: MPI.Intracomm) -> bool:
+        """Say whether to smooth a level, whose ghosts are filled, by points. Collective."""
+        if self.smoother == "lines" or not may_smooth_by_points(operator):
+            return False
+        return self.smoother != "auto" or comm.allreduce(harshness(operator)) < 1
+
+
 class FirstLevel:
     """For matrices with `size` rows at each point of `layout`. The methods are collective.
 
@@ -40,6 +57,7 @@ class FirstLevel:
         order: The grid's axis for each of a level's; the lines run along the first.
         entry: Moves the matrix's vectors to `placement`.
         scales: Of the matrix's rows, if any has one. They come before a transposition.
+        by_points: Whether it is to be smoothed by points, and not by lines.
         is_symmetric: Whether the links between points are.
         has_negative_rows: Whether any row of the matrix adds up to less than zero.
     """
@@ -52,11 +70,11 @@ class FirstLevel:
         self.given = Placement(Layout.of(splits, periodic, layout.rank), comm, tag, device)
         self.order: Triple = ()
         self.scales: RowScales | None = None
-        self.is_symmetric = self.is_transposed = self.has_negative_rows = False
+        self.is_symmetric = self.is_transposed = self.has_negative_rows = self.by_points = False
         self._reader, self._comm, self._size = Reader(layout, size, self.given), comm, size
         self._moved: Operator | None = None
         self._transposed: Operator | None = None
-        self._held_bytes = 0
+        self._held_bytes, self._has_whole_lines = 0, False
 
     @property
     def nbytes(self) -> int:
@@ -64,12 +82,20 @@ class FirstLevel:
         scales = self.scales.factors.data.nbytes if self.scales else 0
         return self.entry.nbytes + scales + self._held_bytes
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it has the matrix's own axes and ranks."""
+        return not self.order[0] and self.placement.layout == self.given.layout
+
     def describe(self, point: Triple) -> str:
         return self._reader.describe(tuple(point[self.order.index(a)] for a in range(3)))
 
-    def read(self, mat: PETSc.Mat, axis: int | None, precision: str) -> tuple[Operator, Strengths]:
-        """Return the last call's Operator again if it fits, with its ghosts filled."""
-        operator, strengths = self._with_whole_lines(self._reader.read(mat, precision), axis)
+    def read(self, mat: PETSc.Mat, wishes: Wishes) -> tuple[Operator, Strengths | None]:
+        """Return the last call's Operator again if it fits, with its ghosts filled.
+
+        There are Strengths if it is to be smoothed by lines.
+        """
+        operator, strengths = self._placed(self._reader.read(mat, wishes.precision), wishes)
         self.is_symmetric = self._comm.allreduce(has_symmetric_links(operator), MPI.LAND)
         self._scale_conditions(operator)
         self.has_negative_rows = bool(self._comm.allreduce(has_negative_rows(operator)))
@@ -82,8 +108,8 @@ class FirstLevel:
             self._transposed = None
             return operator, strengths
         if operator.links.data.dtype == torch.float32:  # The columns' sums must be exact.
-            self._reader.is_wide = True
-            return self.read(mat, axis, precision)
+            self._reader.widen()
+            return self.read(mat, wishes)
         mirrored = Pattern.of(self._size, (key.mirrored for key in operator.pattern.keys))
         self._transposed = self._room(self._transposed, mirrored, torch.float64)
         write_transpose(operator, self._transposed)
@@ -95,15 +121,20 @@ class FirstLevel:
             return last
         return Operator(self.placement.space, pattern, dtype)
 
-    def _with_whole_lines(self, given: Operator, axis: int | None) -> tuple[Operator, Strengths]:
-        strengths = Survey(given)(self._comm.allreduce)
-        axis = self._line_axis(strengths) if axis is None else axis
-        order = (axis, *(other for other in range(3) if other != axis))
-        if order != self.order:
-            self.order, self.placement = order, self.given.with_whole_lines(order)
+    def _placed(self, given: Operator, wishes: Wishes) -> tuple[Operator, Strengths | None]:
+        order, strengths = (0, 1, 2), None
+        self.by_points = wishes.allow_points(given, self._comm)
+        if not self.by_points:
+            strengths = Survey(given)(self._comm.allreduce)
+            axis = self._line_axis(strengths) if wishes.axis is None else wishes.axis
+            order = (axis, *(other for other in range(3) if other != axis))  # type: ignore[assignment]
+            strengths = strengths._replace(shares=[strengths.shares[a] for a in order])
+        must_move = not self.by_points or self.given.is_thin
+        if (order, must_move) != (self.order, self._has_whole_lines):
+            self.order, self._has_whole_lines = order, must_move
+            self.placement = self.given.with_whole_lines(order) if must_move else self.given
             self.entry = Move(self.given, self.placement, self._size, torch.float64, order)
-        strengths = strengths._replace(shares=[strengths.shares[a] for a in order])
-        if not axis and self.placement.layout == self.given.layout:
+        if self.is_in_place:
             self._moved = None
             return given, strengths
         pattern = Pattern.of(self._size, (key.turned(order) for key in given.pattern.keys))

@@ -1,20 +1,36 @@
 """All levels of one matrix, made again only as far as new values ask for it. Collective."""
 
+import functools
 import itertools
+import math
 
+from mpi4py import MPI
 from petsc4py import PETSc
 
-from petsctorch.kernels.multigrid import Operator, Pins, Strengths, Triple, floating_components
+from petsctorch.kernels.multigrid import (
+    DirectSolver,
+    LineSmoother,
+    Operator,
+    Pins,
+    PointSmoother,
+    Strengths,
+    Triple,
+    floating_components,
+    has_fixed_rows,
+    may_aggregate,
+)
 from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.pc.base import Breakdown
 from petsctorch.solvers.pc.grid import AXES
-from petsctorch.solvers.pc.multigrid.first_level import FirstLevel
-from petsctorch.solvers.pc.multigrid.levels import Level
+from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
+from petsctorch.solvers.pc.multigrid.levels import Level, Plan
 from petsctorch.solvers.pc.multigrid.placement import Placement
 
 # An axis is halved once its links are this strong beside the other's. Halving makes them four times
 # weaker, so the two end within a factor of 2.5.
 _STRONG = 0.4
+# Inverting more would cost more than another level.
+_MOST_UNKNOWNS_INVERTED = 150
 
 
 def _axes_to_halve(strengths: Strengths, sizes: Triple) -> Triple:
@@ -24,55 +40,85 @@ def _axes_to_halve(strengths: Strengths, sizes: Triple) -> Triple:
 
 
 class Hierarchy:
-    """The `levels` below `first`, and the `strengths` of each."""
+    """The `levels` below `first`, and the `strengths` of those that solve for lines or for all."""
 
     def __init__(self, first: FirstLevel) -> None:
         self.first, self._comm = first, first.given.comm
         self.levels: list[Level] = []
-        self.strengths: list[Strengths] = []
+        self.strengths: dict[int, Strengths] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(level.nbytes for level in self.levels) + self.first.nbytes if self.levels else 0
 
-    def update(self, mat: PETSc.Mat, axis: int | None, precision: str, is_singular: bool) -> None:
-        """Take a matrix's values, with lines along `axis`, or by default the best one."""
+    def update(self, mat: PETSc.Mat, wishes: Wishes, is_singular: bool) -> None:
+        """Take a matrix's values."""
         # Whoever sets up twice will do so again, and gains from the work space that stays.
         keep = bool(self.levels)
-        operator, strengths = self.first.read(mat, axis, precision)
-        placement, self.strengths = self.first.placement, [strengths]
+        operator, strengths = self.first.read(mat, wishes)
+        self.strengths = {0: strengths} if strengths else {}
+        placement, by_points = self.first.placement, strengths is None
         for depth in itertools.count():
-            axes = _axes_to_halve(self.strengths[-1], placement.layout.sizes)
-            if (descent := self._level(depth, operator, placement, axes).descent) is None:
+            plan = self._plan(depth, operator, by_points)
+            if (descent := self._level(depth, operator, placement, plan).descent) is None:
                 break
             descent.fill(keep=keep)
+            is_last = by_points and _is_small(descent.coarse) and descent.placement.busy_ranks == 1
+            by_points = is_last or (by_points and wishes.allow_points(descent.coarse, self._comm))
+            if not by_points and descent.placement.cuts_lines:
+                plan = plan._replace(lines_below=True)
+                descent = self._level(depth, operator, placement, plan).descent
+                assert descent is not None
+                descent.fill(keep=keep)
+            if is_last or not by_points:
+                self.strengths[depth + 1] = descent.survey(self._comm.allreduce)
             operator, placement = descent.coarse, descent.placement
-            self.strengths.append(descent.survey(self._comm.allreduce))
+        largest = functools.partial(self._comm.allreduce, op=MPI.MAX)
+        for depth, level in enumerate(self.levels):
+            if isinstance(level.smoother, PointSmoother) and not level.smoother.factor(largest):
+                raise Breakdown(f"a point's own block is singular on level {depth}")
         with failing_together(self._comm):
-            for depth in range(len(self.levels)):
+            for depth in self.strengths:
                 self._factor(depth, is_singular, keep)
 
-    def _level(self, depth: int, operator: Operator, placement: Placement, axes: Triple) -> Level:
-        folded = self.first.is_symmetric
+    def _plan(self, depth: int, operator: Operator, by_points: bool) -> Plan:
+        folded, space = self.first.is_symmetric, operator.space
+        if not by_points:
+            return Plan(False, _axes_to_halve(self.strengths[depth], space.sizes), folded)
+        if depth in self.strengths:
+            return Plan(True, (), folded)
+        if not self._comm.allreduce(may_aggregate(operator), MPI.LAND):
+            return Plan(True, space.axes, folded)
+        masked = self._comm.allreduce(has_fixed_rows(operator), MPI.LOR)
+        return Plan(True, space.axes, folded, aggregates=True, masked=masked)
+
+    def _level(self, depth: int, operator: Operator, placement: Placement, plan: Plan) -> Level:
         for old in self.levels[depth : depth + 1]:
-            if (old.operator, old.axes, old.folded) == (operator, axes, folded):
+            # Whole lines that are no longer needed do no harm.
+            if old.operator is operator and old.plan in (plan, plan._replace(lines_below=True)):
                 return old
         del self.levels[depth:]
-        above = self.levels[-1].axes if depth else ()
-        self.levels.append(Level(operator, placement, above, axes, folded))
+        above = self.levels[-1].plan.axes if depth else ()
+        self.levels.append(Level(operator, placement, above, plan))
         return self.levels[depth]
 
     def _factor(self, depth: int, is_singular: bool, keep: bool) -> None:
-        level, above, pins = self.levels[depth], self.strengths[max(depth - 1, 0)], None
+        level, pins = self.levels[depth], None
+        above, smoother = self.strengths.get(depth - 1, self.strengths[depth]), level.smoother
         # A singular line of the matrix itself is an error, unless a null space explains it.
         if depth or is_singular:
             sizes = above.sizes.where(above.sizes != 0, above.sizes.abs().max().clamp(min=1))
             always: list[int] = []
-            if not level.axes:
+            if not level.plan.axes:
                 always = floating_components(level.operator, above.sizes)
                 always = always or list(range(len(sizes) * is_singular))
             pins = Pins(sizes, always)
-        if (point := level.smoother.factor(pins, keep=keep)) is None:
+        if isinstance(smoother, DirectSolver):
+            if not (pins and smoother.factor(pins)):
+                raise Breakdown(f"level {depth} is singular or not finite")
+            return
+        assert isinstance(smoother, LineSmoother)
+        if (point := smoother.factor(pins, keep=keep)) is None:
             return
         if depth:
             raise Breakdown(f"a line of level {depth} is singular or not finite")
@@ -80,3 +126,7 @@ class Hierarchy:
             f"the line along {AXES[self.first.order[0]]} is singular at "
             f"{self.first.describe(point)}; give any null space with setNullSpace"
         )
+
+
+def _is_small(operator: Operator) -> bool:
+    return math.prod(operator.space.sizes) * operator.pattern.size <= _MOST_UNKNOWNS_INVERTED

@@ -3,23 +3,46 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from petsctorch.kernels.multigrid import (
+    Aggregation,
+    DirectSolver,
     Galerkin,
     Interpolation,
+    LineSmoother,
+    LineWeighing,
     Operator,
     Planes,
-    Smoother,
+    PointSmoother,
+    PointWeighing,
     Step,
     Survey,
     Triple,
-    Weighing,
     coarse_pattern,
     one_ghost,
 )
 from petsctorch.solvers.pc.multigrid.placement import Move, Placement
+
+
+class Plan(NamedTuple):
+    """How a level is smoothed, and how the next one is made from it.
+
+    Attributes:
+        axes: Those that are halved; none on the last level, which is solved.
+        folded: Whether the links are symmetric, so that one of each two will do.
+        aggregates: Whether points are merged, and not interpolated; `masked` if some are left out.
+        lines_below: Whether the next level must have whole lines, although this one need not.
+    """
+
+    by_points: bool
+    axes: Triple
+    folded: bool
+    aggregates: bool = False
+    masked: bool = False
+    lines_below: bool = False
 
 
 class Level:
@@ -27,21 +50,20 @@ class Level:
 
     Args:
         above: The axes that were halved on the way here.
-        axes: Those that the next level halves; none on the last level, which is one line.
-        folded: Whether the next level may store one of each two links.
     """
 
-    def __init__(
-        self, operator: Operator, placement: Placement, above: Triple, axes: Triple, folded: bool
-    ) -> None:
-        self.operator, self.placement, self.axes, self.folded = operator, placement, axes, folded
-        self.descent = Descent(operator, placement, axes, folded) if axes else None
-        self._above = above
+    def __init__(self, operator: Operator, placement: Placement, above: Triple, plan: Plan) -> None:
+        self.operator, self.placement, self.plan, self._above = operator, placement, plan, above
+        self.descent = Descent(operator, placement, plan) if plan.axes else None
 
     @functools.cached_property
-    def smoother(self) -> Smoother:
+    def smoother(self) -> LineSmoother | PointSmoother | DirectSolver:
         """Made last, so that it takes the memory that coarsening has given back."""
-        return Smoother(self.operator, self._above, self.axes)
+        if not self.plan.by_points:
+            return LineSmoother(self.operator, self._above, self.plan.axes)
+        if self.plan.axes:
+            return PointSmoother(self.operator, is_symmetric=self.plan.folded)
+        return DirectSolver(self.operator, self._above)
 
     @property
     def nbytes(self) -> int:
@@ -53,38 +75,45 @@ class Level:
 
 
 class Descent:
-    """Halves a level along one axis after another, and may then gather it onto fewer ranks."""
+    """Halves a level along its axes, and may then gather it onto fewer ranks."""
 
-    def __init__(
-        self, fine: Operator, placement: Placement, axes: tuple[int, ...], folded: bool
-    ) -> None:
+    def __init__(self, fine: Operator, placement: Placement, plan: Plan) -> None:
         self._fine, pattern, dtype = fine, fine.pattern, fine.links.data.dtype
-        self._interpolations, self._patterns = [], []
-        for axis in axes:
-            halved = placement.halved(axis)
-            interpolation = Interpolation(placement.space, halved.space, axis, pattern, dtype)
-            placement, pattern = halved, coarse_pattern(pattern, interpolation, folded=folded)
-            self._interpolations.append(interpolation)
+        self._weighing = PointWeighing if plan.by_points else LineWeighing
+        self._transfers: list[Aggregation | Interpolation] = []
+        self._patterns = []
+        for axes in [plan.axes] if plan.aggregates else [(axis,) for axis in plan.axes]:
+            before, placement = placement.space, functools.reduce(Placement.halved, axes, placement)
+            transfer: Aggregation | Interpolation
+            if plan.aggregates:
+                transfer = Aggregation(before, placement.space, pattern, masked=plan.masked)
+                pattern = transfer.coarse_pattern(folded=plan.folded)
+            else:
+                transfer = Interpolation(before, placement.space, axes[0], pattern, dtype)
+                pattern = coarse_pattern(pattern, transfer, folded=plan.folded)
+            self._transfers.append(transfer)
             self._patterns.append(pattern)
-        self._near, self.placement = placement, placement.gathered(pattern.size)
+        whole = placement.with_whole_lines((0, 1, 2)) if plan.lines_below else placement
+        self._near, self.placement = placement, whole.gathered(pattern.size)
         self.coarse = Operator(self.placement.space, pattern, dtype)
-        self.survey = Survey(self.coarse)
         self._move = None
         if self.placement is not placement:
             self._move = Move(placement, self.placement, pattern.size, torch.float64)
         # A vector for each grid on the way that is no level.
-        between = self._interpolations[: None if self._move else -1]
-        self._between = [
-            i.coarse.planes(pattern.size, one_ghost(axes), torch.float64) for i in between
-        ]
+        between = self._transfers[: None if self._move else -1]
+        widths = one_ghost(plan.axes)
+        self._between = [t.coarse.planes(pattern.size, widths, torch.float64) for t in between]
         self._kept_steps: list[Step] = []
         self._kept_bytes = 0
 
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return Survey(self.coarse)
+
     @property
     def nbytes(self) -> int:
-        planes = [*self._between, *(each.weights for each in self._interpolations)]
-        moved = self._move.nbytes if self._move else 0
-        return sum(each.data.nbytes for each in planes) + moved + self._kept_bytes
+        parts = *self._transfers, *(each.data for each in self._between), self._move
+        return sum(part.nbytes for part in parts if part is not None) + self._kept_bytes
 
     def fill(self, *, keep: bool) -> None:
         """Compute the weights and the coarse operator. With `keep`, the work space stays."""
@@ -95,34 +124,39 @@ class Descent:
         for step in self._kept_steps or (step for step, _ in self._set_up_steps()):
             step()
 
-    def restriction(self, fine: Smoother, coarse: Planes) -> list[Step]:
+    def restriction(self, fine: LineSmoother | PointSmoother, coarse: Planes) -> list[Step]:
         vectors, steps = [fine.residual, *self._between, coarse], []
-        for at, interpolation in enumerate(self._interpolations):
-            steps += interpolation.restriction(vectors[at], vectors[at + 1], None if at else fine)
+        for at, transfer in enumerate(self._transfers):
+            steps += transfer.restriction(vectors[at], vectors[at + 1], None if at else fine)
         if self._move:
             steps.append(functools.partial(self._move.forward, vectors[-2].owned, coarse.owned))
         return steps
 
-    def prolongation(self, coarse: Planes, fine: Smoother) -> list[Step]:
+    def prolongation(self, coarse: Planes, fine: LineSmoother | PointSmoother) -> list[Step]:
         vectors, steps = [fine.x, *self._between, coarse], list[Step]()
         if self._move:
             steps.append(functools.partial(self._move.back, vectors[-2].owned, coarse.owned))
-        for at, interpolation in reversed(list(enumerate(self._interpolations))):
-            steps += interpolation.prolongation(vectors[at + 1], vectors[at], None if at else fine)
+        for at, transfer in reversed(list(enumerate(self._transfers))):
+            steps += transfer.prolongation(vectors[at + 1], vectors[at], None if at else fine)
         return steps
 
     def _set_up_steps(self) -> Iterator[tuple[Step, int]]:
         """Yield each step, and the bytes that it needs. Each is made when it is asked for."""
         fine = self._fine
-        for interpolation, pattern in zip(self._interpolations, self._patterns, strict=True):
-            weighing = Weighing(fine, interpolation)
-            yield weighing, weighing.nbytes
-            del weighing
+        for transfer, pattern in zip(self._transfers, self._patterns, strict=True):
+            if isinstance(transfer, Interpolation):
+                weighing = self._weighing(fine, transfer)
+                yield weighing, weighing.nbytes
+                del weighing
             coarse = self.coarse
-            if interpolation.coarse is not coarse.space:
-                coarse = Operator(interpolation.coarse, pattern, coarse.links.data.dtype)
-            yield Galerkin(fine, interpolation, coarse), coarse.nbytes * (coarse is not self.coarse)
-            if interpolation is not self._interpolations[-1]:
+            if transfer.coarse is not coarse.space:
+                coarse = Operator(transfer.coarse, pattern, coarse.links.data.dtype)
+            nbytes = coarse.nbytes * (coarse is not self.coarse)
+            if isinstance(transfer, Interpolation):
+                yield Galerkin(fine, transfer, coarse), nbytes
+            else:
+                yield transfer.coarsening(fine, coarse), nbytes
+            if transfer is not self._transfers[-1]:
                 yield coarse.exchange, 0
             fine = coarse
         if self._move:

@@ -1,7 +1,7 @@
 """Where a level lies among the ranks, and how arrays move from one such placement to another.
 
-A level's lines are whole on one rank. Ranks that a small level leaves idle keep an empty box, so
-all ranks run the same code and need no communicator but the matrix's.
+Any lines of a level are whole on one rank. Ranks that a small level leaves idle keep an empty box,
+so all ranks run the same code and need no communicator but the matrix's.
 """
 
 import functools
@@ -57,11 +57,20 @@ class Placement:
     def busy_ranks(self) -> int:
         return math.prod(map(_busy, self.layout.splits))
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether halving could leave a rank with a fine point, but no coarse one."""
+        return any(1 in split and _busy(split) > 1 for split in self.layout.splits)
+
+    @property
+    def cuts_lines(self) -> bool:
+        return _busy(self.layout.splits[0]) > 1
+
     def with_whole_lines(self, order: Sequence[int]) -> "Placement":
         """Return the placement with the axes in `order`, of which the first is not split."""
         layout = self.layout
         splits, periodic = [layout.splits[a] for a in order], [layout.periodic[a] for a in order]
-        if len(splits[0]) > 1 or _is_thin(splits):
+        if len(splits[0]) > 1 or self.is_thin:
             length, *across = map(sum, splits)
             counts = process_grid(across, self.comm.size)
             splits = [(length,), *map(_spread, across, counts, counts)]
@@ -76,15 +85,14 @@ class Placement:
 
     def gathered(self, unknowns: int) -> "Placement":
         """Return the placement on fewer ranks, or this one if they all have enough to do."""
-        line, *splits = self.layout.splits
-        sizes, busy = self.layout.sizes[1:], list(map(_busy, splits))
-        wanted = max(math.prod(self.layout.sizes) * unknowns // FEWEST_UNKNOWNS, 1)
-        if not (_is_thin(splits) or self.busy_ranks >= min(wanted * _GATHERED_BY, wanted**2 + 1)):
+        splits, sizes = self.layout.splits, self.layout.sizes
+        wanted, busy = max(math.prod(sizes) * unknowns // FEWEST_UNKNOWNS, 1), [*map(_busy, splits)]
+        if not (self.is_thin or self.busy_ranks >= min(wanted * _GATHERED_BY, wanted**2 + 1)):
             return self
         while math.prod(busy) > wanted:
-            thinner = min((a for a in (0, 1) if busy[a] > 1), key=lambda a: sizes[a] / busy[a])
-            busy[thinner] = (busy[thinner] + 1) // 2
-        return self._with([line, *map(_spread, sizes, busy, map(len, splits))])
+            thinnest = min((a for a in range(3) if busy[a] > 1), key=lambda a: sizes[a] / busy[a])
+            busy[thinnest] = (busy[thinnest] + 1) // 2
+        return self._with(list(map(_spread, sizes, busy, map(len, splits))))
 
     def _with(self, splits: Sequence[Sequence[int]]) -> "Placement":
         return replace(self, layout=Layout.of(splits, self.layout.periodic, self.layout.rank))
@@ -92,11 +100,6 @@ class Placement:
 
 def _busy(split: Sequence[int]) -> int:
     return sum(map(bool, split))
-
-
-def _is_thin(splits: Sequence[Sequence[int]]) -> bool:
-    """Say whether halving could leave a rank with a fine point, but no coarse one."""
-    return any(1 in split and _busy(split) > 1 for split in splits)
 
 
 def _spread(size: int, busy: int, ranks: int) -> tuple[int, ...]:

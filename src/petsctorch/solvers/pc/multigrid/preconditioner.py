@@ -9,15 +9,16 @@ from petsc4py import PETSc
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.kernels.multigrid import Step
+from petsctorch.kernels.multigrid import PointSmoother
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.solvers.mat.stencil.product import stencil_of
-from petsctorch.solvers.pc.base import Preconditioner
+from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
 from petsctorch.solvers.pc.multigrid.blow_up import require_no_blow_up
-from petsctorch.solvers.pc.multigrid.cycle import cycle, visited_twice
-from petsctorch.solvers.pc.multigrid.first_level import FirstLevel
+from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, visited_twice
+from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
+from petsctorch.solvers.pc.multigrid.levels import Level
 from petsctorch.solvers.pc.options import Option, one_of, positive_integer
 
 _PRECISION = Option(
@@ -25,6 +26,12 @@ _PRECISION = Option(
     "adaptive",
     one_of("full", "single", "adaptive"),
     "storage: full, single, or adaptive (single but for steep jumps); arithmetic stays full",
+)
+_SMOOTHER = Option(
+    "smoother",
+    "auto",
+    one_of("auto", "points", "lines"),
+    "auto (by the matrix), points or lines",
 )
 _AXIS = Option("axis", "auto", one_of("auto", *AXES), "of the lines: auto, x, y or z")
 _CYCLE = Option(
@@ -40,14 +47,15 @@ class Multigrid(Preconditioner):
     AIJ, BAIJ and stencil matrices, and is symmetric if they are.
     """
 
-    _options = (_PRECISION, _AXIS, _CYCLE, _SWEEPS, *GRID_OPTIONS)
+    _options = (_PRECISION, _SMOOTHER, _AXIS, _CYCLE, _SWEEPS, *GRID_OPTIONS)
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._hierarchy: Hierarchy | None = None
         self._planes: WholePlanes | None = None
-        self._cycles: dict[bool, list[Step]] = {}
+        self._cycles: dict[bool, BoundCycle] = {}
         self._made_for: object = None
+        self._points_failed = False
 
     @property
     def nbytes(self) -> int:
@@ -69,12 +77,31 @@ class Multigrid(Preconditioner):
             self._hierarchy = Hierarchy(first)
         if (hierarchy := self._hierarchy) is None:
             return
-        hierarchy.update(
-            self._planes.matrix(entries) if self._planes else entries,
-            self._line_axis(pc),
-            self._settings["precision"],
-            any(each.getNullSpace().handle for each in pc.getOperators()),
-        )
+        axis = self._line_axis(pc)
+        smoother = self._settings["smoother"]
+        if smoother == "auto" and (axis is not None or self._points_failed):
+            smoother = "lines"
+        wishes = Wishes(smoother, axis, self._settings["precision"])
+        source = self._planes.matrix(entries) if self._planes else entries
+        is_singular = any(each.getNullSpace().handle for each in pc.getOperators())
+        try:
+            self._update(hierarchy, source, mat, wishes, is_singular)
+        except Breakdown:
+            if smoother != "auto" or not hierarchy.first.by_points:
+                raise
+            self._points_failed = True
+            self._update(hierarchy, source, mat, wishes._replace(smoother="lines"), is_singular)
+
+    def _update(
+        self,
+        hierarchy: Hierarchy,
+        source: PETSc.Mat,
+        mat: PETSc.Mat,
+        wishes: Wishes,
+        is_singular: bool,
+    ) -> None:
+        """`source` has the entries of `mat`, on whole planes. A Breakdown is on all ranks."""
+        hierarchy.update(source, wishes, is_singular)
         self._twice = visited_twice(hierarchy, self._settings["cycle"])
         first = hierarchy.first
         made_for = *hierarchy.levels, self._twice, first.scales, first.is_transposed
@@ -88,7 +115,7 @@ class Multigrid(Preconditioner):
         if self._planes:
             self._planes.destroy()
         self._hierarchy, self._planes, self._cycles = None, None, {}
-        self._made_for = None
+        self._made_for, self._points_failed = None, False
         self.reset(pc)
 
     def _line_axis(self, pc: PETSc.PC) -> int | None:
@@ -103,40 +130,21 @@ class Multigrid(Preconditioner):
         if (hierarchy := self._hierarchy) is None:
             return
         given, result = (self._planes.fetch(x),) * 2 if self._planes else (x, out)
-        shape, top = (*hierarchy.first.given.layout.shape, self._size), hierarchy.levels[0].smoother
-        hierarchy.first.entry.forward(given.view(shape).permute(3, 0, 1, 2), top.b.owned)
-        for step in self._cycle(hierarchy, transpose):
-            step()
-        hierarchy.first.entry.back(result.view(shape).permute(3, 0, 1, 2), top.x.owned)
+        if transpose not in self._cycles:
+            sweeps = self._settings["sweeps"]
+            self._cycles[transpose] = BoundCycle(hierarchy, sweeps, self._twice, transpose)
+        self._cycles[transpose](given, result)
         if self._planes:
             self._planes.send_back(result, out)
-
-    def _cycle(self, hierarchy: Hierarchy, transpose: bool) -> list[Step]:
-        if transpose not in self._cycles:
-            steps = cycle(
-                hierarchy.levels,
-                self._settings["sweeps"],
-                self._twice,
-                transpose != hierarchy.first.is_transposed,
-            )
-            if scales := hierarchy.first.scales:
-                top = hierarchy.levels[0].smoother
-                steps = (
-                    steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
-                )
-            self._cycles[transpose] = steps
-        return self._cycles[transpose]
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
         if (hierarchy := self._hierarchy) is None:
             return []
         order, dim, settings = hierarchy.first.order, len(self._layout.sizes), self._settings
-        smoothed = f"lines along {AXES[order[0]]}" if order[0] < dim else "points"
         stored = describe_storage(hierarchy.levels[0].operator.links.data.dtype)
         symmetry = "symmetric" if hierarchy.first.is_symmetric else "unsymmetric"
         lines = [
-            f"{'W' if self._twice else 'V'}-cycle, with {settings['sweeps']} sweep(s) of "
-            f"Gauss-Seidel by {smoothed} before and after",
+            f"{'W' if self._twice else 'V'}-cycle, with {settings['sweeps']} sweep(s) each way",
             f"{self._size} rows at each point; {symmetry} links between points, in {stored}",
         ]
         for depth, level in enumerate(hierarchy.levels):
@@ -144,7 +152,8 @@ class Multigrid(Preconditioner):
             offsets = {key.offset for key in level.operator.pattern.keys}
             lines.append(
                 f"level {depth}: {' x '.join(map(str, sizes))} points, {len(offsets)}-point "
-                f"stencil, on {level.placement.busy_ranks} rank(s)"
+                f"stencil, on {level.placement.busy_ranks} rank(s); "
+                + self._method(level, AXES[order[0]] if order[0] < dim else None)
                 + (", visited twice" if depth in self._twice else "")
             )
         if hierarchy.first.is_transposed:
@@ -154,3 +163,12 @@ class Multigrid(Preconditioner):
         if self._planes or hierarchy.first.entry.sends_messages:
             lines.append("the ranks do not own whole lines, so each apply moves its vectors")
         return lines
+
+    @staticmethod
+    def _method(level: Level, along: str | None) -> str:
+        if not level.plan.axes:
+            return "solved"
+        if isinstance(smoother := level.smoother, PointSmoother):
+            coarsening = "merged" if level.plan.aggregates else "interpolated"
+            return f"{smoother.stages} Chebyshev steps of block Jacobi, {coarsening}"
+        return f"Gauss-Seidel by lines along {along}" if along else "Gauss-Seidel by points"

@@ -36,12 +36,12 @@ class Reader:
         self._layout, self._size, self._placement = layout, size, placement
         self._pattern = Pattern.of(size, ())
         self._operator: Operator | None = None
-        self.is_wide = False
+        self._is_wide = False
 
     def read(self, mat: PETSc.Mat, precision: str) -> Operator:
         """Return the matrix with its ghosts: in the last call's Operator again, if it fits that."""
         comm = self._placement.comm
-        if precision != "full" and not self.is_wide:
+        if precision != "full" and not self._is_wide:
             operator = self._read(mat, torch.float32)
             operator.exchange()
             is_steep = precision == "adaptive" and has_steep_jumps(operator)
@@ -53,8 +53,12 @@ class Reader:
         with failing_together(comm):
             if (point := unfit_point(operator)) is not None:
                 raise Breakdown(f"a row is zero or not finite at {self.describe(point)}")
-        self.is_wide = True  # Trying float32 again would make new levels at each set-up.
+        self.widen()  # Trying float32 again would make new levels at each set-up.
         return operator
+
+    def widen(self) -> None:
+        """Keep the links in float64 from now on."""
+        self._is_wide = True
 
     def forget_operator(self) -> None:
         self._operator = None

@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
+from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each, copied
 from petsctorch.kernels.multigrid._lines import Grouping, Lines, Pins, has_plain_rows
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import (
@@ -32,7 +32,7 @@ _Colour = tuple[int, ...]
 _Result = Literal["right side", "right side, kept", "residual", "residual, of kept"]
 
 
-class Smoother:
+class LineSmoother:
     """The vectors of a level, and the steps that relax `x`. Those are collective.
 
     Args:
@@ -150,7 +150,7 @@ class Smoother:
                 ]
                 if not self._is_in_place:
                     size, out = self._operator.pattern.size, self.x.at(lines.points)
-                    steps.append(bind(_copied, size, source=lines.source, out=out))
+                    steps.append(bind(copied, size, source=lines.source, out=out))
         return steps
 
     def _points(self, colour: _Colour) -> Points:
@@ -206,7 +206,3 @@ def _remainder(
     if result == "residual, of kept":
         value -= read("kept", i)
     return {("out", i): value} | ({("keep", i): value} if result == "right side, kept" else {})
-
-
-def _copied(read: Reader, count: int) -> Results:
-    return {("out", plane): read("source", plane) for plane in range(count)}

@@ -1,0 +1,200 @@
+"""Block Jacobi with Chebyshev's weights, for a level whose links are alike along all axes.
+
+A sweep is a few stages x ← x + ω (D⁻¹ (b − L x) − x), for the points' blocks D and the links L.
+Each runs on a box that is one reach narrower than the last one's. So a sweep needs one exchange
+of deep ghosts, and its stages can follow each other through the cache.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+
+from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.terms import Term
+from petsctorch.kernels.dense import inverse_ex
+from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
+from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
+from petsctorch.kernels.multigrid._planes import Planes, Points, Source, Step, Triple, in_planes
+
+# For each number of stages, the ratio of the largest to the smallest eigenvalue that they damp.
+_DAMPED_RANGE = {2: 5.0, 4: 12.0}
+
+
+class PointSmoother:
+    """A `Smoother`. After its steps the first ghosts of `x` or `residual` need no exchange."""
+
+    periods = (1, 1)
+
+    def __init__(self, operator: Operator, *, is_symmetric: bool) -> None:
+        self._operator, space, pattern = operator, operator.space, operator.pattern
+        # Coarsening drops more of the spectrum in 3D, and a stage costs less beside the rest.
+        self.stages = 4 if len(space.axes) == 3 and pattern.size == 1 else 2
+        self._pattern = dataclasses.replace(pattern, folded=is_symmetric)
+        deep = self._widths(self.stages)
+        widths = tuple(
+            deep[a] if space.has_neighbours(a) else max(pattern.reach[a], a in space.axes)
+            for a in range(3)
+        )
+        n, dtype = pattern.size, operator.links.data.dtype
+        self.x, self.b, self.residual = (space.planes(n, widths, torch.float64) for _ in range(3))
+        self._fill_x, self._fill_b = self.x.exchanges, self.b.exchanges
+        self.x.exchanges = self.residual.exchanges = []
+        # A stiff reaction's slow part would not survive float32.
+        self._inverses = space.planes(n * n, widths, dtype if n == 1 else torch.float64)
+        self._planes = [pattern.link_planes[key] for key in self._pattern.link_planes]
+        self._deep_links: Planes | None = None
+        if self._fill_x:
+            self._deep_links = space.planes(len(self._planes), widths, dtype)
+        self._weights = torch.empty(self.stages, dtype=torch.float64, device=space.device)
+        self._bound: dict[object, Boxwise] = {}
+        self._write_centres = Kernels()
+        if all(box := space.box):
+            sources = operator.at(box) | {"links": self._own_links(box)}
+            sources |= {"centres": self._inverses.at(box), "ratio": self.residual.at(box)}
+            self._write_centres.append(bind(_centres, self._pattern, **sources))
+
+    @property
+    def nbytes(self) -> int:
+        held = self.x, self.b, self.residual, self._inverses, self._deep_links
+        return sum(each.data.nbytes for each in held if each)
+
+    def factor(self, largest: Callable[[float], float]) -> bool:
+        """Say whether all blocks have an inverse. Collective: `largest` is over the ranks."""
+        n, ratio = self._operator.pattern.size, 0.0
+        if self._write_centres:
+            self._write_centres()
+            ratio = float(self.residual.owned[0].amax())
+            blocks = self._inverses.owned.unflatten(0, (n, n)).permute(2, 3, 4, 0, 1)
+            if n > 1:
+                info = torch.empty(blocks.shape[:3], dtype=torch.int32, device=blocks.device)
+                inverse_ex(blocks, out=(blocks, info))
+                # Reactions raise the diagonal, but leave what they conserve to the links.
+                ratio = math.inf if info.any() else max(ratio, 1)
+        ratio = largest(ratio if math.isfinite(ratio) else math.inf)
+        if ratio == math.inf:
+            return False
+        self._inverses.exchange()
+        if self._deep_links:
+            for copy, plane in zip(self._deep_links.owned, self._planes, strict=True):
+                copy.copy_(self._operator.links.owned[plane])
+            self._deep_links.exchange()
+        # Gershgorin's bounds on the spectrum of D⁻¹ A.
+        top = 1 + ratio
+        bottom = max(1 - ratio, top / _DAMPED_RANGE[self.stages])
+        angles = (math.pi * (at + 0.5) / self.stages for at in range(self.stages))
+        roots = ((top + bottom + (top - bottom) * math.cos(angle)) / 2 for angle in angles)
+        self._weights.copy_(self._weights.new_tensor([1 / root for root in roots]))
+        return True
+
+    def is_settled(self, point: Triple) -> bool:
+        return False
+
+    def before(self, sweeps: int, transpose: bool, *, from_zero: bool) -> list[Step]:
+        if not all(self._operator.space.box):
+            return []
+        if from_zero and sweeps == 1:
+            steps = self._fill_b + self._sweep(transpose, from_zero=True, spare=1)
+        else:
+            steps = self._fill_b + self._sweep(transpose, from_zero=True) if from_zero else []
+            steps += self.after(sweeps - from_zero, transpose) + self._fill_x
+        points, pattern = self._operator.space.grown(self._widths(0)), self._operator.pattern
+        sources = self._sources_at(points, self.x) | {"out": self.residual.at(points)}
+        if pattern.size == 1:
+            kernels = Kernels([bind(_scalar_residual, self._pattern, transpose, **sources)])
+        else:
+            sources["sums"] = self._operator.sums.at(points)
+            kernels = bind_each(pattern.size, _residual, self._pattern, transpose, **sources)
+        return [*steps, self._operator.space.layered(kernels, points, pattern.reach)]
+
+    def after(self, sweeps: int, transpose: bool) -> list[Step]:
+        if not (sweeps and all(self._operator.space.box)):
+            return []
+        return (self._fill_x + self._sweep(transpose, from_zero=False)) * sweeps
+
+    def _widths(self, stages: int) -> Triple:
+        """Return the ghosts from which so many stages leave one."""
+        axes, reach = self._operator.space.axes, self._pattern.reach
+        return tuple(stages * reach[a] + 1 if a in axes else 0 for a in range(3))
+
+    def _sweep(self, transpose: bool, *, from_zero: bool, spare: int = 0) -> list[Step]:
+        """Leave the ghosts that `spare` more stages need. The two vectors take turns."""
+        space, steps = self._operator.space, list[Step]()
+        for stage in range(self.stages):
+            points = space.grown(self._widths(self.stages - 1 - stage + spare))
+            kernel = self._stage(points, stage % 2, transpose, from_zero and not stage)
+            kernel = kernel.moved({"weight": stage})
+            steps.append(space.layered([kernel], points, self._pattern.reach))
+        return steps
+
+    def _stage(self, points: Points, turn: int, transpose: bool, from_zero: bool) -> Boxwise:
+        if (key := (points, turn, transpose, from_zero)) not in self._bound:
+            old, new = (self.residual, self.x) if turn else (self.x, self.residual)
+            sources = self._sources_at(points, old) | {"weight": in_planes(self._weights)}
+            self._bound[key] = bind(
+                _stage, self._pattern, transpose, from_zero, out=new.at(points), **sources
+            )
+        return self._bound[key]
+
+    def _own_links(self, points: Points) -> Source:
+        """Of symmetric links only half are read, although the finest level has all."""
+        return self._operator.links.at(points).renumbered(lambda n, at: (self._planes[n], at))
+
+    def _sources_at(self, points: Points, x: Planes) -> dict[str, Source]:
+        return {
+            "links": self._deep_links.at(points) if self._deep_links else self._own_links(points),
+            "inverses": self._inverses.at(points),
+            "x": x.at(points),
+            "b": self.b.at(points),
+        }
+
+
+def _centres(read: Reader, pattern: Pattern) -> Results:
+    """Return the blocks, or a scalar's inverse, and the largest share of links to the diagonal."""
+    entries, n, ratio = Entries(read, pattern), pattern.size, read.zero
+    for i in range(n):
+        share = read.total(map(abs, entries.links(i, i).values())) / abs(entries.centre(i, i))
+        ratio = share.call("maximum", ratio) if pattern.offsets[i, i] else ratio
+    if n == 1:
+        return {("centres", 0): 1 / entries.centre(0, 0), ("ratio", 0): ratio}
+    blocks = {("centres", i * n + j): entries.centre(i, j) for i in range(n) for j in range(n)}
+    return blocks | {("ratio", 0): ratio}
+
+
+def _remainder(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Term:
+    """Return b − L x."""
+    keys = (key.mirrored for key in pattern.links) if transpose else pattern.links
+    link = Entries(read, pattern).link
+    return read("b", i) - read.total(
+        link(key, transpose=transpose) * read("x", key.column, key.offset)
+        for key in keys
+        if key.row == i
+    )
+
+
+def _stage(read: Reader, pattern: Pattern, transpose: bool, from_zero: bool) -> Results:
+    n, results = pattern.size, {}
+    sides = [
+        read("b", i) if from_zero else _remainder(read, pattern, transpose, i) for i in range(n)
+    ]
+    for i in range(n):
+        row = (read("inverses", j * n + i if transpose else i * n + j) for j in range(n))
+        solved = read.total(entry * side for entry, side in zip(row, sides, strict=True))
+        old = read.zero if from_zero else read("x", i)
+        results["out", i] = old + read("weight") * (solved - old)
+    return results
+
+
+def _scalar_residual(read: Reader, pattern: Pattern, transpose: bool) -> Results:
+    """The diagonal is the one that the stages invert, or the cycle would not be symmetric."""
+    return {("out", 0): _remainder(read, pattern, transpose, 0) - read("x") / read("inverses")}
+
+
+def _residual(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Results:
+    entries = Entries(read, pattern)
+    own = read.total(
+        (entries.centre(j, i) if transpose else entries.centre(i, j)) * read("x", j)
+        for j in range(pattern.size)
+    )
+    return {("out", i): _remainder(read, pattern, transpose, i) - own}
