@@ -1,10 +1,12 @@
 """Diffusion problems on whole grids, as coefficients by offset, and their solves by Multigrid."""
 
 import numpy as np
+from mpi4py import MPI
 from petsc4py import PETSc
 
 import petsctorch as pt
-from support.stencils import owned_stencil
+from support.matrices import gathered, scattered, uneven_counts
+from support.stencils import natural_rows, owned_stencil
 
 
 def step(dim, axis, length=1):
@@ -42,6 +44,24 @@ def with_advection(terms, velocity):
 
 def matrix_of(terms, grid, dof=1):
     return pt.StencilMatrix(grid, owned_stencil(terms, grid), dof=dof)
+
+
+def unevenly(sizes, axis, periodic=False, comm=MPI.COMM_WORLD):
+    splits = [[size] for size in sizes]
+    spare = uneven_counts(sizes[axis] - comm.size, comm.size)
+    splits[axis] = [int(count) + 1 for count in spare]
+    return pt.Grid(sizes, periodic=periodic, ownership_ranges=splits, comm=comm)
+
+
+def applied(pc, grid, values, transpose=False):
+    """Return the preconditioner times a whole vector in natural order."""
+    matrix = pc.getOperators()[1]
+    order = natural_rows(grid, matrix.getBlockSize())
+    x, y = scattered(values[order], matrix), matrix.createVecLeft()
+    (pc.applyTranspose if transpose else pc.apply)(x, y)
+    result = np.empty_like(values)
+    result[order] = gathered(y)
+    return result
 
 
 def multigrid(matrix, method="cg", **settings):

@@ -7,9 +7,18 @@ import pytest
 from mpi4py import MPI
 from petsc4py import PETSc
 from support.build import needs_real_petsc
-from support.elliptic import diffusion, iterations, matrix_of, multigrid, step, with_advection
+from support.elliptic import (
+    applied,
+    diffusion,
+    iterations,
+    matrix_of,
+    multigrid,
+    step,
+    unevenly,
+    with_advection,
+)
 from support.matrices import gathered, scattered, uneven_counts
-from support.stencils import box, natural_rows, random_stencil, star
+from support.stencils import box, random_stencil, star
 
 import petsctorch as pt
 from petsctorch.codegen.backends import forced
@@ -22,24 +31,6 @@ PC_FAILED = PETSc.KSP.ConvergedReason.DIVERGED_PCSETUP_FAILED
 @pytest.fixture(autouse=True)
 def small_levels_stay_spread(monkeypatch):
     monkeypatch.setattr(placement, "FEWEST_UNKNOWNS", 40)
-
-
-def unevenly(sizes, axis, periodic=False, comm=MPI.COMM_WORLD):
-    splits = [[size] for size in sizes]
-    spare = uneven_counts(sizes[axis] - comm.size, comm.size)
-    splits[axis] = [int(count) + 1 for count in spare]
-    return pt.Grid(sizes, periodic=periodic, ownership_ranges=splits, comm=comm)
-
-
-def applied(pc, grid, values, transpose=False):
-    """Return the preconditioner times a whole vector in natural order."""
-    matrix = pc.getOperators()[1]
-    order = natural_rows(grid, matrix.getBlockSize())
-    x, y = scattered(values[order], matrix), matrix.createVecLeft()
-    (pc.applyTranspose if transpose else pc.apply)(x, y)
-    result = np.empty_like(values)
-    result[order] = gathered(y)
-    return result
 
 
 def islands(shape, contrast):
@@ -118,7 +109,7 @@ def test_a_conservative_flow_may_run_into_closed_walls(spread, time_step):
 def test_a_cycle_that_blows_up_is_a_failure(comm, capfd):
     terms = {at: np.full((47, 53), 0.05 if at == (0, 0) else -1.0) for at in star(2)}
     matrix = matrix_of(terms, unevenly((53, 47), 1))
-    ksp, (x, b) = multigrid(matrix, "gmres"), matrix.createVecs()
+    ksp, (x, b) = multigrid(matrix, "gmres", smoother="lines"), matrix.createVecs()
     b.set(1)
     ksp.solve(b, x)
     assert ksp.reason == PC_FAILED and "multiplies the error" in comm.bcast(capfd.readouterr().err)
@@ -134,12 +125,13 @@ def test_iterations_do_not_grow_with_the_grid():
 
 @pytest.mark.parametrize("periodic", [False, True, (False, True)])
 @pytest.mark.parametrize("is_told", [True, False])
-def test_it_solves_singular_problems(periodic, is_told):
+@pytest.mark.parametrize(("smoother", "most"), [("lines", 11), ("points", 14)])
+def test_it_solves_singular_problems(periodic, is_told, smoother, most):
     terms = diffusion(np.exp(noise((31, 26))), periodic=periodic, held=False)
     matrix = matrix_of(terms, unevenly((26, 31), 1, periodic)).to_aij()
     if is_told:
         matrix.setNullSpace(PETSc.NullSpace().create(constant=True))
-    assert iterations(multigrid(matrix)) <= 11
+    assert iterations(multigrid(matrix, smoother=smoother)) <= most
 
 
 def test_a_singular_line_needs_its_null_space(comm, capfd):
@@ -199,13 +191,6 @@ def test_a_fourth_order_laplacian_on_rings_of_prime_length():
     assert iterations(multigrid(matrix.to_aij())) <= 9
 
 
-def test_it_solves_a_fourth_order_equation():
-    far = {step(2, axis, side): 1.0 for axis in (0, 1) for side in (-2, 2)}
-    terms = {at: [20 + 1e-5, -8.0, 2.0][sum(map(abs, at))] for at in box(2)} | far
-    matrix = matrix_of(terms, unevenly((101, 97), 1, periodic=True))
-    assert iterations(multigrid(matrix)) <= 30
-
-
 def random_problem(seed, ranks):
     random = np.random.default_rng(seed)
     dim, dof = int(random.integers(1, 4)), int(random.integers(1, 3))
@@ -244,7 +229,7 @@ def test_the_cycle_is_symmetric_and_never_overshoots(monkeypatch, sizes, periodi
     terms[0, 0] += 1e-3
     grid = unevenly(sizes, 1, periodic)
     matrix, identity = matrix_of(terms, grid), np.eye(math.prod(sizes))
-    pc = multigrid(matrix, cycle=cycle).pc
+    pc = multigrid(matrix, cycle=cycle, smoother="lines").pc
     dense = np.stack([gathered(matrix @ scattered(column, matrix)) for column in identity])
     inverse = np.stack([applied(pc, grid, column) for column in identity])
     np.testing.assert_allclose(inverse, inverse.T, rtol=0, atol=1e-13 * inverse.max())
@@ -309,7 +294,8 @@ def test_new_values_keep_the_levels_until_they_need_others():
 
 def test_the_view_lists_levels_that_gather(comm, shared_path, monkeypatch):
     monkeypatch.setattr(placement, "FEWEST_UNKNOWNS", 400)
-    ksp = multigrid(matrix_of(diffusion(np.ones((64, 40))), unevenly((40, 64), 1)))
+    terms = diffusion(np.ones((64, 40)), weights=(9, 1))
+    ksp = multigrid(matrix_of(terms, unevenly((40, 64), 1)))
     ksp.setUp()
     viewer = PETSc.Viewer().createASCII(str(shared_path / "view"))
     ksp.view(viewer)

@@ -45,6 +45,8 @@ def test_threads_share_rows_and_parts_of_one():
         for seed in range(8):
             check(seed, (3, 5, 1001))
         check(2, (1, 1, 70_001))
+        for seed in range(3):  # Large boxes have a body for whole vectors, and one for the ends.
+            check(seed, (3, 7, 1001))
     finally:
         torch.set_num_threads(before)
 

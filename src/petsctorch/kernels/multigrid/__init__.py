@@ -21,7 +21,7 @@ from petsctorch.kernels.multigrid._inspection import (
     has_symmetric_links,
     unfit_point,
 )
-from petsctorch.kernels.multigrid._interpolation import Interpolation
+from petsctorch.kernels.multigrid._interpolation import Interpolation, Scheme
 from petsctorch.kernels.multigrid._line_smoother import LineSmoother
 from petsctorch.kernels.multigrid._lines import Pins
 from petsctorch.kernels.multigrid._mildness import harshness, may_smooth_by_points
@@ -49,6 +49,7 @@ __all__ = [
     "PointSmoother",
     "PointWeighing",
     "RowScales",
+    "Scheme",
     "Space",
     "SparsePart",
     "Step",

@@ -37,7 +37,7 @@ def may_aggregate(operator: Operator) -> bool:
     return (
         pattern.is_plain_star
         and min(space.sizes) >= _FEWEST_POINTS
-        and not any(n % 2 and ring for n, ring in zip(space.sizes, space.periodic, strict=True))
+        and not any(map(space.has_seam, range(3)))
         and not operator.holds_anywhere(_has_wrong_sign)
     )
 

@@ -14,18 +14,18 @@ import torch
 
 from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
-from petsctorch.kernels.multigrid._interpolation import Interpolation, doubled, weight
+from petsctorch.kernels.multigrid._interpolation import Interpolation, Scheme, doubled
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import HERE, Space, Triple, along, replaced
 
-# Where the fine points from 2 I − 1 − reach to 2 I + 1 + reach lie, counted from 2 I. They are
+# Where the fine points that a coarse row I reads lie, counted from 2 I in the middle. They are
 # evenly spaced, except that a periodic axis of odd length has a gap between its two even ends.
 _Places = tuple[int, ...]
 
 
 def _places(fine: Space, axis: int, reach: int, coarse_point: int) -> _Places:
     size, centre = fine.sizes[axis], 2 * coarse_point
-    has_gap = fine.periodic[axis] and size % 2
+    has_gap = fine.has_seam(axis)
     return tuple(p + has_gap * ((centre + p) // size) for p in range(-1 - reach, 2 + reach))
 
 
@@ -39,21 +39,18 @@ def _runs(fine: Space, axis: int, reach: int, points: range) -> Iterator[tuple[r
         yield range(first[0], (rest or [first])[-1][1]), places
 
 
-def _rows(places: _Places) -> list[int]:
+def _rows(scheme: Scheme, places: _Places) -> list[int]:
     """Return the fine rows that a coarse one collects, counted from its own."""
-    return [row for row in (-1, 0, 1) if places[len(places) // 2 + row] == row]
-
-
-def _parents(place: int) -> range:
-    return range(place // 2, (place + 1) // 2 + 1)
+    return [row for row in scheme.children if places[len(places) // 2 + row] == row]
 
 
 def coarse_pattern(pattern: Pattern, interpolation: Interpolation, *, folded: bool) -> Pattern:
     """Return the pattern of the coarse matrix, which is the same on all ranks."""
-    space, coarse, axis = interpolation.fine, interpolation.coarse, interpolation.axis
-    runs = _runs(space, axis, pattern.reach[axis], range(coarse.sizes[axis]))
+    scheme, coarse, axis = interpolation.scheme, interpolation.coarse, interpolation.axis
+    reach = pattern.reach[axis] + scheme.is_spline
+    runs = _runs(interpolation.fine, axis, reach, range(coarse.sizes[axis]))
     geometries = frozenset(places for _, places in runs)
-    return _coarse_pattern(pattern, axis, geometries, _landings(pattern, coarse, axis), folded)
+    return _coarse_pattern(pattern, scheme, geometries, _landings(pattern, coarse, axis), folded)
 
 
 def _landings(fine: Pattern, coarse: Space, axis: int) -> tuple[tuple[int, int | None], ...]:
@@ -64,17 +61,18 @@ def _landings(fine: Pattern, coarse: Space, axis: int) -> tuple[tuple[int, int |
 @functools.lru_cache(maxsize=1024)
 def _coarse_pattern(
     pattern: Pattern,
-    axis: int,
+    scheme: Scheme,
     geometries: frozenset[_Places],
     landings: tuple[tuple[int, int | None], ...],
     folded: bool,
 ) -> Pattern:
-    landing, keys = dict(landings), {Key(HERE, *pair) for pair in pattern.pairs}
+    axis, landing = scheme.axis, dict(landings)
+    keys = {Key(HERE, *pair) for pair in pattern.pairs}
     spreading = [key for key in pattern.keys if key[1:] not in pattern.local_pairs]
     spreading += [key for key in pattern.links if key[1:] in pattern.local_pairs]
     for places in geometries:
-        for row, (offset, i, j) in itertools.product(_rows(places), spreading):
-            for parent in _parents(places[len(places) // 2 + row + offset[axis]]):
+        for row, (offset, i, j) in itertools.product(_rows(scheme, places), spreading):
+            for parent in scheme.parents(places[len(places) // 2 + row + offset[axis]]):
                 if landing[parent] is not None:
                     keys.add(Key(replaced(offset, axis, landing[parent]), i, j))
     coarse = Pattern.of(pattern.size, keys | {key.mirrored for key in keys if folded})
@@ -89,7 +87,9 @@ class Galerkin:
         landings = _landings(pattern, coarse.space, axis)
         rounding = 2**-24 * (coarse.links.data.dtype == torch.float32)
         self._kernels = []
-        runs = _runs(fine.space, axis, pattern.reach[axis], box[axis]) if all(box) else ()
+        scheme = interpolation.scheme
+        reach = pattern.reach[axis] + scheme.is_spline
+        runs = _runs(fine.space, axis, reach, box[axis]) if all(box) else ()
         for run, places in runs:
             points = replaced(box, axis, run)
             sources = fine.at(doubled(points, axis)) | {
@@ -97,11 +97,11 @@ class Galerkin:
                 "coarse links": coarse.links.at(points),
                 "coarse sums": coarse.sums.at(points),
             }
-            constants = pattern, coarse.pattern, axis, places, landings, rounding
+            constants = pattern, coarse.pattern, scheme, places, landings, rounding
             self._kernels.append(bind_each(pattern.size, _coarse_row, *constants, **sources))
             if pattern.local_pairs:
                 sources["so far"] = sources["coarse sums"]
-                self._kernels.append(bind(_lumped, pattern, axis, places, **sources))
+                self._kernels.append(bind(_lumped, pattern, scheme, places, **sources))
 
     def __call__(self) -> None:
         for kernel in self._kernels:
@@ -109,29 +109,25 @@ class Galerkin:
 
 
 def _shares(
-    read: Reader, axis: int, places: _Places, unknown: int, point: Triple
+    read: Reader, scheme: Scheme, places: _Places, unknown: int, point: Triple
 ) -> dict[int, Term]:
     """Return a fine point's row of P, by the coarse offset along the axis."""
-    parents = _parents(places[len(places) // 2 + point[axis]])
-    if len(parents) == 1:
-        return {parents[0]: read.zero + 1}
-    at = replaced(point, axis, parents[0])
-    return {parent: weight(read, unknown, side, at) for side, parent in enumerate(parents)}
+    return scheme.shares(read, unknown, places[len(places) // 2 + point[scheme.axis]], point)
 
 
 def _coarse_row(
     read: Reader,
     fine: Pattern,
     coarse: Pattern,
-    axis: int,
+    scheme: Scheme,
     places: _Places,
     landings: tuple[tuple[int, int | None], ...],
     rounding: float,
     i: int,
 ) -> Results:
     """Return the links of an unknown, and its sums but for the reactions."""
-    entries, landing = Entries(read, fine), dict(landings)
-    shares = functools.partial(_shares, read, axis, places)
+    entries, landing, axis = Entries(read, fine), dict(landings), scheme.axis
+    shares = functools.partial(_shares, read, scheme, places)
 
     def whole(unknown: int, point: Triple) -> Term:
         return read.total(shares(unknown, point).values())
@@ -139,7 +135,7 @@ def _coarse_row(
     links: dict[Key, list[Term]] = defaultdict(list)
     sums: dict[int, list[Term]] = defaultdict(list)
     columns = [j for row, j in fine.pairs if row == i and (j == i or fine.offsets[i, j])]
-    for row, j in itertools.product(_rows(places), columns):
+    for row, j in itertools.product(_rows(scheme, places), columns):
         at = along(axis, row)
         values, kept = entries.links(i, j, at), shares(i, at)[0]
         row_sum = read.zero if (i, j) in fine.local_pairs else entries.sum(i, j, at)
@@ -165,12 +161,12 @@ def _coarse_row(
     return results
 
 
-def _lumped(read: Reader, fine: Pattern, axis: int, places: _Places) -> Results:
+def _lumped(read: Reader, fine: Pattern, scheme: Scheme, places: _Places) -> Results:
     """Add the reactions to the sums. One share for all keeps a fast reaction's equilibrium."""
     entries, portions = Entries(read, fine), {}
-    for at in (along(axis, row) for row in _rows(places)):
+    for at in (along(scheme.axis, row) for row in _rows(scheme, places)):
         rows = (
-            _shares(read, axis, places, i, at) for i in sorted({i for i, _ in fine.local_pairs})
+            _shares(read, scheme, places, i, at) for i in sorted({i for i, _ in fine.local_pairs})
         )
         each = (shares[0] * read.total(shares.values()) for shares in rows)
         portions[at] = functools.reduce(lambda a, b: a.call("maximum", b), each)

@@ -1,15 +1,16 @@
-"""Interpolation from every second point along one axis, with weights that follow the matrix.
+"""Interpolation along one axis, from a grid of half as many points, with weights from the matrix.
 
-The even points are the coarse ones. Each unknown is interpolated from its own kind, and restriction
-is the transpose.
+Each unknown is interpolated from its own kind, and restriction is the transpose. Linear
+interpolation takes the even points for coarse ones. A fourth-order equation would charge for its
+kinks, and gets a quadratic B-spline, whose coarse points lie between 2 I and 2 I + 1.
 
-Weights lie on the coarse grid: point I has those of the fine point 2 I + 1, and zeros if there is
-none. So a periodic axis of odd length needs no case of its own here.
+Weights lie on the coarse grid: point I has those of the fine points 2 I and 2 I + 1, and zeros if
+there is none. So a periodic axis of odd length needs no case of its own here.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -25,14 +26,35 @@ from petsctorch.kernels.multigrid._planes import (
     Triple,
     along,
     every,
-    one_ghost,
     replaced,
 )
 
 
-def weight(read: Reader, unknown: int, side: int, at: Triple) -> Term:
-    """Return the weight of the lower (0) or upper (1) neighbour in the odd point after `at`."""
-    return read("weights", 2 * unknown + side, at)
+class Scheme(NamedTuple):
+    axis: int
+    is_spline: bool
+
+    @property
+    def count(self) -> int:
+        """Of the stored weights for an unknown at a coarse point."""
+        return 4 if self.is_spline else 2
+
+    @property
+    def children(self) -> range:
+        """The fine points that coarse point 0 reaches."""
+        return range(-1, 2 + self.is_spline)
+
+    def parents(self, place: int) -> range:
+        """Return the coarse points that reach a fine one."""
+        return range((place - self.is_spline) // 2, (place + 1) // 2 + 1)
+
+    def shares(self, read: Reader, unknown: int, place: int, at: Triple = HERE) -> dict[int, Term]:
+        """Return a fine point's weights by its parents. `at` is its offset across the axis."""
+        if len(parents := self.parents(place)) == 1:
+            return {parents[0]: read.zero + 1}
+        first = self.count * unknown + 2 * (self.is_spline and place % 2)
+        home = replaced(at, self.axis, place // 2)
+        return {parent: read("weights", first + n, home) for n, parent in enumerate(parents)}
 
 
 def doubled(points: Points, axis: int, plus: int = 0) -> Points:
@@ -54,19 +76,19 @@ class Interpolation:
     """The weights from `coarse` to `fine` for a matrix of `pattern`, and their kernels."""
 
     def __init__(
-        self, fine: Space, coarse: Space, axis: int, pattern: Pattern, dtype: torch.dtype
+        self, fine: Space, coarse: Space, scheme: Scheme, pattern: Pattern, dtype: torch.dtype
     ) -> None:
-        self.fine, self.coarse, self.axis = fine, coarse, axis
+        self.fine, self.coarse, self.scheme, self.axis = fine, coarse, scheme, scheme.axis
         self._size, reach = pattern.size, pattern.reach
-        widths = replaced(reach, axis, reach[axis] // 2 + 1)
-        self.weights = coarse.planes(2 * self._size, widths, dtype)
+        widths = replaced(reach, self.axis, (reach[self.axis] + scheme.is_spline) // 2 + 1)
+        self.weights = coarse.planes(scheme.count * self._size, widths, dtype)
 
     @property
     def nbytes(self) -> int:
         return self.weights.data.nbytes
 
     def restriction(self, fine: Planes, coarse: Planes, smoother: Settled | None) -> list[Step]:
-        """Return the steps that set `coarse` from `fine`, which needs one ghost.
+        """Return the steps that set `coarse` from `fine`, which needs the children's ghosts.
 
         If `fine` is a smoother's residual, the lines that have none are not read.
         """
@@ -74,8 +96,8 @@ class Interpolation:
         for points, live in self._parts(self.coarse.box, smoother):
             sources = {"weights": self.weights.at(points), "out": coarse.at(points)}
             rows = fine.at(doubled(points, self.axis))
-            kernels = bind_each(self._size, _restricted, self.axis, live, fine=rows, **sources)
-            reach = one_ghost([self.axis])
+            kernels = bind_each(self._size, _restricted, self.scheme, live, fine=rows, **sources)
+            reach = along(self.axis, self.scheme.children[-1])
             steps.append(self.fine.layered(kernels, doubled(points, self.axis), reach))
         return steps
 
@@ -91,7 +113,7 @@ class Interpolation:
                 first = among.start // 2
                 parents = replaced(box, axis, range(first, first + len(among)))
                 sources = {"weights": self.weights.at(parents), "coarse": coarse.at(parents)}
-                constants = axis, parity, smoother is not None
+                constants = self.scheme, parity, smoother is not None
                 rows = fine.at(points := replaced(box, axis, among))
                 sources |= {"fine": rows, "out": rows}
                 kernels = bind_each(self._size, _prolonged, *constants, **sources)
@@ -110,16 +132,16 @@ class Interpolation:
         return [(points, live) for points, live in parts if all(points)]
 
 
-def _restricted(read: Reader, axis: int, live: Triple, i: int) -> Results:
-    before, after = along(axis, -1), along(axis, 1)
-    from_odd = weight(read, i, 1, before) * read("fine", i, before)
-    from_odd += weight(read, i, 0, HERE) * read("fine", i, after)
-    return {("out", i): read("fine", i) * live[0] + from_odd * live[1]}
+def _restricted(read: Reader, scheme: Scheme, live: Triple, i: int) -> Results:
+    parts = (
+        scheme.shares(read, i, child)[0] * read("fine", i, along(scheme.axis, child))
+        for child in scheme.children
+        if live[child % 2]
+    )
+    return {("out", i): read.total(parts)}
 
 
-def _prolonged(read: Reader, axis: int, parity: int, adds: bool, i: int) -> Results:
-    value = read("coarse", i)
-    if parity:
-        upper = read("coarse", i, along(axis, 1))
-        value = weight(read, i, 0, HERE) * value + weight(read, i, 1, HERE) * upper
+def _prolonged(read: Reader, scheme: Scheme, parity: int, adds: bool, i: int) -> Results:
+    shares = scheme.shares(read, i, parity).items()
+    value = read.total(share * read("coarse", i, along(scheme.axis, at)) for at, share in shares)
     return {("out", i): value + read("fine", i) if adds else value}

@@ -27,8 +27,11 @@ from petsctorch.kernels.multigrid._planes import (
 from petsctorch.kernels.pages import allocate
 
 # Each is a limit, and the share of the rows that may pass it.
-_ANISOTROPY, _BARRIER, _JUMP = (4.5, 0.02), (300, 1e-4), (1e4, 2e-3)
+_ANISOTROPY, _BARRIER, _JUMP = (4.5, 0.04), (300, 1e-4), (1e4, 2e-3)
 _FLOW, _CROSS_LINKS = (0.5, 0.02), (0.05, 0.05)
+# A row whose sum is this share of its diagonal is solved by any smoother.
+_DOMINANT = 0.3
+_CANCELLED = 0.01
 # One kernel holds a point's whole rows, and compiles slowly beyond so many entries.
 _MOST_ENTRIES = 400
 _STRIDES = {1: 5, 2: 13}
@@ -79,10 +82,21 @@ def _largest(terms: Iterable[Term]) -> Term:
 
 
 class _Row:
-    """The sizes of a row's links below and above along each axis, and their strongest pair's."""
+    """How strongly a row follows the points below and above along each axis, and both at most.
 
-    def __init__(self, entries: Entries, axes: Triple, i: int, at: Triple) -> None:
-        self.sides = {axis: [abs(side) for side in entries.sides(i, axis, at)] for axis in axes}
+    Links of the diagonal's sign are no ties: coarsening makes them of any term on the diagonal.
+    """
+
+    def __init__(self, read: Reader, entries: Entries, axes: Triple, i: int, at: Triple) -> None:
+        links = entries.links(i, i, at)
+        sign = (entries.sum(i, i, at) < read.total(links.values())).where(1.0, -1.0)
+
+        def tie(axis: int, side: int) -> Term:
+            some = [link for offset, link in links.items() if offset[axis] * side > 0]
+            net = sign * read.total(some)
+            return (net > _CANCELLED * read.total(map(abs, some))).where(net, 0.0)
+
+        self.sides = {axis: [tie(axis, -1), tie(axis, 1)] for axis in axes}
         self.all = [side for pair in self.sides.values() for side in pair]
         self.tie = _largest(lower.call("minimum", upper) for lower, upper in self.sides.values())
 
@@ -95,8 +109,8 @@ def _score(read: Reader, pattern: Pattern, axes: Triple, i: int) -> Results:
     if i in pattern.passive:
         return {("out", i): read.zero}
     entries = Entries(read, pattern)
-    own = _Row(entries, axes, i, HERE)
-    nexts = {axis: _Row(entries, axes, i, along(axis, 1)) for axis in axes}
+    own = _Row(read, entries, axes, i, HERE)
+    nexts = {axis: _Row(read, entries, axes, i, along(axis, 1)) for axis in axes}
     traits = []
     for limit, share in (_ANISOTROPY, _BARRIER):
         # Weak for both its points. At a jump, one of them has no stronger links.
@@ -114,8 +128,10 @@ def _score(read: Reader, pattern: Pattern, axes: Triple, i: int) -> Results:
     )
     traits.append((_largest(flows), _FLOW[1]))
     both_ways = (_across(read, entries, i, j) * _across(read, entries, j, i) for j in range(i))
-    traits.append((read.total(both_ways) > _CROSS_LINKS[0], _CROSS_LINKS[1]))
-    return {("out", i): read.total(holds / share for holds, share in traits)}
+    score = read.total(holds / share for holds, share in traits)
+    if (i, i) not in pattern.local_pairs:
+        score *= entries.sum(i, i) / entries.centre(i, i) < _DOMINANT
+    return {("out", i): score + (read.total(both_ways) > _CROSS_LINKS[0]) / _CROSS_LINKS[1]}
 
 
 def _is_skew(own: _Row, following: _Row, axis: int) -> Term:

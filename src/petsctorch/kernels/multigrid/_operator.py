@@ -20,7 +20,6 @@ from petsctorch.kernels.multigrid._planes import (
     Source,
     Space,
     Triple,
-    one_ghost,
 )
 
 Pair = tuple[int, int]
@@ -100,6 +99,10 @@ class Pattern:
     def reach(self) -> Triple:
         return tuple(max((abs(key.offset[a]) for key in self.links), default=0) for a in range(3))
 
+    def margins(self, space: Space) -> Triple:
+        """Return how far beyond a box coarsening reads rows: further where it may take a spline."""
+        return tuple((axis in space.axes) * (1 + (self.reach[axis] > 1)) for axis in range(3))
+
     @property
     def is_plain_star(self) -> bool:
         """Whether unknowns are linked only to their own kind, at the nearest points."""
@@ -121,8 +124,8 @@ class Operator:
 
     def __init__(self, space: Space, pattern: Pattern, dtype: torch.dtype) -> None:
         self.space, self.pattern = space, pattern
-        # Coarsening reads one point beyond the box, and a link may be read at its other end.
-        beyond = one_ghost(space.axes)
+        # A link may be read at its other end.
+        beyond = pattern.margins(space)
         widths = tuple(more + reach for more, reach in zip(beyond, pattern.reach, strict=True))
         self.links = space.planes(len(pattern.link_planes), widths, dtype)
         self.sums = space.planes(len(pattern.pairs), beyond, torch.float64)
@@ -182,8 +185,3 @@ class Entries:
 
     def centre(self, row: int, column: int) -> Term:
         return self.sum(row, column) - self._read.total(self.links(row, column).values())
-
-    def sides(self, row: int, axis: int, at: Triple = HERE) -> list[Term]:
-        """Return the sums of an unknown's links to its own kind, below and above along an axis."""
-        links = self.links(row, row, at).items()
-        return [self._read.total(v for o, v in links if o[axis] * side > 0) for side in (-1, 1)]

@@ -101,6 +101,10 @@ class Space:
         """Those that have more than one point, slowest first."""
         return tuple(axis for axis in (2, 1, 0) if self.sizes[axis] > 1)
 
+    def has_seam(self, axis: int) -> bool:
+        """Say whether an axis is a ring of odd length, whose points do not pair up."""
+        return self.periodic[axis] and self.sizes[axis] % 2 == 1
+
     def has_neighbours(self, axis: int) -> bool:
         """Say whether ghosts along an axis are ever filled. All ranks with points agree."""
         return self.periodic[axis] or len(self.box[axis]) < self.sizes[axis]
@@ -121,10 +125,10 @@ class Space:
         slowest = max(self.axes, default=0)
         return Layered(kernels, self, points[slowest], reach[slowest])
 
-    def onward(self, axis: int, points: range) -> Source:
+    def onward(self, axis: int, points: range, upwards: int = True) -> Source:
         """Return 1 for the points along an axis that have a next one, and otherwise 0."""
-        following = torch.arange(points.start, points.stop, points.step, device=self.device) + 1
-        exists = (following < self.sizes[axis]) | self.periodic[axis]
+        own = torch.arange(points.start, points.stop, points.step, device=self.device)
+        exists = (own != (self.sizes[axis] - 1 if upwards else 0)) | self.periodic[axis]
         return in_planes(exists.double().view(1, -1, *(1,) * axis))
 
     def landing(self, axis: int, steps: int) -> int | None:

@@ -19,6 +19,7 @@ from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Planes, Points, Source, Step, Triple, in_planes
 
 # For each number of stages, the ratio of the largest to the smallest eigenvalue that they damp.
+STAGES = 0
 _DAMPED_RANGE = {2: 5.0, 4: 12.0}
 
 
@@ -29,12 +30,13 @@ class PointSmoother:
 
     def __init__(self, operator: Operator, *, is_symmetric: bool) -> None:
         self._operator, space, pattern = operator, operator.space, operator.pattern
-        # Coarsening drops more of the spectrum in 3D, and a stage costs less beside the rest.
-        self.stages = 4 if len(space.axes) == 3 and pattern.size == 1 else 2
+        # More pay where a cycle would be weak: in 3D, at fourth order, and with cross links.
+        is_hard = max(pattern.reach) > 1 or any(key.row != key.column for key in pattern.links)
+        self.stages = STAGES or (4 if is_hard or (len(space.axes), pattern.size) == (3, 1) else 2)
         self._pattern = dataclasses.replace(pattern, folded=is_symmetric)
         deep = self._widths(self.stages)
         widths = tuple(
-            deep[a] if space.has_neighbours(a) else max(pattern.reach[a], a in space.axes)
+            deep[a] if space.has_neighbours(a) else max(pattern.reach[a], pattern.margins(space)[a])
             for a in range(3)
         )
         n, dtype = pattern.size, operator.links.data.dtype
@@ -114,9 +116,11 @@ class PointSmoother:
         return (self._fill_x + self._sweep(transpose, from_zero=False)) * sweeps
 
     def _widths(self, stages: int) -> Triple:
-        """Return the ghosts from which so many stages leave one."""
-        axes, reach = self._operator.space.axes, self._pattern.reach
-        return tuple(stages * reach[a] + 1 if a in axes else 0 for a in range(3))
+        """Return the ghosts from which so many stages leave those that coarsening reads."""
+        margins = self._pattern.margins(self._operator.space)
+        return tuple(
+            stages * reach + more for reach, more in zip(self._pattern.reach, margins, strict=True)
+        )
 
     def _sweep(self, transpose: bool, *, from_zero: bool, spare: int = 0) -> list[Step]:
         """Leave the ghosts that `spare` more stages need. The two vectors take turns."""

@@ -2,7 +2,7 @@
 
 They are an odd point's solution when the coarse points on one side hold 1 and the others 0.
 Under a line smoother its whole line is solved for. All other links across the axis are taken as if
-they had no length.
+they had no length. A spline's weights follow the matrix only at the grid's ends.
 """
 
 from collections.abc import Callable
@@ -34,14 +34,16 @@ class PointWeighing:
 
     def __init__(self, fine: Operator, interpolation: Interpolation) -> None:
         self._weights, self._kernels, axis = interpolation.weights, Kernels(), interpolation.axis
-        if all(points := _with_odd_point(interpolation)):
-            odd, is_narrow = doubled(points, axis, 1), self._weights.data.dtype == torch.float32
-            self._kernels = bind_each(
-                *(fine.pattern.size, _odd_point, fine.pattern, axis, is_narrow),
-                onward=fine.space.onward(axis, odd[axis]),
-                out=self._weights.at(points),
-                **fine.at(odd),
-            )
+        space, is_narrow = fine.space, self._weights.data.dtype == torch.float32
+        for parity in (0, 1) if interpolation.scheme.is_spline else (1,):
+            points = _with_odd_point(interpolation) if parity else interpolation.coarse.box
+            if not all(points):
+                continue
+            own, out = doubled(points, axis, parity), self._weights.at(points)
+            sources = fine.at(own) | {"out": out, "onward": space.onward(axis, own[axis], parity)}
+            formula = _spline_point if interpolation.scheme.is_spline else _odd_point
+            constants = fine.pattern, axis, parity, is_narrow
+            self._kernels += bind_each(fine.pattern.size, formula, *constants, **sources)
 
     def __call__(self) -> None:
         self._kernels()
@@ -154,7 +156,9 @@ def _odd_line(read: Reader, pattern: Pattern, axis: int, i: int) -> Results:
     return {("out", plane): term for plane, term in enumerate(terms)}
 
 
-def _odd_point(read: Reader, pattern: Pattern, axis: int, is_narrow: bool, i: int) -> Results:
+def _odd_point(
+    read: Reader, pattern: Pattern, axis: int, _: int, is_narrow: bool, i: int
+) -> Results:
     pulls = _Pulls(read, pattern, i)
     lower, upper = pulls.across(axis)
     # Beside a wall that runs along the axis, the neighbours leak too. Only a penalty counts there.
@@ -162,3 +166,15 @@ def _odd_point(read: Reader, pattern: Pattern, axis: int, is_narrow: bool, i: in
     leak = is_between.where((pulls.leak - 2 * pulls.size).call("maximum", 0.0), pulls.leak)
     whole = (pulls.size > 0).where(lower + upper + leak, 1.0)
     return _weights(lower / whole, upper / whole, i, is_narrow)
+
+
+def _spline_point(
+    read: Reader, pattern: Pattern, axis: int, parity: int, is_narrow: bool, i: int
+) -> Results:
+    """A spline is mirrored at a wall, and changes its sign there if the wall holds the unknown."""
+    pulls = _Pulls(read, pattern, i)
+    inward = pulls.across(axis)[1 - parity]
+    held = (pulls.leak < inward).where(pulls.leak / inward, 1.0)
+    far = 0.25 * read("onward")
+    near = read("onward").where(0.75, 1 - held / 2)
+    return _weights(*(near, far)[:: 1 if parity else -1], 2 * i + parity, is_narrow)

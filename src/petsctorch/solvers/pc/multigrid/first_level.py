@@ -99,7 +99,10 @@ class FirstLevel:
         self.is_symmetric = self._comm.allreduce(has_symmetric_links(operator), MPI.LAND)
         self._scale_conditions(operator)
         self.has_negative_rows = bool(self._comm.allreduce(has_negative_rows(operator)))
-        self.is_transposed = self.has_negative_rows and not self.is_symmetric
+        # A spline is the same for the transpose.
+        reach = min((operator.pattern.reach[axis] for axis in operator.space.axes), default=0)
+        is_splined = self.by_points and reach > 1
+        self.is_transposed = self.has_negative_rows and not (self.is_symmetric or is_splined)
         if self.is_transposed:
             of_rows, of_columns = self._comm.allreduce(deficits(operator))
             self.is_transposed = bool(of_rows > _WORSE * of_columns)

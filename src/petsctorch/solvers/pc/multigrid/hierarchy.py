@@ -30,7 +30,7 @@ from petsctorch.solvers.pc.multigrid.placement import Placement
 # weaker, so the two end within a factor of 2.5.
 _STRONG = 0.4
 # Inverting more would cost more than another level.
-_MOST_UNKNOWNS_INVERTED = 150
+_MOST_UNKNOWNS_INVERTED = 300
 
 
 def _axes_to_halve(strengths: Strengths, sizes: Triple) -> Triple:
@@ -87,10 +87,14 @@ class Hierarchy:
             return Plan(False, _axes_to_halve(self.strengths[depth], space.sizes), folded)
         if depth in self.strengths:
             return Plan(True, (), folded)
-        if not self._comm.allreduce(may_aggregate(operator), MPI.LAND):
-            return Plan(True, space.axes, folded)
-        masked = self._comm.allreduce(has_fixed_rows(operator), MPI.LOR)
-        return Plan(True, space.axes, folded, aggregates=True, masked=masked)
+        merges = self._comm.allreduce(may_aggregate(operator), MPI.LAND)
+        splines = tuple(
+            a for a in space.axes if operator.pattern.reach[a] > 1 and not space.has_seam(a)
+        )
+        masked = bool(merges or splines) and self._comm.allreduce(has_fixed_rows(operator), MPI.LOR)
+        if merges:
+            return Plan(True, space.axes, folded, aggregates=True, masked=masked)
+        return Plan(True, space.axes, folded, splines=() if masked else splines)
 
     def _level(self, depth: int, operator: Operator, placement: Placement, plan: Plan) -> Level:
         for old in self.levels[depth : depth + 1]:

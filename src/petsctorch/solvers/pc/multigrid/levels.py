@@ -18,11 +18,11 @@ from petsctorch.kernels.multigrid import (
     Planes,
     PointSmoother,
     PointWeighing,
+    Scheme,
     Step,
     Survey,
     Triple,
     coarse_pattern,
-    one_ghost,
 )
 from petsctorch.solvers.pc.multigrid.placement import Move, Placement
 
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
         axes: Those that are halved; none on the last level, which is solved.
         folded: Whether the links are symmetric, so that one of each two will do.
         aggregates: Whether points are merged, and not interpolated; `masked` if some are left out.
+        splines: The axes along which interpolation is not linear.
         lines_below: Whether the next level must have whole lines, although this one need not.
     """
 
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     folded: bool
     aggregates: bool = False
     masked: bool = False
+    splines: Triple = ()
     lines_below: bool = False
 
 
@@ -89,7 +91,8 @@ class Descent:
                 transfer = Aggregation(before, placement.space, pattern, masked=plan.masked)
                 pattern = transfer.coarse_pattern(folded=plan.folded)
             else:
-                transfer = Interpolation(before, placement.space, axes[0], pattern, dtype)
+                scheme = Scheme(axes[0], axes[0] in plan.splines)
+                transfer = Interpolation(before, placement.space, scheme, pattern, dtype)
                 pattern = coarse_pattern(pattern, transfer, folded=plan.folded)
             self._transfers.append(transfer)
             self._patterns.append(pattern)
@@ -101,7 +104,7 @@ class Descent:
             self._move = Move(placement, self.placement, pattern.size, torch.float64)
         # A vector for each grid on the way that is no level.
         between = self._transfers[: None if self._move else -1]
-        widths = one_ghost(plan.axes)
+        widths = tuple((axis in plan.axes) + (axis in plan.splines) for axis in range(3))
         self._between = [t.coarse.planes(pattern.size, widths, torch.float64) for t in between]
         self._kept_steps: list[Step] = []
         self._kept_bytes = 0

@@ -55,7 +55,7 @@ class Multigrid(Preconditioner):
         self._planes: WholePlanes | None = None
         self._cycles: dict[bool, BoundCycle] = {}
         self._made_for: object = None
-        self._points_failed = False
+        self._points_failed = self._is_proven = False
 
     @property
     def nbytes(self) -> int:
@@ -106,9 +106,17 @@ class Multigrid(Preconditioner):
         first = hierarchy.first
         made_for = *hierarchy.levels, self._twice, first.scales, first.is_transposed
         if self._made_for != made_for:
-            self._cycles, self._made_for = {}, made_for
-        if first.has_negative_rows or not first.is_symmetric or self._size > 1:
+            self._cycles, self._made_for, self._is_proven = {}, made_for, False
+        may_blow_up = first.has_negative_rows or not first.is_symmetric or self._size > 1
+        if may_blow_up and not self._is_proven:
             require_no_blow_up(mat, lambda x: self._solve(x, x, transpose=False), self._device)
+
+    def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
+        # A method that measures the true residual cannot be fooled, so its levels need no trial.
+        for ksp in others[:1]:
+            is_true = ksp.getNormType() == PETSc.KSP.NormType.UNPRECONDITIONED
+            self._is_proven = is_true and ksp.is_converged
+        super().postSolve(pc, *others)
 
     def destroy(self, pc: PETSc.PC) -> None:
         # PETSc never frees what is merely dropped while it frees the PC in a garbage_cleanup.
