@@ -132,10 +132,22 @@ def test_a_nan_leaves_nothing_behind():
 
 def test_lines_take_over_where_a_points_own_block_is_singular():
     terms = {at: np.full((20, 23), 4.0 if at == (0, 0) else -1.0) for at in star(2)}
-    terms[0, 0][9, 9] = 0
+    terms[0, 0][8, 8] = 0
     matrix = matrix_of(terms, pt.Grid((23, 20)))
     assert iterations(ksp := multigrid(matrix, "gmres")) <= 20 and set(kinds(ksp)) == {"l"}
     ksp, (x, b) = multigrid(matrix, "gmres", smoother="points"), matrix.createVecs()
     b.set(1)
     ksp.solve(b, x)
     assert ksp.reason == PETSc.KSP.ConvergedReason.DIVERGED_PCSETUP_FAILED
+
+
+@pytest.mark.parametrize("name", ["rings", "fixed rows", "reactions in 2D", "flow"])
+def test_ilu_smooths_on_any_split_and_has_a_transpose(name):
+    sizes, periodic, make, dof, _ = CASES[name]
+    x, y = np.random.default_rng(0).standard_normal((2, math.prod(sizes) * dof))
+    grid = unevenly(sizes, len(sizes) - 1, periodic)
+    with forced("torch"):
+        ksp = multigrid(matrix_of(make(sizes), grid, dof), "gmres", smoother="ilu")
+        forwards, backwards = y @ applied(ksp.pc, grid, x), x @ applied(ksp.pc, grid, y, True)
+        assert forwards == pytest.approx(backwards, rel=1e-10)
+        assert iterations(ksp) <= 14

@@ -25,7 +25,7 @@ _STATEFUL = ("__", "rand", "load", "fromfile", "genfromtxt", "memmap", "get_", "
 _MOST_VALUES, _MOST_ENTRIES = 500, 4096
 
 
-class _OutOfSight(Exception):  # noqa: N818
+class _OutOfSight(Exception):
     pass
 
 

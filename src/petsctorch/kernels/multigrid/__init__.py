@@ -11,6 +11,7 @@ All but the reading of sparse rows is a formula for one point, which `codegen` r
 from petsctorch.kernels.multigrid._aggregation import Aggregation, has_fixed_rows, may_aggregate
 from petsctorch.kernels.multigrid._columns import deficits, has_negative_rows, write_transpose
 from petsctorch.kernels.multigrid._conditions import RowScales
+from petsctorch.kernels.multigrid._corrector import Corrector
 from petsctorch.kernels.multigrid._direct import DirectSolver
 from petsctorch.kernels.multigrid._galerkin import Galerkin, coarse_pattern
 from petsctorch.kernels.multigrid._inspection import (
@@ -36,6 +37,7 @@ from petsctorch.kernels.multigrid._weights import LineWeighing, PointWeighing
 __all__ = [
     "REACH",
     "Aggregation",
+    "Corrector",
     "DirectSolver",
     "Galerkin",
     "Interpolation",

@@ -156,6 +156,22 @@ class Operator:
         """Return the sources that `Entries` reads."""
         return {"links": self.links.at(points), "sums": self.sums.at(points)}
 
+    def coefficients(self) -> dict[Triple, torch.Tensor]:
+        """Return float64 copies of the box's blocks by offset, as in `kernels/coefficients.py`."""
+        pattern, links, n = self.pattern, self.links.at(self.space.box), self.pattern.size
+        shape = self.sums.owned.shape[1:]
+        centre = self.sums.data.new_zeros((*shape, n, n))
+        for (i, j), plane in pattern.sum_planes.items():
+            centre[..., i, j] = self.sums.owned[plane]
+        is_full, found = any(key.row != key.column for key in pattern.links), {HERE: centre}
+        for key in pattern.links:
+            if key.offset not in found:
+                found[key.offset] = centre.new_zeros(centre.shape[: 4 + is_full])
+            link = links(*pattern.place_of(key, False))  # type: ignore[misc]
+            found[key.offset][..., *key[1 : 2 + is_full]] = link
+            centre[..., key.row, key.column] -= link
+        return found
+
 
 def _on_own_rows(
     operator: Operator, formula: Callable[..., Results], *constants: Hashable
@@ -185,3 +201,23 @@ class Entries:
 
     def centre(self, row: int, column: int) -> Term:
         return self.sum(row, column) - self._read.total(self.links(row, column).values())
+
+
+def remainder(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Term:
+    """Return b − L x, for the links L."""
+    keys = (key.mirrored for key in pattern.links) if transpose else pattern.links
+    link = Entries(read, pattern).link
+    return read("b", i) - read.total(
+        link(key, transpose=transpose) * read("x", key.column, key.offset)
+        for key in keys
+        if key.row == i
+    )
+
+
+def residual(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Results:
+    entries = Entries(read, pattern)
+    own = read.total(
+        (entries.centre(j, i) if transpose else entries.centre(i, j)) * read("x", j)
+        for j in range(pattern.size)
+    )
+    return {("out", i): remainder(read, pattern, transpose, i) - own}

@@ -12,19 +12,17 @@ from collections.abc import Callable
 import torch
 
 from petsctorch.codegen.boxwise import Boxwise
-from petsctorch.codegen.terms import Term
 from petsctorch.kernels.dense import inverse_ex
 from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
-from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
+from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern, remainder, residual
 from petsctorch.kernels.multigrid._planes import Planes, Points, Source, Step, Triple, in_planes
 
 # For each number of stages, the ratio of the largest to the smallest eigenvalue that they damp.
-STAGES = 0
 _DAMPED_RANGE = {2: 5.0, 4: 12.0}
 
 
 class PointSmoother:
-    """A `Smoother`. After its steps the first ghosts of `x` or `residual` need no exchange."""
+    """A level's vectors. After its steps the first ghosts of `x` or `residual` need no exchange."""
 
     periods = (1, 1)
 
@@ -32,7 +30,7 @@ class PointSmoother:
         self._operator, space, pattern = operator, operator.space, operator.pattern
         # More pay where a cycle would be weak: in 3D, at fourth order, and with cross links.
         is_hard = max(pattern.reach) > 1 or any(key.row != key.column for key in pattern.links)
-        self.stages = STAGES or (4 if is_hard or (len(space.axes), pattern.size) == (3, 1) else 2)
+        self.stages = 4 if is_hard or (len(space.axes), pattern.size) == (3, 1) else 2
         self._pattern = dataclasses.replace(pattern, folded=is_symmetric)
         deep = self._widths(self.stages)
         widths = tuple(
@@ -107,7 +105,7 @@ class PointSmoother:
             kernels = Kernels([bind(_scalar_residual, self._pattern, transpose, **sources)])
         else:
             sources["sums"] = self._operator.sums.at(points)
-            kernels = bind_each(pattern.size, _residual, self._pattern, transpose, **sources)
+            kernels = bind_each(pattern.size, residual, self._pattern, transpose, **sources)
         return [*steps, self._operator.space.layered(kernels, points, pattern.reach)]
 
     def after(self, sweeps: int, transpose: bool) -> list[Step]:
@@ -166,21 +164,10 @@ def _centres(read: Reader, pattern: Pattern) -> Results:
     return blocks | {("ratio", 0): ratio}
 
 
-def _remainder(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Term:
-    """Return b − L x."""
-    keys = (key.mirrored for key in pattern.links) if transpose else pattern.links
-    link = Entries(read, pattern).link
-    return read("b", i) - read.total(
-        link(key, transpose=transpose) * read("x", key.column, key.offset)
-        for key in keys
-        if key.row == i
-    )
-
-
 def _stage(read: Reader, pattern: Pattern, transpose: bool, from_zero: bool) -> Results:
     n, results = pattern.size, {}
     sides = [
-        read("b", i) if from_zero else _remainder(read, pattern, transpose, i) for i in range(n)
+        read("b", i) if from_zero else remainder(read, pattern, transpose, i) for i in range(n)
     ]
     for i in range(n):
         row = (read("inverses", j * n + i if transpose else i * n + j) for j in range(n))
@@ -192,13 +179,4 @@ def _stage(read: Reader, pattern: Pattern, transpose: bool, from_zero: bool) -> 
 
 def _scalar_residual(read: Reader, pattern: Pattern, transpose: bool) -> Results:
     """The diagonal is the one that the stages invert, or the cycle would not be symmetric."""
-    return {("out", 0): _remainder(read, pattern, transpose, 0) - read("x") / read("inverses")}
-
-
-def _residual(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Results:
-    entries = Entries(read, pattern)
-    own = read.total(
-        (entries.centre(j, i) if transpose else entries.centre(i, j)) * read("x", j)
-        for j in range(pattern.size)
-    )
-    return {("out", i): _remainder(read, pattern, transpose, i) - own}
+    return {("out", 0): remainder(read, pattern, transpose, 0) - read("x") / read("inverses")}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from petsctorch.grid.layout import Layout
 from petsctorch.kernels.block_layout import Group
 from petsctorch.kernels.errors import SingularBlockError
 from petsctorch.kernels.ilu import Beyond, BlockFactors, Method
+from petsctorch.solvers.mat.stencil.pieces import Pieces
 from petsctorch.solvers.mat.stencil.product import Stencil, stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.diagonal_blocks import describe_blocks
@@ -41,6 +43,16 @@ def _beyond(layout: Layout) -> list[tuple[Beyond, Beyond]]:
         edge = wrapped if periodic else Beyond.NOTHING
         ends.append((other if start else edge, other if stop < size else edge))
     return ends
+
+
+def factor_stencil(
+    factors: BlockFactors,
+    layout: Layout,
+    pieces: Pieces,
+    coefficients: Mapping[tuple[int, ...], torch.Tensor],
+) -> None:
+    """Factor this rank's part of a stencil, whose `pieces` are those of its dense coefficients."""
+    factors.update_from_stencil(pieces.terms, pieces.shapes[0], coefficients, _beyond(layout))
 
 
 class BlockILU(Preconditioner):
@@ -137,8 +149,7 @@ class BlockILU(Preconditioner):
         factors.update_from_rows(starts, columns, values, outside)
 
     def _factor_stencil(self, stencil: Stencil, factors: BlockFactors) -> None:
-        pieces, beyond = stencil.pieces, _beyond(stencil.layout)
-        factors.update_from_stencil(pieces.terms, pieces.shapes[0], stencil.coefficients, beyond)
+        factor_stencil(factors, stencil.layout, stencil.pieces, stencil.coefficients)
 
     def _require_fit(self, mat: PETSc.Mat, size: int, stored_size: int) -> None:
         rows = mat.getLocalSize()[0]

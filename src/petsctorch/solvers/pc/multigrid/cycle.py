@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from petsctorch.codegen.waves import in_waves
-from petsctorch.kernels.multigrid import DirectSolver, PointSmoother, Step, copy_step
+from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, Step, copy_step
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
 
@@ -49,7 +49,7 @@ def _visits(
     The second half mirrors the first, so the transposed matrix gives the transposed cycle.
     """
     last = levels[-1].smoother
-    assert not isinstance(last, PointSmoother)
+    assert isinstance(last, LineSmoother | DirectSolver)
     visits = last.solving(transpose)  # all that one visit from above does to a level
     for depth in reversed(range(len(levels) - 1)):
         smoother, below, descent = (

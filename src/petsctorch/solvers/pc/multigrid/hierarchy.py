@@ -23,6 +23,7 @@ from petsctorch.runtime.together import failing_together
 from petsctorch.solvers.pc.base import Breakdown
 from petsctorch.solvers.pc.grid import AXES
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
+from petsctorch.solvers.pc.multigrid.ilu_smoother import ILUSmoother
 from petsctorch.solvers.pc.multigrid.levels import Level, Plan
 from petsctorch.solvers.pc.multigrid.placement import Placement
 
@@ -59,7 +60,7 @@ class Hierarchy:
         self.strengths = {0: strengths} if strengths else {}
         placement, by_points = self.first.placement, strengths is None
         for depth in itertools.count():
-            plan = self._plan(depth, operator, by_points)
+            plan = self._plan(depth, operator, by_points)._replace(by_ilu=wishes.smoother == "ilu")
             if (descent := self._level(depth, operator, placement, plan).descent) is None:
                 break
             descent.fill(keep=keep)
@@ -78,6 +79,9 @@ class Hierarchy:
             if isinstance(level.smoother, PointSmoother) and not level.smoother.factor(largest):
                 raise Breakdown(f"a point's own block is singular on level {depth}")
         with failing_together(self._comm):
+            for depth, level in enumerate(self.levels):
+                if isinstance(level.smoother, ILUSmoother) and not level.smoother.factor():
+                    raise Breakdown(f"ILU meets a singular pivot on level {depth}")
             for depth in self.strengths:
                 self._factor(depth, is_singular, keep)
 

@@ -24,7 +24,10 @@ from petsctorch.kernels.multigrid import (
     Triple,
     coarse_pattern,
 )
+from petsctorch.solvers.pc.multigrid.ilu_smoother import ILUSmoother
 from petsctorch.solvers.pc.multigrid.placement import Move, Placement
+
+Smoother = LineSmoother | PointSmoother | ILUSmoother
 
 
 class Plan(NamedTuple):
@@ -36,6 +39,7 @@ class Plan(NamedTuple):
         aggregates: Whether points are merged, and not interpolated; `masked` if some are left out.
         splines: The axes along which interpolation is not linear.
         lines_below: Whether the next level must have whole lines, although this one need not.
+        by_ilu: Whether points are smoothed by ILU, and not by Chebyshev's method.
     """
 
     by_points: bool
@@ -45,6 +49,7 @@ class Plan(NamedTuple):
     masked: bool = False
     splines: Triple = ()
     lines_below: bool = False
+    by_ilu: bool = False
 
 
 class Level:
@@ -59,13 +64,15 @@ class Level:
         self.descent = Descent(operator, placement, plan) if plan.axes else None
 
     @functools.cached_property
-    def smoother(self) -> LineSmoother | PointSmoother | DirectSolver:
+    def smoother(self) -> Smoother | DirectSolver:
         """Made last, so that it takes the memory that coarsening has given back."""
         if not self.plan.by_points:
             return LineSmoother(self.operator, self._above, self.plan.axes)
-        if self.plan.axes:
-            return PointSmoother(self.operator, is_symmetric=self.plan.folded)
-        return DirectSolver(self.operator, self._above)
+        if not self.plan.axes:
+            return DirectSolver(self.operator, self._above)
+        if self.plan.by_ilu:
+            return ILUSmoother(self.operator, self.placement.layout)
+        return PointSmoother(self.operator, is_symmetric=self.plan.folded)
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +134,7 @@ class Descent:
         for step in self._kept_steps or (step for step, _ in self._set_up_steps()):
             step()
 
-    def restriction(self, fine: LineSmoother | PointSmoother, coarse: Planes) -> list[Step]:
+    def restriction(self, fine: Smoother, coarse: Planes) -> list[Step]:
         vectors, steps = [fine.residual, *self._between, coarse], []
         for at, transfer in enumerate(self._transfers):
             steps += transfer.restriction(vectors[at], vectors[at + 1], None if at else fine)
@@ -135,7 +142,7 @@ class Descent:
             steps.append(functools.partial(self._move.forward, vectors[-2].owned, coarse.owned))
         return steps
 
-    def prolongation(self, coarse: Planes, fine: LineSmoother | PointSmoother) -> list[Step]:
+    def prolongation(self, coarse: Planes, fine: Smoother) -> list[Step]:
         vectors, steps = [fine.x, *self._between, coarse], list[Step]()
         if self._move:
             steps.append(functools.partial(self._move.back, vectors[-2].owned, coarse.owned))

@@ -30,8 +30,8 @@ _PRECISION = Option(
 _SMOOTHER = Option(
     "smoother",
     "auto",
-    one_of("auto", "points", "lines"),
-    "auto (by the matrix), points or lines",
+    one_of("auto", "points", "lines", "ilu"),
+    "auto (by the matrix), points, lines or ilu",
 )
 _AXIS = Option("axis", "auto", one_of("auto", *AXES), "of the lines: auto, x, y or z")
 _CYCLE = Option(
@@ -108,7 +108,7 @@ class Multigrid(Preconditioner):
         if self._made_for != made_for:
             self._cycles, self._made_for, self._is_proven = {}, made_for, False
         may_blow_up = first.has_negative_rows or not first.is_symmetric or self._size > 1
-        if may_blow_up and not self._is_proven:
+        if (may_blow_up or wishes.smoother == "ilu") and not self._is_proven:
             require_no_blow_up(mat, lambda x: self._solve(x, x, transpose=False), self._device)
 
     def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
@@ -176,7 +176,9 @@ class Multigrid(Preconditioner):
     def _method(level: Level, along: str | None) -> str:
         if not level.plan.axes:
             return "solved"
+        coarsening = "merged" if level.plan.aggregates else "interpolated"
         if isinstance(smoother := level.smoother, PointSmoother):
-            coarsening = "merged" if level.plan.aggregates else "interpolated"
             return f"{smoother.stages} Chebyshev steps of block Jacobi, {coarsening}"
+        if level.plan.by_points:
+            return f"block ILU(0) on each rank, {coarsening}"
         return f"Gauss-Seidel by lines along {along}" if along else "Gauss-Seidel by points"
