@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.bridge.halo import TensorHalo
+from petsctorch.bridge.mpi_thread import calls_mpi
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.halo import Halo
 from petsctorch.runtime.device import usable_device
@@ -42,6 +43,7 @@ class _Call(NamedTuple):
         return TensorHalo(self.halo, by_points, ghosted.device)
 
 
+@calls_mpi
 class _Exchange(torch.autograd.Function):
     """The exchange or its transpose. Each is the other's backward pass."""
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from petsctorch.bridge.mpi_thread import calls_mpi
 from petsctorch.bridge.scalars import SCALAR
 from petsctorch.codegen.tracing.calls import tensors_in
 from petsctorch.grid.grid import Grid
@@ -15,6 +16,7 @@ from petsctorch.solvers.mat.stencil.null_space import NullSpace
 from petsctorch.solvers.stencil_system import System
 
 
+@calls_mpi
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, system: System, rhs: torch.Tensor, *values: torch.Tensor) -> Any:

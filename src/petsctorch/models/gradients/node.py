@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from petsctorch.bridge.mpi_thread import calls_mpi
 from petsctorch.models.gradients.problem import Problem
 
 
@@ -19,6 +20,7 @@ class Record(Protocol):
         """Return one for each of the problem's `tensors`. Collective."""
 
 
+@calls_mpi
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, record: Record, results: list[Tensor], anchor: Tensor, *_: Tensor) -> Any:
