@@ -112,10 +112,12 @@ def _row(case: str, ours: Entrant, outcome: Outcome, rival: Entrant, baseline: O
 
 def _memory(case: str, aij: PETSc.Mat) -> Row:
     def mebibytes(entrant: Entrant) -> float | None:
-        before = live_heap()
+        (x, b), before = aij.createVecs(), live_heap()
         ksp = set_up(dataclasses.replace(entrant, method="preonly"), aij)
+        ksp.solve(b, x)  # Some work space comes with the first apply.
         after = live_heap()
-        ksp.destroy()
+        for each in (ksp, x, b):
+            each.destroy()
         return None if before is None or after is None else (after - before) / 2**20
 
     ours = mebibytes(_ours(case)[0])

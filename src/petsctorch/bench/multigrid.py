@@ -38,7 +38,7 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
             ),
             Table(
                 "Memory",
-                "Live heap of each preconditioner after its set-up, without the matrix, on one "
+                "Live heap of each preconditioner after one apply, without the matrix, on one "
                 "rank. BoomerAMG has aggressive coarsening, which is its leanest setting here.",
                 memory,
             ),

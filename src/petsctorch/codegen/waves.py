@@ -7,8 +7,8 @@ layers as they reach, so the results are those of running them one after another
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -22,7 +22,8 @@ _BYTES_IN_A_SLAB = 1 << 21
 _FEWEST_SLABS, _FEWEST_POINTS = 4, 1 << 13
 
 
-class Layered(NamedTuple):
+@dataclass(slots=True)
+class Layered:
     """A step of kernels whose box has a slice of its slowest axis on each of a grid's `layers`.
 
     The slice on a layer writes there or just above, and reads at most `reach` layers away, but for
@@ -66,10 +67,11 @@ def _wave(steps: list[Layered]) -> Sequence[Step]:
     lags = list(itertools.accumulate(gaps, initial=0))
     calls: list[Step] = []
     for start in range(first, last + lags[-1] + 1, thickness):
-        for (kernels, _, layers, _, given), lag in zip(steps, lags, strict=True):
+        for step, lag in zip(steps, lags, strict=True):
+            layers, given = step.layers, step.given
             begin, end = (_below(layers, at - lag) for at in (start, start + thickness))
             if begin < end:
-                parts = (kernel.slices(begin, end, len(layers)) for kernel in kernels)
+                parts = (kernel.slices(begin, end, len(layers)) for kernel in step.kernels)
                 calls += parts if given is None else (partial(_call, p, given) for p in parts)
     return calls
 

@@ -111,7 +111,8 @@ def test_a_wave_gives_what_one_kernel_after_another_does(monkeypatch, sizes):
         monkeypatch.setattr(waves, "_FEWEST_SLABS", 0)
         monkeypatch.setattr(waves, "_BYTES_IN_A_SLAB", 1)
         pc = multigrid(matrix).pc
-        results.append((applied(pc, grid, x), len(pc.getPythonContext()._cycles[False]._steps)))
+        values, (cycle,) = applied(pc, grid, x), pc.getPythonContext()._cycles.values()
+        results.append((values, len(cycle._steps)))
     np.testing.assert_array_equal(results[0][0], results[1][0])
     assert grid.comm.allreduce(results[1][1] - 2 * results[0][1]) > 0
 

@@ -28,7 +28,7 @@ from petsctorch.kernels.multigrid._lines import Pins
 from petsctorch.kernels.multigrid._mildness import harshness, may_smooth_by_points
 from petsctorch.kernels.multigrid._operator import Key, Operator, Pattern
 from petsctorch.kernels.multigrid._planes import Planes, Space, Step, Triple, one_ghost
-from petsctorch.kernels.multigrid._point_smoother import PointSmoother
+from petsctorch.kernels.multigrid._point_smoother import PointFactors, PointSmoother
 from petsctorch.kernels.multigrid._protocol import REACH, SparsePart
 from petsctorch.kernels.multigrid._reading import read_rows, read_stencil, stencil_pattern
 from petsctorch.kernels.multigrid._vectors import copy_step
@@ -48,6 +48,7 @@ __all__ = [
     "Pattern",
     "Pins",
     "Planes",
+    "PointFactors",
     "PointSmoother",
     "PointWeighing",
     "RowScales",

@@ -42,10 +42,14 @@ class Reader:
 
 
 def bind(formula: Callable[..., Results], *constants: Hashable, **sources: Source) -> Boxwise:
-    """Return the kernel of `formula(reader, *constants)`, whose arrays come from `sources`."""
+    """Return the kernel of `formula(reader, *constants)`, whose arrays come from `sources`.
+
+    Its arithmetic is in float64, unless it writes "out" and all its arrays are in float32.
+    """
     program, places = _traced(formula, constants)
     views = {name: _views(sources[name], some) for name, some in places.items()}
-    return Boxwise(program, views, torch.float64)
+    is_narrow = "out" in views and all(each[0].dtype == torch.float32 for each in views.values())
+    return Boxwise(program, views, torch.float32 if is_narrow else torch.float64)
 
 
 def _views(source: Source, places: list[_Place]) -> Shifts | list[torch.Tensor]:

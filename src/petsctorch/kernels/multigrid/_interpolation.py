@@ -35,8 +35,8 @@ class Scheme(NamedTuple):
     is_spline: bool
 
     @property
-    def count(self) -> int:
-        """Of the stored weights for an unknown at a coarse point."""
+    def stored(self) -> int:
+        """The number of weights for an unknown at a coarse point."""
         return 4 if self.is_spline else 2
 
     @property
@@ -52,7 +52,7 @@ class Scheme(NamedTuple):
         """Return a fine point's weights by its parents. `at` is its offset across the axis."""
         if len(parents := self.parents(place)) == 1:
             return {parents[0]: read.zero + 1}
-        first = self.count * unknown + 2 * (self.is_spline and place % 2)
+        first = self.stored * unknown + 2 * (self.is_spline and place % 2)
         home = replaced(at, self.axis, place // 2)
         return {parent: read("weights", first + n, home) for n, parent in enumerate(parents)}
 
@@ -81,7 +81,7 @@ class Interpolation:
         self.fine, self.coarse, self.scheme, self.axis = fine, coarse, scheme, scheme.axis
         self._size, reach = pattern.size, pattern.reach
         widths = replaced(reach, self.axis, (reach[self.axis] + scheme.is_spline) // 2 + 1)
-        self.weights = coarse.planes(scheme.count * self._size, widths, dtype)
+        self.weights = coarse.planes(scheme.stored * self._size, widths, dtype)
 
     @property
     def nbytes(self) -> int:

@@ -163,7 +163,8 @@ class Operator:
         centre = self.sums.data.new_zeros((*shape, n, n))
         for (i, j), plane in pattern.sum_planes.items():
             centre[..., i, j] = self.sums.owned[plane]
-        is_full, found = any(key.row != key.column for key in pattern.links), {HERE: centre}
+        is_full = any(key.row != key.column for key in pattern.links)
+        found: dict[Triple, torch.Tensor] = {HERE: centre}
         for key in pattern.links:
             if key.offset not in found:
                 found[key.offset] = centre.new_zeros(centre.shape[: 4 + is_full])

@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -61,7 +60,8 @@ class Planes:
         )
 
 
-class Window(NamedTuple):
+@dataclass(slots=True)
+class Window:
     """A `Source` whose views differ only in their offsets in the storage of `data`."""
 
     data: Tensor
@@ -76,7 +76,7 @@ class Window(NamedTuple):
         return Shifts(self(*places[0]), list(itertools.starmap(self.offset_of, places)))
 
     def renumbered(self, place_of: Callable[[int, Triple], tuple[int, Triple]]) -> "Window":
-        return self._replace(offset_of=lambda plane, by: self.offset_of(*place_of(plane, by)))
+        return replace(self, offset_of=lambda plane, by: self.offset_of(*place_of(plane, by)))
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Space:
         """Return 1 for the points along an axis that have a next one, and otherwise 0."""
         own = torch.arange(points.start, points.stop, points.step, device=self.device)
         exists = (own != (self.sizes[axis] - 1 if upwards else 0)) | self.periodic[axis]
-        return in_planes(exists.double().view(1, -1, *(1,) * axis))
+        return in_planes(exists.float().view(1, -1, *(1,) * axis))
 
     def landing(self, axis: int, steps: int) -> int | None:
         """Return an offset within one period, or None if it leaves the grid from every point."""

@@ -15,57 +15,61 @@ from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.kernels.dense import inverse_ex
 from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern, remainder, residual
-from petsctorch.kernels.multigrid._planes import Planes, Points, Source, Step, Triple, in_planes
+from petsctorch.kernels.multigrid._planes import (
+    Planes,
+    Points,
+    Source,
+    Step,
+    Triple,
+    in_planes,
+    shape_of,
+)
+from petsctorch.kernels.pages import allocate
 
 # For each number of stages, the ratio of the largest to the smallest eigenvalue that they damp.
 _DAMPED_RANGE = {2: 5.0, 4: 12.0}
 
 
-class PointSmoother:
-    """A level's vectors. After its steps the first ghosts of `x` or `residual` need no exchange."""
-
-    periods = (1, 1)
+class PointFactors:
+    """What the sweeps on a level share: the blocks' inverses, and the stages' `weights`."""
 
     def __init__(self, operator: Operator, *, is_symmetric: bool) -> None:
-        self._operator, space, pattern = operator, operator.space, operator.pattern
+        self.operator, space, pattern = operator, operator.space, operator.pattern
         # More pay where a cycle would be weak: in 3D, at fourth order, and with cross links.
         is_hard = max(pattern.reach) > 1 or any(key.row != key.column for key in pattern.links)
         self.stages = 4 if is_hard or (len(space.axes), pattern.size) == (3, 1) else 2
-        self._pattern = dataclasses.replace(pattern, folded=is_symmetric)
-        deep = self._widths(self.stages)
-        widths = tuple(
+        self.pattern = dataclasses.replace(pattern, folded=is_symmetric)
+        deep = self.ghosts_for(self.stages)
+        self.widths = tuple(
             deep[a] if space.has_neighbours(a) else max(pattern.reach[a], pattern.margins(space)[a])
             for a in range(3)
         )
         n, dtype = pattern.size, operator.links.data.dtype
-        self.x, self.b, self.residual = (space.planes(n, widths, torch.float64) for _ in range(3))
-        self._fill_x, self._fill_b = self.x.exchanges, self.b.exchanges
-        self.x.exchanges = self.residual.exchanges = []
         # A stiff reaction's slow part would not survive float32.
-        self._inverses = space.planes(n * n, widths, dtype if n == 1 else torch.float64)
-        self._planes = [pattern.link_planes[key] for key in self._pattern.link_planes]
+        self._inverses = space.planes(n * n, self.widths, dtype if n == 1 else torch.float64)
+        self._planes = [pattern.link_planes[key] for key in self.pattern.link_planes]
         self._deep_links: Planes | None = None
-        if self._fill_x:
-            self._deep_links = space.planes(len(self._planes), widths, dtype)
-        self._weights = torch.empty(self.stages, dtype=torch.float64, device=space.device)
-        self._bound: dict[object, Boxwise] = {}
-        self._write_centres = Kernels()
+        if self._inverses.exchanges:
+            self._deep_links = space.planes(len(self._planes), self.widths, dtype)
+        self.weights = torch.empty(self.stages, dtype=torch.float32, device=space.device)
+        self._write_centres: Boxwise | None = None
         if all(box := space.box):
+            ratios = torch.empty((1, *shape_of(box)), dtype=torch.float32, device="meta")
             sources = operator.at(box) | {"links": self._own_links(box)}
-            sources |= {"centres": self._inverses.at(box), "ratio": self.residual.at(box)}
-            self._write_centres.append(bind(_centres, self._pattern, **sources))
+            sources |= {"centres": self._inverses.at(box), "ratio": in_planes(ratios)}
+            self._write_centres = bind(_centres, self.pattern, **sources)
 
     @property
     def nbytes(self) -> int:
-        held = self.x, self.b, self.residual, self._inverses, self._deep_links
-        return sum(each.data.nbytes for each in held if each)
+        return sum(each.data.nbytes for each in (self._inverses, self._deep_links) if each)
 
     def factor(self, largest: Callable[[float], float]) -> bool:
         """Say whether all blocks have an inverse. Collective: `largest` is over the ranks."""
-        n, ratio = self._operator.pattern.size, 0.0
+        n, ratio = self.pattern.size, 0.0
         if self._write_centres:
-            self._write_centres()
-            ratio = float(self.residual.owned[0].amax())
+            ratios = allocate(shape_of(self.operator.space.box), torch.float32, self.weights.device)
+            self._write_centres(ratio=ratios)
+            ratio = float(ratios.amax())
             blocks = self._inverses.owned.unflatten(0, (n, n)).permute(2, 3, 4, 0, 1)
             if n > 1:
                 info = torch.empty(blocks.shape[:3], dtype=torch.int32, device=blocks.device)
@@ -78,78 +82,99 @@ class PointSmoother:
         self._inverses.exchange()
         if self._deep_links:
             for copy, plane in zip(self._deep_links.owned, self._planes, strict=True):
-                copy.copy_(self._operator.links.owned[plane])
+                copy.copy_(self.operator.links.owned[plane])
             self._deep_links.exchange()
         # Gershgorin's bounds on the spectrum of D⁻¹ A.
         top = 1 + ratio
         bottom = max(1 - ratio, top / _DAMPED_RANGE[self.stages])
         angles = (math.pi * (at + 0.5) / self.stages for at in range(self.stages))
         roots = ((top + bottom + (top - bottom) * math.cos(angle)) / 2 for angle in angles)
-        self._weights.copy_(self._weights.new_tensor([1 / root for root in roots]))
+        self.weights.copy_(self.weights.new_tensor([1 / root for root in roots]))
         return True
+
+    def ghosts_for(self, stages: int) -> Triple:
+        """Return the ghosts from which so many stages leave those that coarsening reads."""
+        margins = self.pattern.margins(self.operator.space)
+        return tuple(
+            stages * reach + more for reach, more in zip(self.pattern.reach, margins, strict=True)
+        )
+
+    def at(self, points: Points) -> dict[str, Source]:
+        links = self._deep_links.at(points) if self._deep_links else self._own_links(points)
+        return {"links": links, "inverses": self._inverses.at(points)}
+
+    def _own_links(self, points: Points) -> Source:
+        """Of symmetric links only half are read, although the finest level has all."""
+        return self.operator.links.at(points).renumbered(lambda n, at: (self._planes[n], at))
+
+
+class PointSmoother:
+    """A level's vectors of `dtype`, and the steps that relax `x`. Those are collective.
+
+    After them the first ghosts of `x` or `residual` need no exchange.
+    """
+
+    periods = (1, 1)
+
+    def __init__(self, factors: PointFactors, dtype: torch.dtype) -> None:
+        self._factors, self._space, self._pattern = factors, factors.operator.space, factors.pattern
+        self.x, self.b, self.residual = (
+            self._space.planes(self._pattern.size, factors.widths, dtype) for _ in range(3)
+        )
+        self._fill_x, self._fill_b = self.x.exchanges, self.b.exchanges
+        self.x.exchanges = self.residual.exchanges = []
+        self._bound: dict[object, Boxwise] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return 3 * self.x.data.nbytes
 
     def is_settled(self, point: Triple) -> bool:
         return False
 
     def before(self, sweeps: int, transpose: bool, *, from_zero: bool) -> list[Step]:
-        if not all(self._operator.space.box):
+        if not all(self._space.box):
             return []
         if from_zero and sweeps == 1:
             steps = self._fill_b + self._sweep(transpose, from_zero=True, spare=1)
         else:
             steps = self._fill_b + self._sweep(transpose, from_zero=True) if from_zero else []
             steps += self.after(sweeps - from_zero, transpose) + self._fill_x
-        points, pattern = self._operator.space.grown(self._widths(0)), self._operator.pattern
+        points, pattern = self._space.grown(self._factors.ghosts_for(0)), self._pattern
         sources = self._sources_at(points, self.x) | {"out": self.residual.at(points)}
         if pattern.size == 1:
-            kernels = Kernels([bind(_scalar_residual, self._pattern, transpose, **sources)])
+            kernels = Kernels([bind(_scalar_residual, pattern, transpose, **sources)])
         else:
-            sources["sums"] = self._operator.sums.at(points)
-            kernels = bind_each(pattern.size, residual, self._pattern, transpose, **sources)
-        return [*steps, self._operator.space.layered(kernels, points, pattern.reach)]
+            sources["sums"] = self._factors.operator.sums.at(points)
+            kernels = bind_each(pattern.size, residual, pattern, transpose, **sources)
+        return [*steps, self._space.layered(kernels, points, pattern.reach)]
 
     def after(self, sweeps: int, transpose: bool) -> list[Step]:
-        if not (sweeps and all(self._operator.space.box)):
+        if not (sweeps and all(self._space.box)):
             return []
         return (self._fill_x + self._sweep(transpose, from_zero=False)) * sweeps
 
-    def _widths(self, stages: int) -> Triple:
-        """Return the ghosts from which so many stages leave those that coarsening reads."""
-        margins = self._pattern.margins(self._operator.space)
-        return tuple(
-            stages * reach + more for reach, more in zip(self._pattern.reach, margins, strict=True)
-        )
-
     def _sweep(self, transpose: bool, *, from_zero: bool, spare: int = 0) -> list[Step]:
         """Leave the ghosts that `spare` more stages need. The two vectors take turns."""
-        space, steps = self._operator.space, list[Step]()
-        for stage in range(self.stages):
-            points = space.grown(self._widths(self.stages - 1 - stage + spare))
+        stages, steps = self._factors.stages, list[Step]()
+        for stage in range(stages):
+            points = self._space.grown(self._factors.ghosts_for(stages - 1 - stage + spare))
             kernel = self._stage(points, stage % 2, transpose, from_zero and not stage)
             kernel = kernel.moved({"weight": stage})
-            steps.append(space.layered([kernel], points, self._pattern.reach))
+            steps.append(self._space.layered([kernel], points, self._pattern.reach))
         return steps
 
     def _stage(self, points: Points, turn: int, transpose: bool, from_zero: bool) -> Boxwise:
         if (key := (points, turn, transpose, from_zero)) not in self._bound:
             old, new = (self.residual, self.x) if turn else (self.x, self.residual)
-            sources = self._sources_at(points, old) | {"weight": in_planes(self._weights)}
+            sources = self._sources_at(points, old) | {"weight": in_planes(self._factors.weights)}
             self._bound[key] = bind(
                 _stage, self._pattern, transpose, from_zero, out=new.at(points), **sources
             )
         return self._bound[key]
 
-    def _own_links(self, points: Points) -> Source:
-        """Of symmetric links only half are read, although the finest level has all."""
-        return self._operator.links.at(points).renumbered(lambda n, at: (self._planes[n], at))
-
     def _sources_at(self, points: Points, x: Planes) -> dict[str, Source]:
-        return {
-            "links": self._deep_links.at(points) if self._deep_links else self._own_links(points),
-            "inverses": self._inverses.at(points),
-            "x": x.at(points),
-            "b": self.b.at(points),
-        }
+        return self._factors.at(points) | {"x": x.at(points), "b": self.b.at(points)}
 
 
 def _centres(read: Reader, pattern: Pattern) -> Results:

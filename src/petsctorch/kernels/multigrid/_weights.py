@@ -177,4 +177,5 @@ def _spline_point(
     held = (pulls.leak < inward).where(pulls.leak / inward, 1.0)
     far = 0.25 * read("onward")
     near = read("onward").where(0.75, 1 - held / 2)
-    return _weights(*(near, far)[:: 1 if parity else -1], 2 * i + parity, is_narrow)
+    lower, upper = (near, far) if parity else (far, near)
+    return _weights(lower, upper, 2 * i + parity, is_narrow)

@@ -4,12 +4,14 @@ PETSc's PCMG would need a Mat, a KSP and Vecs for each level, and calls back int
 on each. It could neither share ghosts between them nor take the residual from the smoother.
 """
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from petsctorch.codegen.waves import in_waves
-from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, Step, copy_step
+from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, PointFactors, Step, copy_step
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
 
@@ -42,21 +44,18 @@ def visited_twice(hierarchy: Hierarchy, kind: str) -> frozenset[int]:
 
 
 def _visits(
-    levels: Sequence[Level], sweeps: int, twice: frozenset[int], transpose: bool
+    levels: Sequence[Level], dtype: torch.dtype, sweeps: int, twice: frozenset[int], transpose: bool
 ) -> list[Step]:
     """Return the steps that set the first level's x from its b.
 
     The second half mirrors the first, so the transposed matrix gives the transposed cycle.
     """
-    last = levels[-1].smoother
+    smoothers = [level.smoother(dtype) for level in levels]
+    last = smoothers[-1]
     assert isinstance(last, LineSmoother | DirectSolver)
     visits = last.solving(transpose)  # all that one visit from above does to a level
     for depth in reversed(range(len(levels) - 1)):
-        smoother, below, descent = (
-            levels[depth].smoother,
-            levels[depth + 1].smoother,
-            levels[depth].descent,
-        )
+        smoother, below, descent = smoothers[depth], smoothers[depth + 1], levels[depth].descent
         assert descent is not None and not isinstance(smoother, DirectSolver)
         round_trip = [
             *descent.restriction(smoother, below.b),
@@ -70,23 +69,47 @@ def _visits(
     return visits
 
 
+def may_be_narrow(hierarchy: Hierarchy) -> bool:
+    """Say whether vectors in float32 would be faster, and leave the cycle about as good.
+
+    Their rounding counts as its square times the condition number, which is too much for fourth
+    order, stiff reactions and steep jumps. A GPU would have to wait for each vector's norm.
+    """
+    top = hierarchy.levels[0]
+    pattern, links = top.operator.pattern, top.operator.links.data
+    is_simple = pattern.size == 1 == max(pattern.reach) and links.dtype == torch.float32
+    is_plain = isinstance(top.factors, PointFactors) and hierarchy.first.is_in_place
+    return is_simple and is_plain and links.is_cpu
+
+
 class BoundCycle:
-    """A whole cycle on a hierarchy, from one of the matrix's vectors to another. Collective."""
+    """A whole cycle on a hierarchy, from one of the matrix's vectors to another. Collective.
+
+    Args:
+        dtype: Of the vectors on levels that are smoothed by points; float32 if `may_be_narrow`.
+    """
 
     def __init__(
-        self, hierarchy: Hierarchy, sweeps: int, twice: frozenset[int], transpose: bool
+        self,
+        hierarchy: Hierarchy,
+        dtype: torch.dtype,
+        sweeps: int,
+        twice: frozenset[int],
+        transpose: bool,
     ) -> None:
-        first, top = hierarchy.first, hierarchy.levels[0].smoother
-        steps = _visits(hierarchy.levels, sweeps, twice, transpose != first.is_transposed)
+        first, top = hierarchy.first, hierarchy.levels[0].smoother(dtype)
+        steps = _visits(hierarchy.levels, dtype, sweeps, twice, transpose != first.is_transposed)
         if scales := first.scales:
             steps = steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
         self._source: dict[str, Tensor] = {}
         self._out: dict[str, Tensor] = {}
+        self._comm, self._is_narrow = first.given.comm, dtype == torch.float32
         space, source, out = hierarchy.levels[0].operator.space, self._source, self._out
+        self._factors = torch.ones(2, dtype=torch.float64, device=space.device)
         shape = *first.given.layout.shape, len(top.x.data)
         if first.is_in_place and all(space.box):
-            steps.insert(0, copy_step(space, top.b, "source", source))
-            steps.append(copy_step(space, top.x, "out", out))
+            steps.insert(0, copy_step(space, top.b, "source", source, self._factors[:1]))
+            steps.append(copy_step(space, top.x, "out", out, self._factors[1:]))
         else:
             move = first.entry
             steps.insert(0, lambda: move.forward(_planes(source["source"], shape), top.b.owned))
@@ -95,6 +118,9 @@ class BoundCycle:
 
     def __call__(self, source: Tensor, out: Tensor) -> None:
         """The two are flat and contiguous, and may be one."""
+        if self._is_narrow:  # A power of two brings any units into float32's range.
+            exponent = math.frexp(self._comm.allreduce(float(source.dot(source))))[1] // 2
+            self._factors.numpy()[:] = 2.0**-exponent, 2.0**exponent
         self._source["source"], self._out["out"] = source, out
         try:
             for step in self._steps:

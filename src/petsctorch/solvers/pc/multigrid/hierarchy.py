@@ -12,7 +12,7 @@ from petsctorch.kernels.multigrid import (
     LineSmoother,
     Operator,
     Pins,
-    PointSmoother,
+    PointFactors,
     Strengths,
     Triple,
     floating_components,
@@ -76,11 +76,11 @@ class Hierarchy:
             operator, placement = descent.coarse, descent.placement
         largest = functools.partial(self._comm.allreduce, op=MPI.MAX)
         for depth, level in enumerate(self.levels):
-            if isinstance(level.smoother, PointSmoother) and not level.smoother.factor(largest):
+            if isinstance(level.factors, PointFactors) and not level.factors.factor(largest):
                 raise Breakdown(f"a point's own block is singular on level {depth}")
         with failing_together(self._comm):
             for depth, level in enumerate(self.levels):
-                if isinstance(level.smoother, ILUSmoother) and not level.smoother.factor():
+                if isinstance(level.factors, ILUSmoother) and not level.factors.factor():
                     raise Breakdown(f"ILU meets a singular pivot on level {depth}")
             for depth in self.strengths:
                 self._factor(depth, is_singular, keep)
@@ -112,7 +112,7 @@ class Hierarchy:
 
     def _factor(self, depth: int, is_singular: bool, keep: bool) -> None:
         level, pins = self.levels[depth], None
-        above, smoother = self.strengths.get(depth - 1, self.strengths[depth]), level.smoother
+        above, smoother = self.strengths.get(depth - 1, self.strengths[depth]), level.factors
         # A singular line of the matrix itself is an error, unless a null space explains it.
         if depth or is_singular:
             sizes = above.sizes.where(above.sizes != 0, above.sizes.abs().max().clamp(min=1))

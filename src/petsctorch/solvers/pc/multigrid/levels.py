@@ -16,6 +16,7 @@ from petsctorch.kernels.multigrid import (
     LineWeighing,
     Operator,
     Planes,
+    PointFactors,
     PointSmoother,
     PointWeighing,
     Scheme,
@@ -62,21 +63,31 @@ class Level:
     def __init__(self, operator: Operator, placement: Placement, above: Triple, plan: Plan) -> None:
         self.operator, self.placement, self.plan, self._above = operator, placement, plan, above
         self.descent = Descent(operator, placement, plan) if plan.axes else None
+        self._point_smoothers: dict[torch.dtype, PointSmoother] = {}
 
     @functools.cached_property
-    def smoother(self) -> Smoother | DirectSolver:
-        """Made last, so that it takes the memory that coarsening has given back."""
+    def factors(self) -> LineSmoother | PointFactors | ILUSmoother | DirectSolver:
+        """Made last, so that they take the memory that coarsening has given back."""
         if not self.plan.by_points:
             return LineSmoother(self.operator, self._above, self.plan.axes)
         if not self.plan.axes:
             return DirectSolver(self.operator, self._above)
         if self.plan.by_ilu:
             return ILUSmoother(self.operator, self.placement.layout)
-        return PointSmoother(self.operator, is_symmetric=self.plan.folded)
+        return PointFactors(self.operator, is_symmetric=self.plan.folded)
+
+    def smoother(self, dtype: torch.dtype) -> Smoother | DirectSolver:
+        """Only a PointSmoother's vectors follow `dtype`; the others' are in float64."""
+        if not isinstance(self.factors, PointFactors):
+            return self.factors
+        if dtype not in self._point_smoothers:
+            self._point_smoothers[dtype] = PointSmoother(self.factors, dtype)
+        return self._point_smoothers[dtype]
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.operator, self.smoother, self.descent) if part)
+        parts = self.operator, self.factors, self.descent, *self._point_smoothers.values()
+        return sum(part.nbytes for part in parts if part)
 
     @property
     def unknowns(self) -> int:
@@ -109,10 +120,8 @@ class Descent:
         self._move = None
         if self.placement is not placement:
             self._move = Move(placement, self.placement, pattern.size, torch.float64)
-        # A vector for each grid on the way that is no level.
-        between = self._transfers[: None if self._move else -1]
-        widths = tuple((axis in plan.axes) + (axis in plan.splines) for axis in range(3))
-        self._between = [t.coarse.planes(pattern.size, widths, torch.float64) for t in between]
+        self._widths = tuple((axis in plan.axes) + (axis in plan.splines) for axis in range(3))
+        self._vectors: dict[torch.dtype, list[Planes]] = {}
         self._kept_steps: list[Step] = []
         self._kept_bytes = 0
 
@@ -122,7 +131,8 @@ class Descent:
 
     @property
     def nbytes(self) -> int:
-        parts = *self._transfers, *(each.data for each in self._between), self._move
+        vectors = (each.data for some in self._vectors.values() for each in some)
+        parts = *self._transfers, *vectors, self._move
         return sum(part.nbytes for part in parts if part is not None) + self._kept_bytes
 
     def fill(self, *, keep: bool) -> None:
@@ -135,7 +145,7 @@ class Descent:
             step()
 
     def restriction(self, fine: Smoother, coarse: Planes) -> list[Step]:
-        vectors, steps = [fine.residual, *self._between, coarse], []
+        vectors, steps = [fine.residual, *self._between(fine.x.data.dtype), coarse], []
         for at, transfer in enumerate(self._transfers):
             steps += transfer.restriction(vectors[at], vectors[at + 1], None if at else fine)
         if self._move:
@@ -143,12 +153,19 @@ class Descent:
         return steps
 
     def prolongation(self, coarse: Planes, fine: Smoother) -> list[Step]:
-        vectors, steps = [fine.x, *self._between, coarse], list[Step]()
+        vectors, steps = [fine.x, *self._between(fine.x.data.dtype), coarse], list[Step]()
         if self._move:
             steps.append(functools.partial(self._move.back, vectors[-2].owned, coarse.owned))
         for at, transfer in reversed(list(enumerate(self._transfers))):
             steps += transfer.prolongation(vectors[at + 1], vectors[at], None if at else fine)
         return steps
+
+    def _between(self, dtype: torch.dtype) -> list[Planes]:
+        """Return a vector for each grid on the way that is no level."""
+        if dtype not in self._vectors:
+            transfers, n = self._transfers[: None if self._move else -1], self.coarse.pattern.size
+            self._vectors[dtype] = [t.coarse.planes(n, self._widths, dtype) for t in transfers]
+        return self._vectors[dtype]
 
     def _set_up_steps(self) -> Iterator[tuple[Step, int]]:
         """Yield each step, and the bytes that it needs. Each is made when it is asked for."""

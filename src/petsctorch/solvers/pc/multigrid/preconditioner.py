@@ -6,16 +6,18 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
+from petsctorch.bridge.devices import allocator_of
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.kernels.multigrid import PointSmoother
+from petsctorch.kernels.multigrid import PointFactors
 from petsctorch.kernels.narrow import describe_storage
+from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
 from petsctorch.solvers.pc.multigrid.blow_up import require_no_blow_up
-from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, visited_twice
+from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, may_be_narrow, visited_twice
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
@@ -25,7 +27,7 @@ _PRECISION = Option(
     "precision",
     "adaptive",
     one_of("full", "single", "adaptive"),
-    "storage: full, single, or adaptive (single but for steep jumps); arithmetic stays full",
+    "storage: full, single, or adaptive (single but for steep jumps)",
 )
 _SMOOTHER = Option(
     "smoother",
@@ -38,6 +40,10 @@ _CYCLE = Option(
     "cycle", "auto", one_of("auto", "v", "w"), "auto, v, or w to visit coarse levels more often"
 )
 _SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and after a coarse level")
+
+# These update the residual with the very vectors that go into the solution. So a cycle's rounding
+# can cost them iterations, but not accuracy.
+_FLEXIBLE = ("cg", "fcg", "fgmres", "gcr", "fbcgs")
 
 
 class Multigrid(Preconditioner):
@@ -53,9 +59,9 @@ class Multigrid(Preconditioner):
         super().__init__(**settings)
         self._hierarchy: Hierarchy | None = None
         self._planes: WholePlanes | None = None
-        self._cycles: dict[bool, BoundCycle] = {}
+        self._cycles: dict[tuple[bool, torch.dtype], BoundCycle] = {}
         self._made_for: object = None
-        self._points_failed = self._is_proven = False
+        self._points_failed = self._is_proven = self._is_in_flexible_solve = False
 
     @property
     def nbytes(self) -> int:
@@ -111,9 +117,14 @@ class Multigrid(Preconditioner):
         if (may_blow_up or wishes.smoother == "ilu") and not self._is_proven:
             require_no_blow_up(mat, lambda x: self._solve(x, x, transpose=False), self._device)
 
+    def preSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *others: Any) -> None:
+        super().preSolve(pc, ksp, *others)
+        self._is_in_flexible_solve = ksp.getType() in _FLEXIBLE
+
     def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
         # A method that measures the true residual cannot be fooled, so its levels need no trial.
         for ksp in others[:1]:
+            self._is_in_flexible_solve = False
             is_true = ksp.getNormType() == PETSc.KSP.NormType.UNPRECONDITIONED
             self._is_proven = is_true and ksp.is_converged
         super().postSolve(pc, *others)
@@ -138,10 +149,13 @@ class Multigrid(Preconditioner):
         if (hierarchy := self._hierarchy) is None:
             return
         given, result = (self._planes.fetch(x),) * 2 if self._planes else (x, out)
-        if transpose not in self._cycles:
+        is_narrow = self._is_in_flexible_solve and may_be_narrow(hierarchy)
+        dtype = torch.float32 if is_narrow else torch.float64
+        if (kind := (transpose, dtype)) not in self._cycles:
             sweeps = self._settings["sweeps"]
-            self._cycles[transpose] = BoundCycle(hierarchy, sweeps, self._twice, transpose)
-        self._cycles[transpose](given, result)
+            self._cycles[kind] = BoundCycle(hierarchy, dtype, sweeps, self._twice, transpose)
+            ledger.register(self, "factors", self.nbytes, allocator=allocator_of(self._device))
+        self._cycles[kind](given, result)
         if self._planes:
             self._planes.send_back(result, out)
 
@@ -177,8 +191,8 @@ class Multigrid(Preconditioner):
         if not level.plan.axes:
             return "solved"
         coarsening = "merged" if level.plan.aggregates else "interpolated"
-        if isinstance(smoother := level.smoother, PointSmoother):
-            return f"{smoother.stages} Chebyshev steps of block Jacobi, {coarsening}"
+        if isinstance(factors := level.factors, PointFactors):
+            return f"{factors.stages} Chebyshev steps of block Jacobi, {coarsening}"
         if level.plan.by_points:
             return f"block ILU(0) on each rank, {coarsening}"
         return f"Gauss-Seidel by lines along {along}" if along else "Gauss-Seidel by points"
