@@ -17,7 +17,7 @@ from petsctorch.codegen.boxwise import Argument, Boxwise
 Step = Callable[[], object]
 
 # For each thread. Thinner slabs stay in a nearer cache, but take more calls.
-_BYTES_IN_A_SLAB = 1 << 21
+_BYTES_IN_A_SLAB = 1 << 22
 # With fewer, all stays in the cache anyway.
 _FEWEST_SLABS, _FEWEST_POINTS = 4, 1 << 13
 

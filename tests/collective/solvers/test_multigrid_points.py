@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 from support.build import needs_real_petsc
@@ -152,3 +153,20 @@ def test_ilu_smooths_on_any_split_and_has_a_transpose(name):
         forwards, backwards = y @ applied(ksp.pc, grid, x), x @ applied(ksp.pc, grid, y, True)
         assert forwards == pytest.approx(backwards, rel=1e-10)
         assert iterations(ksp) <= 14
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e60])
+@pytest.mark.parametrize("method", ["cg", "fgmres", "gmres"])
+def test_only_flexible_methods_get_float32_vectors_and_lose_nothing_by_them(method, unit):
+    sizes, counts = (19, 17, 22), []
+    matrix = matrix_of(rough(sizes), unevenly(sizes, 2))
+    x, b = matrix.createVecs()
+    b.set(unit)
+    for precision in ("full", "adaptive"):
+        ksp = multigrid(matrix, method, precision=precision)
+        ksp.setTolerances(rtol=1e-13, atol=0)
+        ksp.solve(b, x)
+        assert (matrix @ x - b).norm() < 1e-11 * b.norm()
+        counts.append(ksp.its)
+    ((_, dtype),) = ksp.pc.getPythonContext()._cycles
+    assert (dtype == torch.float32) == (method != "gmres") and counts[1] <= counts[0] + 1

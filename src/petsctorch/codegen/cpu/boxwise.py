@@ -24,6 +24,9 @@ _LARGE_BOX = 1 << 14
 # AVX-512 masks any move cheaply, so one body may serve whole vectors and the ends of rows. A short
 # program is still 1.5 times as fast without masks.
 _MASKS_ARE_CHEAP, _MOST_STEPS_UNMASKED = VECTOR_BYTES == 64, 300
+# In a wave most data are cached, and the processor itself fetches the rest of so many streams.
+# Then instructions count, so each turn of the loop takes a whole cache line.
+_FEW_STREAMS, _CACHE_LINE = 12, 64
 # Rows up to this long are fetched a whole number of them ahead, which leaps over any gaps.
 _LONGEST_ROW_AHEAD = 2048
 # So many rows of one or two points are worth a kernel of their own, with no vectors.
@@ -36,27 +39,38 @@ _MOST_UNROLLED = 32
 
 class _Runner:
     def __init__(self, program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> None:
+        self._program, self._plan, self._box = program, plan, box
         nz, ny, nx = box.shape
-        width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else Kind.native(plan.dtype).width
-        is_large = nz * ny * nx >= _LARGE_BOX
-        is_short = len(program.steps) <= _MOST_STEPS_UNMASKED
-        always_masks = _MASKS_ARE_CHEAP and not (is_large and is_short)
-        fetched = box.leaders(plan) if is_large and width > 1 else ()
-        self._kernel = over_box(program, plan, width, always_masks, fetched)
-        self._in_row = -(-nx // width)
         self._held = table, _ = array.array("q", box.table()), constants
         self._fixed = table.buffer_info()[0], constants.data_ptr()
         entries = sum(len(stream.places) for stream in plan.reads + plan.writes)
         self._rows, self._work_in_row = nz * ny, nx * (4 * entries + len(program.steps))
         self._has_flag = FLAG in program.outputs
+        self._kernels: dict[bool, tuple[Callable[..., int], int]] = {}
+
+    def _kernel(self, *, in_wave: bool) -> tuple[Callable[..., int], int]:
+        """Return the compiled kernel, and how many of its vectors cover a row."""
+        if in_wave not in self._kernels:
+            plan, (nz, ny, nx) = self._plan, self._box.shape
+            native = Kind.native(plan.dtype)
+            width = 1 if nx <= 2 and nz * ny >= _MANY_ROWS else native.width
+            is_large = nz * ny * nx >= _LARGE_BOX
+            is_short = len(self._program.steps) <= _MOST_STEPS_UNMASKED
+            fetched = self._box.leaders(plan) if is_large and width > 1 else ()
+            if in_wave and 0 < len(fetched) <= _FEW_STREAMS:
+                width, fetched = _CACHE_LINE // native.itemsize, ()
+            always_masks = _MASKS_ARE_CHEAP and not (is_large and is_short)
+            kernel = over_box(self._program, plan, width, always_masks, fetched)
+            self._kernels[in_wave] = kernel, -(-nx // width)
+        return self._kernels[in_wave]
 
     def _addresses(self, arguments: Sequence[Argument]) -> list[float]:
         given = (each if type(each) is float else each.data_ptr() for each in arguments)  # type: ignore[union-attr]
         return [*self._fixed, *given]
 
     def __call__(self, arguments: Sequence[Argument], _: torch.Tensor | None) -> bool:
-        kernel, given = self._kernel, self._addresses(arguments)
-        count, work = self._rows * self._in_row, self._rows * self._work_in_row
+        (kernel, in_row), given = self._kernel(in_wave=False), self._addresses(arguments)
+        count, work = self._rows * in_row, self._rows * self._work_in_row
         if not self._has_flag:
             run_split(kernel, count, work, *given)
             return False
@@ -65,14 +79,15 @@ class _Runner:
         return any(flagged)
 
     def on_rows(self, rows: range, arguments: Sequence[Argument]) -> Callable[[], None]:
-        """Return the kernel for some rows, which keeps the arguments alive."""
-        start, given = rows.start * self._in_row, self._addresses(arguments)
+        """Return the kernel for some rows of a wave, which keeps all that it reads alive."""
+        (kernel, in_row), given = self._kernel(in_wave=True), self._addresses(arguments)
+        start = rows.start * in_row
 
-        def run_share(first: int, last: int, _: object = arguments) -> None:
-            self._kernel(start + first, start + last, *given)
+        def run_share(first: int, last: int, _: object = (self, arguments)) -> None:
+            kernel(start + first, start + last, *given)
 
         work = len(rows) * self._work_in_row
-        return functools.partial(run_split, run_share, len(rows) * self._in_row, work)
+        return functools.partial(run_split, run_share, len(rows) * in_row, work)
 
 
 runner = _Runner

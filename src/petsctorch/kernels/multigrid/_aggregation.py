@@ -97,7 +97,9 @@ class Aggregation:
         parents = tuple(range(own.start // 2, (own.stop + 1) // 2) for own in box)
         parts, odd = _first_parts(parents), tuple(size % 2 for size in self.fine.sizes)
         kernels = bind_each(
-            *(self._size, _prolonged, self._masked, odd),
+            self._size,
+            _prolonged,
+            *(self._masked, odd),
             coarse=coarse.at(parents),
             fine=fine.at(parts),
             out=_in_parts(fine.at(parts)),
@@ -119,7 +121,8 @@ class Aggregation:
             patterns = fine.pattern, coarse.pattern
             kernels = bind_each(self._size, _coarse_links, *patterns, self._masked, **sources)
             kernels += bind_each(self._size, _coarse_sums, fine.pattern, self._masked, **sources)
-        return lambda: [step() for step in (*steps, kernels)]
+        steps.append(kernels)
+        return lambda: [step() for step in steps]
 
 
 def _in_parts(window: Window) -> Window:

@@ -61,7 +61,8 @@ class Corrector:
 
     def _residual_into(self, out: Source, transpose: bool) -> list[Step]:
         box, pattern = self._operator.space.box, self._operator.pattern
-        sources = self._operator.at(box) | {"x": self.x.at(box), "b": self.b.at(box), "out": out}
+        sources = self._operator.at(box) | {"out": out}
+        sources |= {"x": self.x.at(box), "b": self.b.at(box)}
         return [*self.x.exchanges, bind_each(pattern.size, residual, pattern, transpose, **sources)]
 
 

@@ -16,7 +16,7 @@ from petsctorch.codegen.terms import Term
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._interpolation import Interpolation, Scheme, doubled
 from petsctorch.kernels.multigrid._operator import Entries, Key, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import HERE, Space, Triple, along, replaced
+from petsctorch.kernels.multigrid._planes import HERE, Space, Step, Triple, along, replaced
 
 # Where the fine points that a coarse row I reads lie, counted from 2 I in the middle. They are
 # evenly spaced, except that a periodic axis of odd length has a gap between its two even ends.
@@ -86,7 +86,7 @@ class Galerkin:
         axis, box, pattern = interpolation.axis, coarse.space.box, fine.pattern
         landings = _landings(pattern, coarse.space, axis)
         rounding = 2**-24 * (coarse.links.data.dtype == torch.float32)
-        self._kernels = []
+        self._kernels: list[Step] = []
         scheme = interpolation.scheme
         reach = pattern.reach[axis] + scheme.is_spline
         runs = _runs(fine.space, axis, reach, box[axis]) if all(box) else ()

@@ -167,8 +167,8 @@ class LineSmoother:
     ) -> Step:
         points = self._lines[colour].points
         pattern, kept = self._operator.pattern, self.residual.at(points)
-        sources = self._operator.at(points) | {"kept": kept, "keep": kept, "out": out}
-        sources |= {"x": self.x.at(points), "b": self.b.at(points)}
+        sources = self._operator.at(points) | {"out": out}
+        sources |= {"kept": kept, "keep": kept, "x": self.x.at(points), "b": self.b.at(points)}
         return bind_each(pattern.size, _remainder, pattern, links, transpose, result, **sources)
 
 

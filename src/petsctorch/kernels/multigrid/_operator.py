@@ -13,14 +13,17 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from petsctorch.codegen.terms import Term
-from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind_each
+from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._planes import (
     HERE,
     Points,
     Source,
     Space,
     Triple,
+    in_planes,
+    shape_of,
 )
+from petsctorch.kernels.pages import allocate
 
 Pair = tuple[int, int]
 Made = TypeVar("Made")
@@ -158,19 +161,16 @@ class Operator:
 
     def coefficients(self) -> dict[Triple, torch.Tensor]:
         """Return float64 copies of the box's blocks by offset, as in `kernels/coefficients.py`."""
-        pattern, links, n = self.pattern, self.links.at(self.space.box), self.pattern.size
-        shape = self.sums.owned.shape[1:]
-        centre = self.sums.data.new_zeros((*shape, n, n))
-        for (i, j), plane in pattern.sum_planes.items():
-            centre[..., i, j] = self.sums.owned[plane]
+        pattern, shape = self.pattern, shape_of(self.space.box)
         is_full = any(key.row != key.column for key in pattern.links)
-        found: dict[Triple, torch.Tensor] = {HERE: centre}
-        for key in pattern.links:
-            if key.offset not in found:
-                found[key.offset] = centre.new_zeros(centre.shape[: 4 + is_full])
-            link = links(*pattern.place_of(key, False))  # type: ignore[misc]
-            found[key.offset][..., *key[1 : 2 + is_full]] = link
-            centre[..., key.row, key.column] -= link
+        blocks = {key.offset: (pattern.size,) * (1 + is_full) for key in pattern.links}
+        found = {
+            offset: allocate((*shape, *block), torch.float64, self.space.device)
+            for offset, block in (blocks | {HERE: (pattern.size,) * 2}).items()
+        }
+        for offset, values in found.items():
+            out, is_block = in_planes(values.flatten(3).unbind(-1)), values.ndim == 5
+            bind(_block, pattern, offset, is_block, out=out, **self.at(self.space.box))()
         return found
 
 
@@ -222,3 +222,12 @@ def residual(read: Reader, pattern: Pattern, transpose: bool, i: int) -> Results
         for j in range(pattern.size)
     )
     return {("out", i): remainder(read, pattern, transpose, i) - own}
+
+
+def _block(read: Reader, pattern: Pattern, offset: Triple, is_full: bool) -> Results:
+    entries, each = Entries(read, pattern), range(pattern.size)
+    pairs = [(i, j) for i in each for j in each if is_full or i == j]
+    return {
+        ("out", at): entries.link(Key(offset, *pair)) if any(offset) else entries.centre(*pair)
+        for at, pair in enumerate(pairs)
+    }

@@ -14,7 +14,14 @@ from petsctorch.kernels.lines import LineSolver, row_kernels
 from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._interpolation import Interpolation, doubled
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern
-from petsctorch.kernels.multigrid._planes import Points, Triple, in_planes, replaced, shape_of
+from petsctorch.kernels.multigrid._planes import (
+    Points,
+    Source,
+    Triple,
+    in_planes,
+    replaced,
+    shape_of,
+)
 from petsctorch.kernels.pages import allocate
 
 # A row with no link along the axis still follows its neighbours, by this share of its other links.
@@ -40,7 +47,8 @@ class PointWeighing:
             if not all(points):
                 continue
             own, out = doubled(points, axis, parity), self._weights.at(points)
-            sources = fine.at(own) | {"out": out, "onward": space.onward(axis, own[axis], parity)}
+            sources = fine.at(own) | {"out": out}
+            sources["onward"] = space.onward(axis, own[axis], parity)
             formula = _spline_point if interpolation.scheme.is_spline else _odd_point
             constants = fine.pattern, axis, parity, is_narrow
             self._kernels += bind_each(fine.pattern.size, formula, *constants, **sources)
@@ -66,7 +74,10 @@ class LineWeighing:
             "onward": space.onward(axis, odd[axis]),
             "out": in_planes(self._system),
         }
-        results = {"found": in_planes(self._system[3:]), "out": self._weights.at(points)}
+        results: dict[str, Source] = {
+            "found": in_planes(self._system[3:]),
+            "out": self._weights.at(points),
+        }
         is_narrow = self._weights.data.dtype == torch.float32
         self._unknowns = [
             (
