@@ -28,8 +28,8 @@ from petsctorch.runtime.together import failing_together, lowest_rank
 _STATES, _LEAST_MEMORY = 50, 1 << 20
 _SOLVER_OPTIONS = ("pc_", "ksp_", "sub_", "mg_", "fieldsplit_", "redundant_", "adjoint_")
 _ROUNDING = 1e-13
-# What the linear solves may leave of a gradient at the default tolerance. It is less at a tighter.
-_AGREEMENT, _USUAL_RTOL = 1e-8, 1e-6
+# Up to the default tolerance the solves leave no more than this, which is how far ranks may differ.
+AGREEMENT, USUAL_RTOL = 1e-9, 1e-6
 
 
 class Recorder:
@@ -85,8 +85,8 @@ class Recorder:
         try:
             with problem.watching(equations._terms, self._samples):
                 if method and problem.is_followed:
-                    rtol = ts.getTolerances()[0] or _USUAL_RTOL
-                    usual = max(_AGREEMENT * (rtol / _USUAL_RTOL) ** 2, _AGREEMENT / 100)
+                    rtol = ts.getTolerances()[0] or USUAL_RTOL
+                    usual = AGREEMENT * max(rtol / USUAL_RTOL, 1) ** 2.5
                     error = min(database.getReal("snes_rtol", usual), rtol)
                     known = options, rtol, error, self._times, self._samples[0]
                     self.course, stepper.watcher = Course(problem, method, tape, *known), self._add

@@ -74,9 +74,10 @@ class Course:
         with contextlib.ExitStack() as stack:
             stack.callback(free_dropped_objects, problem.comm)
             stack.enter_context(one_stream(problem.model._device))
-            stack.enter_context(with_defaults(prefix, self.options))
-            stack.enter_context(transposable(problem.comm, prefix))
             error = self.error / max(len(self.tape), 1)
+            # The choice of a preconditioner reads this. A stage's right-hand side is small already.
+            stack.enter_context(with_defaults(prefix, {"ksp_rtol": error**0.5} | self.options))
+            stack.enter_context(transposable(problem.comm, prefix))
             tolerances = self.rtol, self.error, error
             back = SteppingBack(problem, self.method, stack, *tolerances, is_hasty=is_hasty)
             stack.enter_context(interrupts_as_faults(back.equations))

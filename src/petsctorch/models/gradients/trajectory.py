@@ -10,7 +10,7 @@ from torch import Tensor
 from petsctorch.models.arguments import finite_number, positive_number, real_tensor
 from petsctorch.models.gradients.node import followed
 from petsctorch.models.gradients.problem import Problem
-from petsctorch.models.gradients.recorder import Recorder
+from petsctorch.models.gradients.recorder import AGREEMENT, USUAL_RTOL, Recorder
 from petsctorch.models.pde.model import PDE
 from petsctorch.models.stepping.schedule import checked_switch_times
 from petsctorch.runtime.together import failing_together, require_same
@@ -24,7 +24,7 @@ def trajectory(
     initial: Any,
     times: Any,
     *,
-    rtol: float = 1e-6,
+    rtol: float = USUAL_RTOL,
     atol: Any = None,
     dt: float | None = None,
     max_step: float | None = None,
@@ -58,6 +58,8 @@ def trajectory(
     with failing_together(problem.comm):
         start = finite_number("time", model.time)
         times = _checked_times(times, start)
+        if positive_number("rtol", rtol) <= USUAL_RTOL:
+            problem.model._default_options = {"snes_rtol": AGREEMENT, **model._default_options}
         steps["switch_times"] = (*checked_switch_times(switch_times), *times)
         memory, disk = None if memory is None else _bytes("memory", memory), _bytes("disk", disk)
     require_same(problem.comm, "trajectory", times=times, memory=memory, disk=disk)
