@@ -51,3 +51,10 @@ def test_the_diffusion_field_is_recovered(tmp_path):
     (error,) = figures(r"field (\S+)", run_example("recover_diffusion", tmp_path, 12))
     assert error < 0.05
     assert (tmp_path / "recover_diffusion.png").exists()
+
+
+@needs_real_petsc
+def test_a_network_begins_to_learn_the_reaction(tmp_path):
+    first, last = figures(r"misfit (\S+) -> (\S+);", run_example("learn_reaction", tmp_path, 8, 6))
+    assert last < first / 3
+    assert (tmp_path / "learn_reaction.png").exists()

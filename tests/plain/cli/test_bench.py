@@ -9,8 +9,10 @@ from support.launch import ROOT, petsctorch, python
 NAMES = [
     path.stem.replace("_", "-") for path in sorted(ROOT.glob("src/petsctorch/bench/[a-z]*.py"))
 ]
+NEED_REALS = "gradients", "low-rank", "pde", "scale", "simulation", "views"
 # The tables and columns that say how right a result is, and their bounds at the quick sizes.
 ACCURACY = {
+    "gradients": (1, "error", 1e-4),
     "kernel-memory": (-1, "error", 1e-12),
     "pde": (1, "relative_difference", 1e-5),
     "simulation": (-1, "largest_difference", 1e-8),
@@ -20,7 +22,7 @@ ACCURACY = {
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_benchmark_runs_and_gives_figures(name, tmp_path):
-    is_refused = IS_COMPLEX and name in ("low-rank", "pde", "scale", "simulation", "views")
+    is_refused = IS_COMPLEX and name in NEED_REALS
     finished = petsctorch("bench", name, "--quick", "--json", cwd=tmp_path, check=not is_refused)
     if is_refused:
         assert finished.returncode == 1
