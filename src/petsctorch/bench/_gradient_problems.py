@@ -15,7 +15,7 @@ import numpy as np
 # From a solver's setting, such as its tolerance, to the gradient.
 Solver = Callable[[float], np.ndarray]
 
-_SECONDS_OF_TIMING, _LONG_SECONDS, _MOST_RUNS, _MOST_TRIES = 3.0, 10.0, 5, 6
+_SECONDS_OF_TIMING, _MOST_RUNS, _MOST_TRIES = 3.0, 5, 6
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def measured(solver: Solver, setting: float, reference: str, target: float) -> d
         setting /= 2
     else:
         return {"note": f"its error stayed at {error:.2g}"}
-    # A first call may compile, but not for so long. Whatever takes that long is timed once.
-    runs = [first if first > _LONG_SECONDS else timed()[0]]
+    # A first call is slower, which only a long one makes up for.
+    runs = [first if first > _SECONDS_OF_TIMING else timed()[0]]
     while len(runs) < _MOST_RUNS and sum(runs) < _SECONDS_OF_TIMING:
         runs.append(timed()[0])
     return {"setting": setting, "error": error, "seconds": statistics.median(runs)}

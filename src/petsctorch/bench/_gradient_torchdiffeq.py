@@ -1,7 +1,8 @@
 """torchdiffeq's side of `bench gradients`.
 
 Its implicit methods keep a dense matrix of all unknowns, which is too large here. Its own adjoint
-runs diffusion backwards in time, which blows up, so autograd goes through the steps.
+runs diffusion backwards in time, which blows up, so autograd goes through the steps. Those are
+fixed, since its error control breaks down on Robertson's problem.
 """
 
 import math
@@ -41,35 +42,30 @@ class _Laplacian(torch.autograd.Function):
 
 
 def solver(given: Problem, form: str, patience: float = math.inf) -> Solver:
-    """`form` names a method and how it steps. A forward pass may take `patience` seconds."""
+    """`form` names a method with fixed steps. A forward pass may take `patience` seconds."""
     torch.set_num_threads(1)
-    method, manner = form.split()
     y0, couplings = torch.tensor(given.initial), torch.tensor(given.couplings)
     k = torch.tensor(given.k, requires_grad=True)
 
-    def gradient(setting: float) -> np.ndarray:
-        parameters, deadline = k.unbind(), time.process_time() + patience
+    def gradient(step: float) -> np.ndarray:
+        parameters, began = k.unbind(), time.process_time()
+        parts = math.ceil(given.duration / step / _STEPS_BETWEEN_CHECKPOINTS)
+        span = y0.new_tensor([0, given.duration / parts])
 
         def rates(t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-            if time.process_time() > deadline:
-                raise TimeoutError(f"its forward pass reached t = {t:.2g} in {patience:g} s")
             reacted = torch.stack(list(given.reaction(y.unbind(), parameters)))
             return reacted.addcmul(couplings, _Laplacian.apply(y)) if given.diffusion else reacted
 
-        def advanced(y: torch.Tensor, duration: float) -> torch.Tensor:
-            steps: dict[str, Any] = {"rtol": setting, "atol": setting * 1e-3}
-            if manner == "fixed":
-                steps = {"options": {"step_size": setting}}
-            return odeint(rates, y, y.new_tensor([0, duration]), method=method, **steps)[1]
+        def advanced(y: torch.Tensor) -> torch.Tensor:
+            return odeint(rates, y, span, method=form, options={"step_size": step})[1]
 
-        parts = math.ceil(given.duration / setting / _STEPS_BETWEEN_CHECKPOINTS)
-        if manner == "fixed" and parts > 1:
-            y = y0
-            for _ in range(parts):
-                y = checkpoint(advanced, y, given.duration / parts, use_reentrant=False)
-        else:
-            y = advanced(y0, given.duration)
-        deadline = math.inf
+        y = y0
+        for done in range(1, parts + 1):
+            y = checkpoint(advanced, y, use_reentrant=False) if parts > 1 else advanced(y)
+            if (spent := time.process_time() - began) > patience:
+                raise TimeoutError(
+                    f"its forward pass alone would take {spent * parts / done:.0f} s"
+                )
         return torch.autograd.grad(y.square().mean(), k)[0].numpy()
 
     return gradient

@@ -11,7 +11,7 @@ from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
 
 _OURS = "petsctorch.bench._gradient_ours"
-_TARGET, _PATIENCE_SECONDS = 1e-4, 15.0
+_TARGET, _PATIENCE_SECONDS = 1e-4, 6.0
 _ONE_THREAD = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NPROC"), "1"),
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
@@ -24,8 +24,8 @@ _EXPLICIT = "-ts_type rk -ts_rk_type"
 class _Entry(NamedTuple):
     """`setting` is the step if that is fixed, and else rtol: about the loosest that is accurate.
 
-    Our `form` is the scheme and PETSc's options. A rival's is its method and how it steps; for
-    diffrax, also its linear solver and its checkpoints, which suffice for all steps but Euler's.
+    Our `form` is PETSc's options. A rival's is its method; for diffrax, also how it steps or
+    its linear solver, and its checkpoints, which suffice for all steps but Euler's.
     """
 
     package: str
@@ -37,27 +37,21 @@ class _Entry(NamedTuple):
 # The forms that were fastest in a search. The first entry, made far tighter, is the reference.
 _RACES = {
     "Robertson": [
-        _Entry("petsctorch", "integrate_cells", "default", 1e-2),
+        _Entry("petsctorch", "integrate_cells", "", 1e-2),
         _Entry("diffrax", "Kvaerno5, Cramer's rule", "Kvaerno5 Cramer 32", 0.2),
-        _Entry("torchdiffeq", "bosh3", "bosh3 adaptive", 1e-3),
+        _Entry("torchdiffeq", "euler, fixed", "euler", 1.5e-4),
     ],
     "Brusselator": [
-        _Entry("petsctorch", "trajectory", "default", 1e-4),
-        _Entry(
-            "petsctorch",
-            "IMEX of order 3, fixed",
-            f"imex {_FIXED} -ts_arkimex_type 3 -snes_type ksponly -ksp_type cg -ksp_rtol 1e-4",
-            0.04,
-        ),
+        _Entry("petsctorch", "trajectory", "", 1e-4),
         _Entry("diffrax", "KenCarp3, FFT, fixed", "KenCarp3 FFT 64 fixed", 0.04),
         _Entry("diffrax", "Euler, fixed", "Euler fixed 2000", 1.4e-4),
-        _Entry("torchdiffeq", "euler, fixed", "euler fixed", 1.4e-4),
+        _Entry("torchdiffeq", "euler, fixed", "euler", 1.4e-4),
     ],
     "Gray-Scott": [
         _Entry("petsctorch", "rk 5dp", f"{_EXPLICIT} 5dp", 1e-3),
         _Entry("petsctorch", "rk 3, fixed", f"{_EXPLICIT} 3 {_FIXED}", 1.4),
         _Entry("diffrax", "Bosh3, fixed", "Bosh3 fixed 256", 1.4),
-        _Entry("torchdiffeq", "rk4, fixed", "rk4 fixed", 1.5),
+        _Entry("torchdiffeq", "rk4, fixed", "rk4", 1.5),
     ],
 }
 
@@ -65,15 +59,15 @@ _RACES = {
 def run(quick: bool) -> list[Table]:
     with mock.patch.dict(os.environ, _ONE_THREAD):
         if quick:  # Ours alone, since diffrax takes as long to compile at any size.
-            costs = _costs(_here, 16, rounds=1)
+            costs, memory = _costs(_here, 16, rounds=1), _memory(_here, 16, 10)
             races = _race(_here, "Gray-Scott", [_RACES["Gray-Scott"][0]._replace(setting=1e-6)], 16)
         else:
-            costs = _costs(in_new_process, 256, rounds=3)
+            costs, memory = _costs(in_new_process, 256, 2), _memory(in_new_process, 96, 10_000)
             races = [row for each in _RACES.items() for row in _race(in_new_process, *each, 128)]
     return [
         Table(
             "A gradient in forward solves",
-            "Gray-Scott on 256² points until t = 200, by a field of feed rates, at the default "
+            "Gray-Scott on 256² points until t = 100, by a field of feed rates, at the default "
             "tolerance, on one rank and thread. The gradient's time includes its forward pass.",
             costs,
         ),
@@ -84,6 +78,11 @@ def run(quick: bool) -> list[Table]:
             f"gradient's relative error is below {_TARGET:g}. The speed-up is over the best rival.",
             races,
         ),
+        Table(
+            "Memory",
+            "The rise in peak RSS, in states, for Gray-Scott on 96² points with fixed steps.",
+            memory,
+        ),
     ]
 
 
@@ -92,10 +91,20 @@ def _here(module: str, function: str, **arguments: Any) -> Any:
 
 
 def _costs(call: Any, n: int, rounds: int) -> list[dict[str, Any]]:
-    forms = {"default": "default", "rk 5dp": f"{_EXPLICIT} 5dp"}
+    forms = {"default": "", "rk 5dp": f"{_EXPLICIT} 5dp"}
     return [
         {"method": label} | call(_OURS, "cost", name="Gray-Scott", n=n, form=form, rounds=rounds)
         for label, form in forms.items()
+    ]
+
+
+def _memory(call: Any, n: int, most_steps: int) -> list[dict[str, Any]]:
+    euler = "rk 1fe", f"{_EXPLICIT} 1fe {_FIXED}"
+    runs = [("default", _FIXED, min(20, most_steps)), (*euler, most_steps)]
+    return [
+        {"method": label, "steps": steps}
+        | call(_OURS, "memory", name="Gray-Scott", n=n, form=form, steps=steps)
+        for label, form, steps in runs
     ]
 
 
@@ -103,7 +112,7 @@ def _race(call: Any, name: str, entries: list[_Entry], n: int) -> list[dict[str,
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "reference.npy"))
-        call(_OURS, "save_reference", name=name, n=n, form=entries[0].form, rtol=1e-7, path=path)
+        call(_OURS, "save_reference", name=name, n=n, form=entries[0].form, rtol=1e-6, path=path)
         for package, label, form, setting in entries:
             row: dict[str, Any] = {"problem": name, "package": package, "method": label}
             if importlib.util.find_spec(package) is None:

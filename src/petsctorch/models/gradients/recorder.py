@@ -25,7 +25,9 @@ from petsctorch.models.stepping.tolerances import extremes
 from petsctorch.runtime.together import failing_together, lowest_rank
 
 # By default so many states stay in memory, and at least so many bytes.
-_STATES, _LEAST_MEMORY = 50, 1 << 20
+_STATES, _LEAST_MEMORY = 25, 1 << 20
+# An explicit step is taken again about as fast as its stages go through a large file.
+_DISK, _DISK_IF_EXPLICIT = 1 << 31, 1 << 28
 _SOLVER_OPTIONS = ("pc_", "ksp_", "sub_", "mg_", "fieldsplit_", "redundant_", "adjoint_")
 _ROUNDING = 1e-13
 # Up to the default tolerance the solves leave no more than this, which is how far ranks may differ.
@@ -51,7 +53,7 @@ class Recorder:
         times: list[float],
         samples: list[float],
         memory: float | None,
-        disk: float,
+        disk: float | None,
     ) -> None:
         self._problem, self._times, self._samples = problem, times, samples
         self._memory, self._disk = memory, disk
@@ -113,7 +115,9 @@ class Recorder:
         memory = max(_STATES * size, _LEAST_MEMORY) if memory is None else memory
         states = database.getInt("ts_trajectory_max_cps_ram", int(min(memory / size, 2**31 - 1)))
         folder = database.getString("ts_trajectory_dirname", "") or None
-        return Tape(problem.state.shape[1], max(states, 0), self._disk / size, folder)
+        usual = _DISK_IF_EXPLICIT if self._ts.getType() == "rk" else _DISK
+        disk = usual if self._disk is None else self._disk
+        return Tape(problem.state.shape[1], max(states, 0), disk / size, folder)
 
     def _copy_output(self, time: float, state: Field, _: bool) -> None:
         values, course = torch.as_tensor(state.array), self.course

@@ -1,7 +1,8 @@
 """The steps of a solve, kept for its adjoint within a budget.
 
-PETSc's TSTrajectory cannot do this. It ignores its limit under adaptive steps, needs the package
-revolve under fixed ones, serves one backward pass, and can be freed only by all ranks together.
+PETSc's TSTrajectory cannot do this. In memory it ignores its limit under adaptive steps, and needs
+the package revolve under fixed ones; on disk it has no limit. Neither follows a solve that changes
+its units or takes accepted steps again, and both can be freed only by all ranks together.
 """
 
 import tempfile

@@ -30,7 +30,7 @@ def trajectory(
     max_step: float | None = None,
     switch_times: Any = None,
     memory: float | None = None,
-    disk: float = 1 << 31,
+    disk: float | None = None,
 ) -> Tensor:
     """Return the states at `times`, (len(times), *grid.shape, species). Collective.
 
@@ -44,8 +44,9 @@ def trajectory(
         times: In ascending order, from `model.time` onwards. Steps end there.
         rtol, atol, dt, max_step, switch_times: As for `PDE.solve`.
         memory: The bytes of states that a rank keeps in memory for the backward pass; by default
-            those of 50 states, or 1 MiB if that is more. The rest go to a file with no name.
+            those of 25 states, or 1 MiB if that is more. The rest go to a file with no name.
         disk: Past so many bytes in that file, a step keeps one state and is taken again later.
+            By default 2 GiB, or 256 MiB for an explicit method.
 
     Raises:
         ValueError: For a method with no adjoint, unless autograd is off.
@@ -61,7 +62,7 @@ def trajectory(
         if positive_number("rtol", rtol) <= USUAL_RTOL:
             problem.model._default_options = {"snes_rtol": AGREEMENT, **model._default_options}
         steps["switch_times"] = (*checked_switch_times(switch_times), *times)
-        memory, disk = None if memory is None else _bytes("memory", memory), _bytes("disk", disk)
+        memory, disk = _bytes("memory", memory), _bytes("disk", disk)
     require_same(problem.comm, "trajectory", times=times, memory=memory, disk=disk)
     samples = np.linspace(start, times[-1], _SAMPLES).tolist()
     recorder = Recorder(problem, times, samples, memory, disk)
@@ -91,5 +92,5 @@ def _checked_times(given: Any, start: float) -> list[float]:
     return times.tolist()
 
 
-def _bytes(name: str, given: Any) -> float:
-    return math.inf if given == math.inf else positive_number(name, given, or_zero=True)
+def _bytes(name: str, given: Any) -> float | None:
+    return given if given in (None, math.inf) else positive_number(name, given, or_zero=True)
