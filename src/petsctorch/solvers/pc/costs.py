@@ -76,13 +76,12 @@ def costs(
             applies = 1 + 1.3 * digits / math.acosh(1 + 1 / max(left, 1e-30))
             found[candidate] = Cost(points * set_up, points * (iteration + apply), applies)
     if suits_multigrid(stencil, survey):
-        n, sizes = stencil.dof, [size for size in layout.sizes if size > 1]
-        levels = math.log2(max(layout.sizes)) * max(len(sizes) - 1, 1)
+        n, levels = stencil.dof, math.log2(max(layout.sizes))
         weight = max(survey.offsets / 7, 1)
-        set_up = 1.2e6 * levels + points * weight * (30 * n + 40 * n**2)
-        apply = 6e4 * levels * n**0.5 + points * (iteration + weight * (12 * n + 11 * n**2))
-        applies = 1 + digits * (0.35 + math.log(contrast) / 10)
-        found[Candidate(Multigrid)] = Cost(set_up, apply, applies, building=5e6 * levels)
+        set_up = 1.2e6 * levels + points * weight * (17 * n + 18 * n**2)
+        apply = 6e4 * levels * n**0.5 + points * (iteration + weight * (12 * n + 9 * n**2))
+        applies = 1 + digits * ((0.35 if n == 1 else 0.5) + math.log(contrast) / 10)
+        found[Candidate(Multigrid)] = Cost(set_up, apply, applies, building=4e6 * levels * n)
     return found
 
 
