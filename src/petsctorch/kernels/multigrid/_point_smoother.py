@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 
 from petsctorch.codegen.boxwise import Boxwise
+from petsctorch.codegen.program import FLAG
 from petsctorch.kernels.dense import inverse_ex
 from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern, remainder, residual
@@ -28,6 +29,9 @@ from petsctorch.kernels.pages import allocate
 
 # For each number of stages, the ratio of the largest to the smallest eigenvalue that they damp.
 _DAMPED_RANGE = {2: 5.0, 4: 12.0}
+# Rounding to float32 counts as much as the root of the condition number, times any cancellation in
+# a point's block. At this product it is a few percent of the error.
+_MOST_AMPLIFIED, _LARGEST_INVERSE = 1e6, 1e20
 
 
 class PointFactors:
@@ -52,6 +56,8 @@ class PointFactors:
         if self._inverses.exchanges:
             self._deep_links = space.planes(len(self._planes), self.widths, dtype)
         self.weights = torch.empty(self.stages, dtype=torch.float32, device=space.device)
+        self._narrow_inverses: Planes | None = None
+        self._write_narrow = Kernels()
         self._write_centres: Boxwise | None = None
         if all(box := space.box):
             ratios = torch.empty((1, *shape_of(box)), dtype=torch.float32, device="meta")
@@ -61,7 +67,11 @@ class PointFactors:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.data.nbytes for each in (self._inverses, self._deep_links) if each)
+        return sum(
+            each.data.nbytes
+            for each in (self._inverses, self._narrow_inverses, self._deep_links)
+            if each
+        )
 
     def factor(self, largest: Callable[[float], float]) -> bool:
         """Say whether all blocks have an inverse. Collective: `largest` is over the ranks."""
@@ -92,6 +102,26 @@ class PointFactors:
         self.weights.copy_(self.weights.new_tensor([1 / root for root in roots]))
         return True
 
+    def narrow(self) -> bool:
+        """Make ready for vectors in float32, and say whether this rank's rows would bear them.
+
+        Collective, after each `factor`.
+        """
+        space, pattern = self.operator.space, self.pattern
+        most = _MOST_AMPLIFIED / max(map(pow, space.sizes, pattern.reach))
+        if pattern.size == 1 or most < 1:
+            return most >= 1
+        if not self._narrow_inverses:
+            self._narrow_inverses = space.planes(pattern.size**2, self.widths, torch.float32)
+            if all(box := space.box):
+                sources = self.operator.at(box) | {"links": self._own_links(box)}
+                sources |= {"wide": self._inverses.at(box), "out": self._narrow_inverses.at(box)}
+                sources["most"] = in_planes(self.weights.new_tensor([most]))
+                self._write_narrow.append(bind(_narrowed, pattern, **sources))
+        is_unfit = self._write_narrow()
+        self._narrow_inverses.exchange()
+        return not is_unfit
+
     def ghosts_for(self, stages: int) -> Triple:
         """Return the ghosts from which so many stages leave those that coarsening reads."""
         margins = self.pattern.margins(self.operator.space)
@@ -99,9 +129,10 @@ class PointFactors:
             stages * reach + more for reach, more in zip(self.pattern.reach, margins, strict=True)
         )
 
-    def at(self, points: Points) -> dict[str, Source]:
+    def at(self, points: Points, dtype: torch.dtype) -> dict[str, Source]:
         links = self._deep_links.at(points) if self._deep_links else self._own_links(points)
-        return {"links": links, "inverses": self._inverses.at(points)}
+        inverses = self._inverses if dtype == torch.float64 else self._narrow_inverses
+        return {"links": links, "inverses": (inverses or self._inverses).at(points)}
 
     def _own_links(self, points: Points) -> Source:
         """Of symmetric links only half are read, although the finest level has all."""
@@ -174,7 +205,7 @@ class PointSmoother:
         return self._bound[key]
 
     def _sources_at(self, points: Points, x: Planes) -> dict[str, Source]:
-        return self._factors.at(points) | {"x": x.at(points), "b": self.b.at(points)}
+        return self._factors.at(points, x.data.dtype) | {"x": x.at(points), "b": self.b.at(points)}
 
 
 def _centres(read: Reader, pattern: Pattern) -> Results:
@@ -187,6 +218,14 @@ def _centres(read: Reader, pattern: Pattern) -> Results:
         return {("centres", 0): 1 / entries.centre(0, 0), ("ratio", 0): ratio}
     blocks = {("centres", i * n + j): entries.centre(i, j) for i in range(n) for j in range(n)}
     return blocks | {("ratio", 0): ratio}
+
+
+def _narrowed(read: Reader, pattern: Pattern) -> Results:
+    entries, n = Entries(read, pattern), pattern.size
+    inverses = {("out", at): read("wide", at) for at in range(n * n)}
+    faults = [abs(read("wide", i * n + i) * entries.centre(i, i)) > read("most") for i in range(n)]
+    faults.append(read.total(map(abs, inverses.values())) > _LARGEST_INVERSE)
+    return inverses | {(FLAG, 0): read.total(faults)}
 
 
 def _stage(read: Reader, pattern: Pattern, transpose: bool, from_zero: bool) -> Results:

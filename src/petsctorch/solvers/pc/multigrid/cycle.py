@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.codegen.waves import in_waves
-from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, PointFactors, Step, copy_step
+from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, Step, copy_step
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
 
@@ -69,24 +69,11 @@ def _visits(
     return visits
 
 
-def may_be_narrow(hierarchy: Hierarchy) -> bool:
-    """Say whether vectors in float32 would be faster, and leave the cycle about as good.
-
-    Their rounding counts as its square times the condition number, which is too much for fourth
-    order, stiff reactions and steep jumps. A GPU would have to wait for each vector's norm.
-    """
-    top = hierarchy.levels[0]
-    pattern, links = top.operator.pattern, top.operator.links.data
-    is_simple = pattern.size == 1 == max(pattern.reach) and links.dtype == torch.float32
-    is_plain = isinstance(top.factors, PointFactors) and hierarchy.first.is_in_place
-    return is_simple and is_plain and links.is_cpu
-
-
 class BoundCycle:
     """A whole cycle on a hierarchy, from one of the matrix's vectors to another. Collective.
 
     Args:
-        dtype: Of the vectors on levels that are smoothed by points; float32 if `may_be_narrow`.
+        dtype: Of the vectors that points smooth; float32 only if `hierarchy.narrow()`.
     """
 
     def __init__(

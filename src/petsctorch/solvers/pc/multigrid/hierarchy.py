@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 
+import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 
@@ -47,6 +48,7 @@ class Hierarchy:
         self.first, self._comm = first, first.given.comm
         self.levels: list[Level] = []
         self.strengths: dict[int, Strengths] = {}
+        self._is_narrow: bool | None = None
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +57,7 @@ class Hierarchy:
     def update(self, mat: PETSc.Mat, wishes: Wishes, is_singular: bool) -> None:
         """Take a matrix's values."""
         # Whoever sets up twice will do so again, and gains from the work space that stays.
-        keep = bool(self.levels)
+        keep, self._is_narrow = bool(self.levels), None
         operator, strengths = self.first.read(mat, wishes)
         self.strengths = {0: strengths} if strengths else {}
         placement, by_points = self.first.placement, strengths is None
@@ -84,6 +86,17 @@ class Hierarchy:
                     raise Breakdown(f"ILU meets a singular pivot on level {depth}")
             for depth in self.strengths:
                 self._factor(depth, is_singular, keep)
+
+    def narrow(self) -> bool:
+        """Make ready for vectors in float32, and say whether they suit the present values."""
+        if self._is_narrow is None:
+            links = self.levels[0].operator.links.data
+            points = [f for level in self.levels if isinstance(f := level.factors, PointFactors)]
+            # A GPU would have to wait for each vector's norm.
+            is_worth = links.dtype == torch.float32 and links.is_cpu and self.first.is_in_place
+            fits = [factors.narrow() for factors in points if is_worth]
+            self._is_narrow = bool(fits) and self._comm.allreduce(all(fits), MPI.LAND)
+        return self._is_narrow
 
     def _plan(self, depth: int, operator: Operator, by_points: bool) -> Plan:
         folded, space = self.first.is_symmetric, operator.space

@@ -17,7 +17,7 @@ from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
 from petsctorch.solvers.pc.multigrid.blow_up import require_no_blow_up
-from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, may_be_narrow, visited_twice
+from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, visited_twice
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
 from petsctorch.solvers.pc.multigrid.levels import Level
@@ -61,7 +61,8 @@ class Multigrid(Preconditioner):
         self._planes: WholePlanes | None = None
         self._cycles: dict[tuple[bool, torch.dtype], BoundCycle] = {}
         self._made_for: object = None
-        self._points_failed = self._is_proven = self._is_in_flexible_solve = False
+        self._points_failed = self._is_proven = self._is_solving = False
+        self._krylov = ""  # the method of the last solve, or else that in the options
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +84,8 @@ class Multigrid(Preconditioner):
             self._hierarchy = Hierarchy(first)
         if (hierarchy := self._hierarchy) is None:
             return
+        options = PETSc.Options(pc.getOptionsPrefix())
+        self._krylov = self._krylov or options.getString("ksp_type", "")
         axis = self._line_axis(pc)
         smoother = self._settings["smoother"]
         if smoother == "auto" and (axis is not None or self._points_failed):
@@ -115,16 +118,18 @@ class Multigrid(Preconditioner):
             self._cycles, self._made_for, self._is_proven = {}, made_for, False
         may_blow_up = first.has_negative_rows or not first.is_symmetric or self._size > 1
         if (may_blow_up or wishes.smoother == "ilu") and not self._is_proven:
-            require_no_blow_up(mat, lambda x: self._solve(x, x, transpose=False), self._device)
+            # The trial takes the vectors that a solve is likely to need.
+            is_flexible = self._krylov in _FLEXIBLE
+            require_no_blow_up(mat, lambda x: self._cycle(x, x, False, is_flexible), self._device)
 
     def preSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *others: Any) -> None:
         super().preSolve(pc, ksp, *others)
-        self._is_in_flexible_solve = ksp.getType() in _FLEXIBLE
+        self._is_solving, self._krylov = True, ksp.getType()
 
     def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
         # A method that measures the true residual cannot be fooled, so its levels need no trial.
         for ksp in others[:1]:
-            self._is_in_flexible_solve = False
+            self._is_solving = False
             is_true = ksp.getNormType() == PETSc.KSP.NormType.UNPRECONDITIONED
             self._is_proven = is_true and ksp.is_converged
         super().postSolve(pc, *others)
@@ -146,11 +151,13 @@ class Multigrid(Preconditioner):
         return AXES.index(choice)
 
     def _solve(self, x: torch.Tensor, out: torch.Tensor, *, transpose: bool) -> None:
+        self._cycle(x, out, transpose, self._is_solving and self._krylov in _FLEXIBLE)
+
+    def _cycle(self, x: torch.Tensor, out: torch.Tensor, transpose: bool, may_round: bool) -> None:
         if (hierarchy := self._hierarchy) is None:
             return
         given, result = (self._planes.fetch(x),) * 2 if self._planes else (x, out)
-        is_narrow = self._is_in_flexible_solve and may_be_narrow(hierarchy)
-        dtype = torch.float32 if is_narrow else torch.float64
+        dtype = torch.float32 if may_round and hierarchy.narrow() else torch.float64
         if (kind := (transpose, dtype)) not in self._cycles:
             sweeps = self._settings["sweeps"]
             self._cycles[kind] = BoundCycle(hierarchy, dtype, sweeps, self._twice, transpose)
