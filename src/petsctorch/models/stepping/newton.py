@@ -14,6 +14,7 @@ from petsc4py import PETSc
 
 from petsctorch.kernels.norms import column_norms
 from petsctorch.models.stepping.depletion import Depletion
+from petsctorch.models.stepping.predictor import Predictor
 from petsctorch.models.stepping.system import System, by_cell
 from petsctorch.models.stepping.thrift import Thrift
 from petsctorch.runtime import libpetsc
@@ -64,8 +65,11 @@ class Newton:
         is_ours &= not any(map(database.hasName, _SETS_THE_WAY))
         self._is_large = unknowns >= FEWEST_FOR_THRIFT
         self._thrift = Thrift(ts, system, self._excess) if is_ours else None
+        self._predictor = Predictor(system)
         self._may_end_early = is_adaptive and not any(map(database.hasName, _SETS_THE_END))
-        self._allowed, self._goal = _SHARE * math.sqrt(unknowns), 0.0
+        self._allowed = _SHARE * math.sqrt(unknowns)
+        # The share of its first norm that a stage's residual may keep, and what that comes to.
+        self._goal = self._enough = 0.0
 
     def begin_step(self, atol: np.ndarray, has_empty_cells: bool) -> None:
         """An error within the tolerance might grow in empty cells, or turn them negative."""
@@ -77,7 +81,11 @@ class Newton:
         else:
             self._goal = self._ts.getSNES().getTolerances()[0]
 
+    def restart(self) -> None:
+        self._predictor.forget()
+
     def destroy(self) -> None:
+        self._predictor.destroy()
         self._thrift = None  # It closes a cycle.
 
     def follow_depletion(self) -> None:
@@ -113,9 +121,16 @@ class Newton:
             return reason
         if self._depletion.is_active:
             self._thrift.distrust()
-        if self._thrift.ends(iteration, norms[2], self._ts.getTimeStep(), self._goal, reason > 0):
-            return reason or _Reason.CONVERGED_SNORM_RELATIVE
-        return _ITERATING
+        norm, predicts = norms[2], self._thrift.is_rough(self._goal)
+        if not iteration:
+            self._enough = self._goal * norm if self._goal < math.inf else math.inf
+            if predicts and not reason:
+                norm = self._predictor.improve(snes, norm)
+        if not self._thrift.ends(iteration, norm, self._ts.getTimeStep(), self._enough, reason > 0):
+            return _ITERATING
+        if predicts:
+            self._predictor.remember(snes.getSolution())
+        return reason or _Reason.CONVERGED_SNORM_RELATIVE
 
     def _is_exact(
         self, snes: PETSc.SNES, iteration: int, norms: tuple[float, ...], is_depleting: bool

@@ -361,6 +361,8 @@ class Stepper:
             self._ts.reset()
         self._ts.setSolution(self._v)
         self._ts.restartStep()
+        if self._newton:
+            self._newton.restart()
         self._ts.setTime(0.0)
         self._origin = self.now
         self._origin_parts = float(self.now), float(self.now - Fraction(float(self.now)))

@@ -22,7 +22,7 @@ _LOOSEST, _TIGHTEST = 3e-2, 1e-6
 _MARGIN, _MOST_LEAD = 0.3, 100
 # A preconditioner is set up again once it has cost so many more iterations than a new one would
 # have, or the step has changed by more than this factor: for Multigrid, and for the lighter ones.
-_WORTH_A_SET_UP, _OTHER_STEP = {True: 12, False: 4}, {True: 3.0, False: 1.02}
+_WORTH_A_SET_UP, _OTHER_STEP = {True: 6, False: 4}, {True: 3.0, False: 1.02}
 # A kept one is suspect if the residual keeps more than this share.
 _STALL = 0.3
 
@@ -42,37 +42,40 @@ class Thrift:
         self._usual_rtol, self._is_kept = snes.ksp.rtol, False
         # Since the last set-up: the step then, the least iterations for a digit, and those above.
         self._step, self._pace, self._wasted = math.nan, math.inf, 0.0
-        # In this stage: the residual's first norm and its last, its last fall, and the last update.
-        self._first_norm = self._norm = self._fall = self._update = math.inf
-        # In the last stage: the first update, and the share of it that the second had.
-        self._first_update, self._first_share = math.inf, 1e-2
+        # In this stage: the residual's last norm, its last fall, and the last update.
+        self._norm = self._fall = self._update = math.inf
+        # In the last stage: the first update over its residual, and the second update over that.
+        self._update_per_norm, self._first_share = math.inf, 1e-2
         # How much further the error falls than the residual, in which rough errors loom large.
         self._lead = 1.0
+
+    @property
+    def _is_cycle(self) -> bool:
+        return choice.name_of(self._snes.ksp.pc) == "petsctorch.Multigrid"
+
+    def is_rough(self, goal: float) -> bool:
+        """Say whether a stage with this `goal` is solved only as exactly as will do."""
+        return bool(goal) and (goal == math.inf or self._is_cycle)
 
     def ends(self, iteration: int, norm: float, step: float, goal: float, has_ended: bool) -> bool:
         """Say whether the stage is solved, and if not, prepare the next linear solve.
 
         Args:
-            goal: The share of its first norm that the residual may keep. With 0, solves are as usual.
+            goal: The norm that the residual may keep. With 0, solves are as usual.
             has_ended: Whether the usual tests hold.
         """
-        snes = self._snes
-        is_cycle = choice.name_of(snes.ksp.pc) == "petsctorch.Multigrid"
+        snes, is_cycle = self._snes, self._is_cycle
         fall, self._norm = norm / self._norm if iteration else 1.0, norm or 1.0
-        self._first_norm = self._first_norm if iteration else self._norm
         if iteration:
             self._count_waste()
         if iteration and self._is_kept and fall > _STALL and not (is_cycle and fall < 1):
             self.distrust()  # Its small update may hide an error, which the residual would show.
             has_ended = has_ended and self._excess(snes.getFunction()[0]) * step <= 1
-        if not (goal and (is_cycle or goal == math.inf)):
+        if not self.is_rough(goal):
             if not has_ended:
                 self._prepare(self._usual_rtol, step, is_cycle)
             return has_ended
-        error, needed = (
-            self._excess(snes.getFunction()[0]) * step,
-            goal * self._first_norm / self._norm,
-        )
+        error, needed = self._excess(snes.getFunction()[0]) * step, goal / self._norm
         if iteration:
             left = self._share_left(iteration, fall) if is_cycle else 1.0
             update = self._update if is_cycle else self._excess(snes.getSolutionUpdate())
@@ -81,7 +84,7 @@ class Thrift:
             if (is_over and self._has_balanced(1 / max(update, 1))) or has_ended:
                 return True
         else:
-            error, floor = min(error, self._first_update), 0.1 * self._first_share
+            error, floor = min(error, self._update_per_norm * self._norm), 0.1 * self._first_share
         needed = min(1 / max(error, 1), needed / self._lead)
         # The curvature will leave about `floor` anyway.
         rtol = max(_MARGIN * needed, floor if floor > 10 * needed else 0, _TIGHTEST)
@@ -97,7 +100,7 @@ class Thrift:
         """Return the error beside the last update, from how the updates before it have fallen."""
         last, self._update = self._update, self._excess(self._snes.getSolutionUpdate())
         if iteration == 1:
-            self._first_update = self._update
+            self._update_per_norm = self._update * fall / self._norm
         elif self._update and last:
             self._lead = min(max(self._fall * last / self._update, 1), _MOST_LEAD)
             self._first_share = self._update / last if iteration == 2 else self._first_share
