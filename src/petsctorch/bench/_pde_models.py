@@ -16,8 +16,10 @@ def _walls(d: Operators) -> list[Tensor]:
 
 def bratu(u: Tensor, d: Operators, strength: Tensor) -> Tensor:
     bottom, top, left, right = _walls(d)
-    rate = d.laplacian(u) + strength[..., None] * u.exp()
-    return torch.where(bottom | top | left | right, -u, rate)
+    is_wall = bottom | top | left | right
+    # As in the tutorial, the rows inside read a wall's value, 0, and not its unknown.
+    rate = d.laplacian(u.where(~is_wall, 0.0)) + strength[..., None] * u.exp()
+    return torch.where(is_wall, -u, rate)
 
 
 def cavity(y: Tensor, d: Operators, lid: Any, grashof: Any) -> Tensor:

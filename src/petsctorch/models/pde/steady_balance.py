@@ -17,6 +17,8 @@ from petsctorch.models.stepping.tolerances import extremes
 _VANISHING = 1e-6
 # A step that is smaller than this share of the state leaves its sizes as they are.
 _SLIGHT = 1e-2
+# A sweep that multiplies a size by more than this has taken it from another species.
+_DRIVEN = 16
 # Within this factor, one species alone is as good in its present unit as in any other.
 _FAR = 2.0**30
 
@@ -180,10 +182,19 @@ class Balance:
 
     def _estimate_missing_sizes(self) -> None:
         """A species that is 0 so far gets the size that a Jacobi sweep could give it."""
+        is_estimate = self.sizes == 0
         while (missing := self.sizes == 0).any():
-            self._sum_rows(over_diagonal=True)
-            found = self._largest(self.row_sizes) * missing
+            found = self._swept_sizes() * missing
             self.sizes = self.sizes + (found if found.any() else missing)
+        for _ in range(is_estimate.sum() - 1):  # One may be driven mostly by another such.
+            found = self._swept_sizes()
+            if not (is_driven := is_estimate & (found > _DRIVEN * self.sizes)).any():
+                break
+            self.sizes = np.where(is_driven, found, self.sizes)
+
+    def _swept_sizes(self) -> np.ndarray:
+        self._sum_rows(over_diagonal=True)
+        return self._largest(self.row_sizes)
 
     def _sum_rows(self, *, over_diagonal: bool = False) -> None:
         vectors = by_cell(self.residual, "r"), by_cell(self.row_sizes, "w")
