@@ -104,6 +104,10 @@ class Balance:
         largest = math.inf if np.isnan(squares).any() else max(-lowest.min(), highest.max())
         return float(self._comm.allreduce(largest, MPI.MAX))
 
+    def norms(self) -> np.ndarray:
+        """Return each species' 2-norm in `v`."""
+        return np.sqrt(self._comm.allreduce(column_norms(by_cell(self.v, "r"))[2]))
+
     def relative_size(self, change: PETSc.Vec, v: PETSc.Vec | None = None) -> float:
         """Return the largest entry, beside its species' size, which may have grown in `v`."""
         sizes = self.sizes if v is None else np.maximum(self.sizes, self._largest(v))

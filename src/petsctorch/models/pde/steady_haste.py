@@ -27,6 +27,8 @@ _SLOW, _MOVED = 0.25, 0.1
 _STRETCHES = 0.7, 1.4
 # The species get new units once their sizes differ by this factor.
 _UNEVEN = 8
+# A rough solve that takes so many times the iterations of the first is at a state that has strayed.
+_HARDER, _EASY = 5, 20
 
 
 class Haste:
@@ -46,6 +48,7 @@ class Haste:
         snes.setFromOptions()
         self._bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0])
         self._is_cycling, self._length, self._last_square = False, 1.0, 0.0
+        self._patience = math.inf
         # How far the state has moved since the preconditioner's set-up, and since the bound's.
         self._moved = self._since_bound = 0.0
 
@@ -64,12 +67,11 @@ class Haste:
         if len(balance.sizes) == 1 and choice.name_of(ksp.pc) == "petsctorch.Multigrid":
             self._is_cycling = True
             ksp.setType(PETSc.KSP.Type.PREONLY)
-        loosest = _LOOSEST if len(balance.sizes) == 1 else _LOOSEST_OF_SEVERAL
-        (tolerance, _, _, most), rtol, last, stalls = snes.getTolerances(), loosest, math.inf, 0
+        tolerance, _, _, most = snes.getTolerances()
+        rtol = loosest = self._loosest()
+        last, stalls = math.inf, 0
         while self.nonlinear_iterations < most:
-            ksp.setTolerances(rtol=rtol)
-            ksp.solve(balance.residual, update)
-            self.linear_iterations += ksp.its
+            self._solve_for(update, ksp, rtol, is_rough=rtol >= loosest)
             if ksp.reason < 0:
                 is_first = not self.nonlinear_iterations
                 return _Reason.DIVERGED_LINEAR_SOLVE if is_first else _Reason.DIVERGED_LINE_SEARCH
@@ -93,10 +95,28 @@ class Haste:
             if (stalls := stalls + (rate > _SHRINKS)) > _MOST_STALLS:
                 break
             self._prepare(snes, size, rate > _SLOW)
+            loosest = self._loosest() if size > _NEAR else loosest
             # A solve need be no more exact than the next step is, by the curvature.
             rtol = min(0.3 * size * max(size, rtol), loosest)
             rtol, last = max(min(needed, 0.1) if needed > 0.03 * rtol else rtol, TIGHTEST), size
         return _Reason.DIVERGED_LINE_SEARCH
+
+    def _loosest(self) -> float:
+        """A species with a sharp peak counts for little in a 2-norm, yet must be solved for."""
+        if len(self._balance.sizes) == 1:
+            return _LOOSEST
+        norms = self._balance.norms()
+        share = norms.min() / (norms.max() or 1.0)
+        return float(np.clip(_LOOSEST * share, TIGHTEST, _LOOSEST_OF_SEVERAL))
+
+    def _solve_for(self, update: PETSc.Vec, ksp: PETSc.KSP, rtol: float, *, is_rough: bool) -> None:
+        most = ksp.max_it
+        ksp.setTolerances(rtol=rtol, max_it=min(most, self._patience) if is_rough else most)
+        ksp.solve(self._balance.residual, update)
+        ksp.max_it = most
+        self.linear_iterations += ksp.its
+        if not self.nonlinear_iterations:
+            self._patience = _HARDER * max(ksp.its, _EASY)
 
     def _length_of(self, update: PETSc.Vec) -> float:
         """Return the length that would have been best for the last cycle's correction."""
