@@ -10,7 +10,7 @@ from support.build import needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.models.cases import cahn_hilliard, cavity, reactive_transport
-from petsctorch.models.stepping import newton
+from petsctorch.models.stepping import newton, predictor
 
 pytestmark = [
     needs_real_petsc,
@@ -86,6 +86,21 @@ def test_cahn_hilliard_keeps_its_mass_and_loses_energy(monkeypatch):
     mass, energy = np.transpose(history)
     assert np.ptp(mass) < 1e-14
     assert (np.diff(energy) < 0).all() and energy[-1] < 0.8 * energy[0]
+
+
+def test_predicted_stages_spare_iterations_and_keep_the_accuracy(monkeypatch):
+    def solved():
+        model = cahn_hilliard.build(24)
+        x, y = (2 * math.pi * model.coordinates()).unbind(-1)
+        model.state["c"] = (0.3 * (2 * x + y.sin()).cos()).numpy()
+        return model.solve(2e-3), model.to_xarray(whole=True).c.values
+
+    expected = solved()[1]
+    monkeypatch.setattr(newton, "FEWEST_FOR_THRIFT", 0)
+    predicted, found = solved()
+    assert abs(found - expected).max() < 3e-7
+    monkeypatch.setattr(predictor, "_BETTER", 0)
+    assert predicted.nonlinear_iterations < 0.8 * solved()[0].nonlinear_iterations
 
 
 def test_the_darcy_flow_carries_a_plume_without_gain_or_loss():

@@ -170,6 +170,14 @@ def test_darcy_flow_through_layers_of_high_contrast():
     np.testing.assert_allclose(flux, 1e5 / (1 / layers).mean(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("rtol", [1e-4, 1e-9])
+def test_cycles_as_newton_steps_end_within_the_tolerance(rtol):
+    model = burning(CELLS, 3.0, options="-pc_python_type petsctorch.Multigrid")
+    assert model.solve_steady(rtol=rtol).steps == 0
+    expected = bratu_by_scipy(3.0)
+    assert abs(whole(model) - expected).max() <= rtol * expected.max()
+
+
 def test_lu_steps_in_where_the_default_solver_cannot():
     """Short waves make this matrix so indefinite that no iteration gets through it."""
     model = pt.PDE(

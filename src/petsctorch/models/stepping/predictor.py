@@ -40,7 +40,7 @@ class Predictor:
         self._times.append(self._system.stage_time)
 
     def improve(self, snes: PETSc.SNES, norm: float) -> float:
-        """Replace the guess and its residual, of this `norm`, if that helps. Return the new norm."""
+        """Replace the guess and its residual, of this `norm`, if that helps; return the norm."""
         now, times = self._system.stage_time, self._times
         if len(set(times)) < _STAGES:
             return norm
