@@ -44,6 +44,8 @@ _SWEEPS = Option("sweeps", 1, positive_integer, "of the smoother, before and aft
 # These update the residual with the very vectors that go into the solution. So a cycle's rounding
 # can cost them iterations, but not accuracy.
 _FLEXIBLE = ("cg", "fcg", "fgmres", "gcr", "fbcgs")
+# The attribute of a KSP whose owner does the same, such as Newton's method with single cycles.
+BEARS_ROUNDING = "petsctorch_bears_rounding"
 
 
 class Multigrid(Preconditioner):
@@ -124,7 +126,8 @@ class Multigrid(Preconditioner):
 
     def preSolve(self, pc: PETSc.PC, ksp: PETSc.KSP, *others: Any) -> None:
         super().preSolve(pc, ksp, *others)
-        self._is_solving, self._krylov = True, ksp.getType()
+        self._is_solving = True
+        self._krylov = _FLEXIBLE[0] if ksp.getAttr(BEARS_ROUNDING) else ksp.getType()
 
     def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
         # A method that measures the true residual cannot be fooled, so its levels need no trial.
