@@ -1,6 +1,5 @@
 """On the ranks: time Multigrid, the default solver and the stock ones in turn."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ def _boomeramg(*more: str) -> str:
 
 
 def _method(case: str) -> str:
-    return "bcgs" if case == "reacting" else "cg"
+    return "fbcgs" if case == "reacting" else "cg"
 
 
 def _stock(case: str, side: int) -> list[Entrant]:
@@ -113,15 +112,19 @@ def _row(case: str, ours: Entrant, outcome: Outcome, rival: Entrant, baseline: O
 def _memory(case: str, aij: PETSc.Mat) -> Row:
     def mebibytes(entrant: Entrant) -> float | None:
         (x, b), before = aij.createVecs(), live_heap()
-        ksp = set_up(dataclasses.replace(entrant, method="preonly"), aij)
+        ksp = set_up(entrant, aij)
+        ksp.max_it, pc = 1, ksp.pc
+        b.set(1)
         ksp.solve(b, x)  # Some work space comes with the first apply.
+        ksp.destroy()
         after = live_heap()
-        for each in (ksp, x, b):
+        for each in (pc, x, b):
             each.destroy()
         return None if before is None or after is None else (after - before) / 2**20
 
     ours = mebibytes(_ours(case)[0])
-    theirs = mebibytes(Entrant("", _boomeramg("agg_nl 1"), "AIJ")) if _has_hypre() else None
+    leanest = Entrant("", _boomeramg("agg_nl 1"), "AIJ", _method(case))
+    theirs = mebibytes(leanest) if _has_hypre() else None
     share = ours / theirs if ours and theirs else None
     return {"case": case, "Multigrid_MiB": ours, "BoomerAMG_MiB": theirs, "share": share}
 

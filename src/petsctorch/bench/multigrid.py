@@ -30,7 +30,8 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
             Table(
                 "Time to solution",
                 f"{_PROBLEMS} Set-up and solve to a true relative residual of 1e-8, by CG or for "
-                "the species by BiCGStab, with one thread a rank; the best of two runs in turn. "
+                "the species by flexible BiCGStab, with one thread a rank; the best of two runs in "
+                "turn. "
                 "The stock solver is the faster of the two that won a search of PCMG's, "
                 "BoomerAMG's and PFMG's settings. Its coarse or structured matrices, where it "
                 "needs them, are assembled before the clock starts.",
@@ -38,7 +39,7 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
             ),
             Table(
                 "Memory",
-                "Live heap of each preconditioner after one apply, without the matrix, on one "
+                "Live heap of each preconditioner after one iteration, without the matrix, on one "
                 "rank. BoomerAMG has aggressive coarsening, which is its leanest setting here.",
                 memory,
             ),

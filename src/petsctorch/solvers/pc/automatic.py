@@ -18,7 +18,7 @@ _BETWEEN_SURVEYS_NS, _DRIFT = 50e6, 1.6
 _WORTH_A_CHANGE = 0.8
 # A solve that failed counts as so many times longer.
 _FAILURE = 10
-_FOR_ANY_PRECONDITIONER = ("bcgs", "gmres", "fgmres", "gcr", "tfqmr", "lgmres", "bcgsl")
+_FOR_ANY_PRECONDITIONER = ("bcgs", "fbcgs", "gmres", "fgmres", "gcr", "tfqmr", "lgmres", "bcgsl")
 _LAST_RESORT, _MULTIGRID = Candidate(BlockJacobi), Candidate(Multigrid)
 # Multigrid that needs more iterations does not suit the matrix, and would take minutes to fail.
 _MOST_CYCLES = 200

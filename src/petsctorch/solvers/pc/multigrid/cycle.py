@@ -1,7 +1,7 @@
 """One multigrid cycle, as a flat list of bound kernels and exchanges.
 
-PETSc's PCMG would need a Mat, a KSP and Vecs for each level, and calls back into Python five times
-on each. It could neither share ghosts between them nor take the residual from the smoother.
+PETSc's PCMG would add a Mat, a KSP and Vecs to each level, with passes of its own over them and
+five calls back into Python. That costs more than a tenth of the cycle; see docs/multigrid.md.
 """
 
 import math
