@@ -4,7 +4,9 @@ A rough solve may raise the residual while it lowers the error, so no line searc
 The steps' own sizes do, as in P. Deuflhard's test of natural monotonicity.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from petsc4py import PETSc
@@ -13,8 +15,10 @@ from petsctorch.models.pde.steady_balance import Balance
 from petsctorch.models.pde.steady_error import STILL_NEAR, ErrorBound
 from petsctorch.models.pde.steady_newton import STALE, TIGHTEST
 from petsctorch.solvers import choice
+from petsctorch.solvers.pc.multigrid.preconditioner import BEARS_ROUNDING
 
 _Reason = PETSc.SNES.ConvergedReason
+_CYCLES, _FLEXIBLE, _SAFE = "preonly", "fgmres", "gmres"
 # A step that is not this much shorter than the last is a stall, of which so many are borne.
 _SHRINKS, _MOST_STALLS = 0.8, 2
 # After a step this small beside the state, that is near enough to bound its error.
@@ -28,14 +32,17 @@ _STRETCHES = 0.7, 1.4
 # The species get new units once their sizes differ by this factor.
 _UNEVEN = 8
 # A rough solve that takes so many times the iterations of the first is at a state that has strayed.
-_HARDER, _EASY = 5, 20
+# One by FGMRES is given up sooner.
+_HARDER, _EASY = {_CYCLES: 1, _FLEXIBLE: 2.5, _SAFE: 5}, 20
 
 
 class Haste:
     """The context of a Python SNES, which it sets up from the options. All is collective.
 
     For one species a multigrid cycle is a solver in itself. While it does well, one cycle is a
-    step, which spares the products, the memory and the extra cycles of a Krylov method.
+    step, which spares the products, the memory and the extra cycles of a Krylov method. For several
+    it is FGMRES, whose cycles are cheaper, while that does well. Otherwise it is GMRES, which
+    measures the error and not the residual.
     """
 
     def __init__(self, snes: PETSc.SNES, balance: Balance) -> None:
@@ -47,10 +54,14 @@ class Haste:
         snes.setJacobian(lambda _, v, *mats: balance.write_jacobian(v), balance.matrix)
         snes.setFromOptions()
         self._bound = ErrorBound(snes.ksp, balance, snes.getTolerances()[0])
-        self._is_cycling, self._length, self._last_square = False, 1.0, 0.0
-        self._patience = math.inf
+        self._method, self._length, self._last_square = _SAFE, 1.0, 0.0
+        self._usual_iterations = math.inf
         # How far the state has moved since the preconditioner's set-up, and since the bound's.
         self._moved = self._since_bound = 0.0
+
+    @property
+    def _is_cycling(self) -> bool:
+        return self._method == _CYCLES
 
     def solve(self, snes: PETSc.SNES, _: PETSc.Vec, v: PETSc.Vec) -> None:
         """PETSc calls this, after the balance has been measured."""
@@ -64,12 +75,12 @@ class Haste:
         balance.rescale()
         first = norm = self._residual_norm(snes)
         self._renew(snes)
-        if len(balance.sizes) == 1 and choice.name_of(ksp.pc) == "petsctorch.Multigrid":
-            self._is_cycling = True
-            ksp.setType(PETSc.KSP.Type.PREONLY)
+        has_cycles = choice.name_of(ksp.pc) == "petsctorch.Multigrid"
+        if has_cycles and len(balance.sizes) == 1:
+            self._use(ksp, _CYCLES)
         tolerance, _, _, most = snes.getTolerances()
         rtol = loosest = self._loosest()
-        last, stalls = math.inf, 0
+        last, least, stalls = math.inf, math.inf, 0
         while self.nonlinear_iterations < most:
             self._solve_for(update, ksp, rtol, is_rough=rtol >= loosest)
             if ksp.reason < 0:
@@ -77,11 +88,15 @@ class Haste:
                 return _Reason.DIVERGED_LINEAR_SOLVE if is_first else _Reason.DIVERGED_LINE_SEARCH
             v.axpy(-self._length_of(update), update)
             self.nonlinear_iterations += 1
+            # A guess's residual may lie in rows at walls alone, which are tiny beside the others.
+            if has_cycles and self.nonlinear_iterations == 1 and not self._is_cycling:
+                self._use(ksp, _FLEXIBLE)
             size, before, norm = balance.follow(update), norm, self._residual_norm(snes)
             self._moved, self._since_bound = self._moved + size, self._since_bound + size
             if not math.isfinite(norm):
                 break
             needed, rate = 0.0, size / last if last else 1.0
+            has_stalled = rate > _SHRINKS
             if size <= _NEAR:
                 if not (target := self._target(snes)):
                     return _Reason.DIVERGED_LOCAL_MIN
@@ -92,13 +107,20 @@ class Haste:
                 if (residual := balance.scaled_norm(balance.residual)) <= target:
                     return _Reason.CONVERGED_FNORM_ABS
                 needed = 0.3 * target / residual
-            if (stalls := stalls + (rate > _SHRINKS)) > _MOST_STALLS:
+                has_stalled &= size > tolerance or residual > _SHRINKS * least
+                least = min(least, residual)
+                if has_stalled and self._method == _FLEXIBLE:
+                    self._use(ksp, _SAFE)
+            if (stalls := stalls + has_stalled) > _MOST_STALLS:
                 break
             self._prepare(snes, size, rate > _SLOW)
             loosest = self._loosest() if size > _NEAR else loosest
             # A solve need be no more exact than the next step is, by the curvature.
             rtol = min(0.3 * size * max(size, rtol), loosest)
-            rtol, last = max(min(needed, 0.1) if needed > 0.03 * rtol else rtol, TIGHTEST), size
+            rtol, last = (
+                max(min(needed, _LOOSEST) if needed > 0.03 * rtol else rtol, TIGHTEST),
+                size,
+            )
         return _Reason.DIVERGED_LINE_SEARCH
 
     def _loosest(self) -> float:
@@ -110,13 +132,23 @@ class Haste:
         return float(np.clip(_LOOSEST * share, TIGHTEST, _LOOSEST_OF_SEVERAL))
 
     def _solve_for(self, update: PETSc.Vec, ksp: PETSc.KSP, rtol: float, *, is_rough: bool) -> None:
-        most = ksp.max_it
-        ksp.setTolerances(rtol=rtol, max_it=min(most, self._patience) if is_rough else most)
-        ksp.solve(self._balance.residual, update)
-        ksp.max_it = most
+        ksp.setTolerances(rtol=rtol)
+        with self._patience(ksp, is_rough=is_rough):
+            ksp.solve(self._balance.residual, update)
         self.linear_iterations += ksp.its
         if not self.nonlinear_iterations:
-            self._patience = _HARDER * max(ksp.its, _EASY)
+            self._usual_iterations = max(ksp.its, _EASY)
+        elif ksp.reason < 0 and self._method == _FLEXIBLE:
+            self._use(ksp, _SAFE)
+            self._solve_for(update, ksp, rtol, is_rough=is_rough)
+
+    @contextlib.contextmanager
+    def _patience(self, ksp: PETSc.KSP, *, is_rough: bool = False) -> Iterator[None]:
+        most = ksp.max_it
+        if is_rough or self._method == _FLEXIBLE:
+            ksp.max_it = int(min(most, _HARDER[self._method] * self._usual_iterations))
+        yield
+        ksp.max_it = most
 
     def _length_of(self, update: PETSc.Vec) -> float:
         """Return the length that would have been best for the last cycle's correction."""
@@ -144,7 +176,7 @@ class Haste:
                 self._renew(snes)
             return
         if self._is_cycling and is_slow and size < self._moved:
-            self._stop_cycling(snes.ksp)
+            self._use(snes.ksp, _SAFE)
         if size > STALE and np.ptp(np.log2(balance.sizes)) > math.log2(_UNEVEN):
             balance.measure()
             balance.rescale()
@@ -163,17 +195,20 @@ class Haste:
         ksp.pc.setUp()
         ksp.pc.setReusePreconditioner(True)
 
-    def _stop_cycling(self, ksp: PETSc.KSP) -> None:
-        self._is_cycling = False
-        ksp.setType(PETSc.KSP.Type.GMRES)
+    def _use(self, ksp: PETSc.KSP, method: str) -> None:
+        self._method = method
+        ksp.setType(method)
+        ksp.setAttr(BEARS_ROUNDING, self._is_cycling)  # Each step starts from the true residual.
         ksp.setGMRESRestart(PETSc.Options(ksp.getOptionsPrefix()).getInt("ksp_gmres_restart"))
 
     def _target(self, snes: PETSc.SNES) -> float:
         balance, bound = self._balance, self._bound
         if bound.target is None or self._since_bound > STILL_NEAR:
             work = balance.residual, snes.getSolutionUpdate()
-            if not bound.find(*work, keep_jacobian=False) and self._is_cycling:
-                self._stop_cycling(snes.ksp)
+            with self._patience(snes.ksp):
+                bound.find(*work, keep_jacobian=False)
+            if not bound.target and self._method != _SAFE:
+                self._use(snes.ksp, _SAFE)
                 bound.find(*work, keep_jacobian=False)
             snes.computeFunction(balance.v, balance.residual)
             self._since_bound = self._last_square = 0.0

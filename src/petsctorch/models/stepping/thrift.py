@@ -114,8 +114,8 @@ class Thrift:
         self._wasted += max(ksp.its - self._pace * digits, 0)
 
     def _prepare(self, rtol: float, step: float, is_cycle: bool) -> None:
-        if self._usual_method:  # In few iterations, GMRES needs the fewest cycles.
-            self._snes.ksp.setType("gmres" if is_cycle else self._usual_method)
+        if self._usual_method:  # FGMRES needs the fewest cycles, and the cheapest.
+            self._snes.ksp.setType("fgmres" if is_cycle else self._usual_method)
         if self._sets_rtol:
             self._snes.ksp.setTolerances(rtol=rtol)
         self._is_kept = self._wasted < _WORTH_A_SET_UP[is_cycle] and self._snes.ksp.reason >= 0
