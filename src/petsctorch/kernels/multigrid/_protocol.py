@@ -36,9 +36,9 @@ class SparseKernels(Protocol):
         """
 
 
-SPARSE = Implementations[SparseKernels](f"{__package__}._{{}}", cpu=ANY_SIZE)
+SPARSE = Implementations[SparseKernels](f"{__package__}._{{}}", cpu=ANY_SIZE, triton=ANY_SIZE)
 
 if TYPE_CHECKING:
-    from petsctorch.kernels.multigrid import _cpu, _torch
+    from petsctorch.kernels.multigrid import _cpu, _torch, _triton
 
-    _SPARSE: list[SparseKernels] = [_torch, _cpu]
+    _SPARSE: list[SparseKernels] = [_torch, _cpu, _triton]
