@@ -43,5 +43,5 @@ def calls_mpi(node: Node) -> Node:
             return backward(*arguments)
 
     node.forward = staticmethod(forward_here)  # type: ignore[method-assign]
-    node.backward = staticmethod(backward_in_turn)  # type: ignore[method-assign]
+    node.backward = staticmethod(backward_in_turn)  # type: ignore[method-assign, assignment]
     return node

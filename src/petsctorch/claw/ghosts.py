@@ -36,6 +36,24 @@ def wrap(partition: Grid, array: Any, ghost: int, axis: int, *, lower: bool) -> 
     _fill(partition, array, _round_the_period, ghost, axis, lower)
 
 
+def fill_end(
+    array: Any, ghost: int, axis: int, is_lower: bool, is_wall: bool, turned: Any = None
+) -> None:
+    """Extrapolate or mirror a tensor as PyClaw would, but all layers in one launch.
+
+    A wall changes the sign of the values that `turned` indexes.
+    """
+    start = 0 if is_lower else array.shape[axis + 1] - ghost
+    layers = array.narrow(axis + 1, start, ghost)
+    if is_wall:
+        inside = array.narrow(axis + 1, start + (ghost if is_lower else -ghost), ghost)
+        layers.copy_(inside.flip(axis + 1))
+    else:
+        layers.copy_(array.narrow(axis + 1, ghost if is_lower else start - 1, 1))
+    if turned is not None:
+        layers[turned] *= -1
+
+
 def _between_ranks(layout: Layout, ghost: int, axis: int) -> ExchangePlan:
     dim = len(layout.sizes)
     return ExchangePlan(layout, [(ghost, ghost)] * dim, faces(dim, [axis]), whole_layers=True)

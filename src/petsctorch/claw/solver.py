@@ -181,6 +181,10 @@ class Solver(Switching):
                     elif kinds[axis] == BC.custom:
                         arrays = (array,) if self._use_old_bc_sig else (self.qbc, self.auxbc)
                         custom(state, dim, state.t, *arrays, self.num_ghost)
+                    elif kinds[axis] in (BC.extrap, BC.wall) and self._residence is not None:
+                        is_wall = kinds[axis] == BC.wall
+                        turned = self.reflect_index[axis] if is_wall and name == "q" else None
+                        ghosts.fill_end(array, self.num_ghost, axis, is_lower, is_wall, turned)
                     else:
                         standard = self._bc_lower if is_lower else self._bc_upper
                         axis_first = array.swapaxes(1, axis + 1)

@@ -1,5 +1,7 @@
 """The extremes and the sum of squares of each column of a tall array, in one pass."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,15 +28,27 @@ def column_norms(
     """
     rows, n = values.shape
     floors = np.zeros(n) if floors is None else np.ascontiguousarray(floors, float)
-    if backend_for(values) != "cpu" or values.dtype != torch.float64:
-        if scales is not None:
-            values = values / (factor * scales.abs() + torch.tensor(floors, device=values.device))
-        return torch.stack([values.amin(0), values.amax(0), values.square().sum(0)]).cpu().numpy()
+    backend = backend_for(values) if values.dtype == torch.float64 else "torch"
+    plain = functools.partial(_in_torch, values, scales, factor, floors)
+    if backend == "triton":
+        from petsctorch.kernels.norms_triton import MOST_COLUMNS, partial_norms
+
+        if rows and n <= MOST_COLUMNS:
+            parts = partial_norms(values, scales, (*floors.tolist(), factor), plain)
+            return np.stack([parts[:, 0].min(0), parts[:, 1].max(0), parts[:, 2].sum(0)])
+    if backend != "cpu":
+        return plain().cpu().numpy()
     out, values = np.empty((3, n)), values.contiguous()
     divisors = values if scales is None else scales.contiguous()
     addresses = values.data_ptr(), divisors.data_ptr(), floors.ctypes.data, out.ctypes.data
     _column_norms(scales is not None)(rows, n, *addresses, factor)
     return out
+
+
+def _in_torch(values: Tensor, scales: Tensor | None, factor: float, floors: np.ndarray) -> Tensor:
+    if scales is not None:
+        values = values / (factor * scales.abs() + torch.tensor(floors, device=values.device))
+    return torch.stack([values.amin(0), values.amax(0), values.square().sum(0)])
 
 
 @traced

@@ -24,6 +24,7 @@ class Staged:
         self._schedule, self._axis, self.reach = schedule, num_dim - 1, schedule.reach
         self._cells = CELLS_IN_A_SLAB.get(device.type, CELLS_IN_A_SLAB["cuda"])
         self._stages = {stage.name: stage for stage in schedule.stages}
+        self._peaked = [s for s in schedule.stages if not s.function and PEAK in s.program.outputs]
         self._last_use = {
             field: stage.name for stage in schedule.stages for field, _ in stage.reads
         }
@@ -43,7 +44,11 @@ class Staged:
         kernels = self._kernels.setdefault((extent, *(a.strides for a in arrays.values())), {})
         tensors = {name: a.entries[a.start - self._lead(name, a) :] for name, a in arrays.items()}
         named = dict(zip(self._schedule.numbers, numbers, strict=True))
-        like, peaks = tensors[RESULT], []
+        like = tensors[RESULT]
+        # Side by side, the peaks of all stages take one reduction.
+        counts = [math.prod(_shape(stage, extent)) for stage in self._peaked]
+        peaks = like.new_empty(sum(counts))
+        places = dict(zip((stage.name for stage in self._peaked), peaks.split(counts), strict=True))
         for stage in self._schedule.stages:
             shape = _shape(stage, extent)
             if stage.function:
@@ -55,14 +60,13 @@ class Staged:
                 if stage.name != RESULT:
                     tensors[stage.name] = like.new_empty((stage.size, *shape))
                 outputs = {STORED: tensors[stage.name]}
-                if PEAK in stage.program.outputs:
-                    outputs[PEAK] = like.new_empty(shape)
+                if stage.name in places:
+                    outputs[PEAK] = places[stage.name]
                 kernels[stage.name](**tensors, **outputs, **named)
-                peaks += [outputs[PEAK].amax()] if PEAK in outputs else []
             for field, _ in stage.reads:
                 if self._last_use[field] == stage.name:
                     del tensors[field]
-        return torch.stack(peaks).amax()
+        return peaks.amax()
 
     def _lead(self, name: str, array: Array) -> int:
         """Return how many of an array's entries are used before the start of the result's box."""

@@ -22,16 +22,20 @@ def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> R
     @or_else(stepwise(program, plan, box, constants))
     def launch(arguments: Sequence[Argument], flags: torch.Tensor | None) -> bool:
         nonlocal is_first
-        more = []
-        if FLAG in program.outputs:
-            more = [table.new_zeros(count, dtype=torch.uint8) if flags is None else flags]
+        more = [flags] * (FLAG in program.outputs)
         with compiling("a function for the GPU") if is_first else contextlib.nullcontext():
             programs = programs_for(count, CELLS_IN_A_PROGRAM)
             kernel(programs, constants, table, *map(argument, arguments), *more, count)
         is_first = False
-        return flags is None and any(bool(each.any()) for each in more)
+        return False
 
-    return launch
+    def run(arguments: Sequence[Argument], flags: torch.Tensor | None) -> bool:
+        if flags is not None or FLAG not in program.outputs:
+            return launch(arguments, flags)
+        flags = table.new_zeros(count, dtype=torch.uint8)
+        return launch(arguments, flags) or bool(flags.any())
+
+    return run
 
 
 @functools.cache

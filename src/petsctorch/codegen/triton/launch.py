@@ -71,12 +71,17 @@ def or_else(
             try:
                 return function(*arguments, **keywords)
             except NotLaunched as error:
-                warn_without_triton(str(error))
-            return plain(*arguments, **keywords)
+                reason = str(error)
+            return give_way(reason, functools.partial(plain, *arguments, **keywords))
 
         return either
 
     return decorate
+
+
+def give_way(reason: str, twin: Callable[[], Result]) -> Result:
+    warn_without_triton(reason)
+    return twin()
 
 
 def padded(size: int) -> int:

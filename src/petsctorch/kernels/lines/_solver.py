@@ -270,6 +270,8 @@ class _Junctions:
         rows = z.view(lines * count * 2 * n, columns)
         self._solver.solve(rows, rows, transpose)
         s = z if transpose else self._cut @ z
+        if count == segments:
+            return s.view(paired.shape).roll(1, 1).view(ends.shape)
         paired[:, : 2 * count] = s.view(lines, 2 * count, n, columns)
         paired[:, 2 * count :] = 0
         return paired.roll(1, 1).view(ends.shape)

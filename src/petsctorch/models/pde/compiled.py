@@ -37,6 +37,8 @@ from petsctorch.models.pde.traced import Traced
 
 # A smaller core is worth no kernel of its own, and a smaller box that is rarely run none at all.
 SMALLEST_CORE, _SMALLEST_COMPILED = 1 << 15, 1 << 12
+# There a copy of so many cells should take about as long as the shell's dozen launches.
+_SMALLEST_CORE_ON_A_GPU = 1 << 23
 
 
 class Formulas:
@@ -138,7 +140,8 @@ class Compiled:
         widths = tuple(2 * max(pair) for pair in zip(formulas.margin, reach, strict=True))
         copied, uncopied = shell(extents, widths)
         self._boxes = [*((box, False) for box in boxes), (core, True)]
-        if math.prod(map(len, core)) < SMALLEST_CORE or min(map(len, uncopied)) < 2:
+        smallest = SMALLEST_CORE if like.is_cpu else _SMALLEST_CORE_ON_A_GPU
+        if math.prod(map(len, core)) < smallest or min(map(len, uncopied)) < 2:
             copied = [tuple(map(range, extents))]
             self._boxes = [(copied[0], False)]
         self._copies = []

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from petsctorch.codegen.triton.replay import replayed
 from petsctorch.codegen.waves import in_waves
 from petsctorch.kernels.multigrid import DirectSolver, LineSmoother, Step, copy_step
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
@@ -88,6 +89,8 @@ class BoundCycle:
         steps = _visits(hierarchy.levels, dtype, sweeps, twice, transpose != first.is_transposed)
         if scales := first.scales:
             steps = steps + scales.scaling(top.x) if transpose else scales.scaling(top.b) + steps
+        if first.given.comm.size == 1:  # A graph can hold no message. A set-up may move factors.
+            steps = replayed(steps, lambda: hierarchy.updates, top.x.data)
         self._source: dict[str, Tensor] = {}
         self._out: dict[str, Tensor] = {}
         self._comm, self._is_narrow = first.given.comm, dtype == torch.float32

@@ -47,6 +47,7 @@ class Hierarchy:
     def __init__(self, first: FirstLevel) -> None:
         self.first, self._comm = first, first.given.comm
         self.levels: list[Level] = []
+        self.updates = 0
         self.strengths: dict[int, Strengths] = {}
         self._is_narrow: bool | None = None
 
@@ -58,6 +59,7 @@ class Hierarchy:
         """Take a matrix's values."""
         # Whoever sets up twice will do so again, and gains from the work space that stays.
         keep, self._is_narrow = bool(self.levels), None
+        self.updates += 1
         operator, strengths = self.first.read(mat, wishes)
         self.strengths = {0: strengths} if strengths else {}
         placement, by_points = self.first.placement, strengths is None
