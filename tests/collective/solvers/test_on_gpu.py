@@ -4,8 +4,8 @@ import timeit
 
 import pytest
 import torch
+from support.gpu.pbjacobi_race import race_with_pbjacobi
 from support.gpu.petsc_checks import CHECKS, NEED_NO_CUDA_IN_PETSC, ONLY_ON_A_GPU
-from support.gpu.with_petsc import race_with_pbjacobi
 
 from petsctorch.codegen.backends import forced
 from petsctorch.runtime.device import missing_for_cuda, usable_device
@@ -32,5 +32,5 @@ def test_the_check_holds_on_the_cpu(name):
 def test_the_race_reports_each_block_size():
     with forced("torch"):
         table = race_with_pbjacobi(CPU, 3, lambda call, *_: timeit.timeit(call, number=1))
-    assert [row["block_size"] for row in table["rows"]] == [3, 5, 8]
-    assert all(row["set_up_speed_up"] > 0 < row["apply_speed_up"] for row in table["rows"])
+    assert [row["block_size"] for row in table.rows] == [3, 5, 8]
+    assert all(row["set_up_speed_up"] > 0 < row["apply_speed_up"] for row in table.rows)

@@ -1,6 +1,9 @@
 """Whole solves with their kernels in Triton, on the host's tensors."""
 
+import json
+
 import pytest
+from support.build import needs_real_petsc
 from support.launch import ROOT, python
 
 pytestmark = pytest.mark.triton
@@ -52,23 +55,38 @@ def test_a_model_is_solved_and_names_the_cell_of_a_nan(interpret):
     assert run.stderr.count("where Triton fails") == 1 - interpret
 
 
-PYCLAW = """if True:
+WITHOUT_A_GPU = """if True:
+    import json
     from support.devices import ELSEWHERE
-    from support.gpu.claw_checks import pyclaw_matches_its_fortran, race_with_the_host
-    from petsctorch.bench._claw_kernels import Case
-    from petsctorch.codegen.triton.launch import Kernel
+    from support.gpu import claw_checks, costs, runner, solves
+    from support.gpu.placed_vecs import following_vecs
 
-    launches, run = [], Kernel.run
-    Kernel.run = lambda *arguments: launches.append(run(*arguments))
-    cases = {kind: Case(kind, "burgers_2D", 4) for kind in ("SharpClawSolver", "ClawSolver")}
-    pyclaw_matches_its_fortran(ELSEWHERE, cases.values())
-    del cases["SharpClawSolver"]
-    print(len(launches), race_with_the_host(ELSEWHERE, cases, 1)["rows"][0]["device"])
+    for name in solves.SOLVES:
+        if name != "stiff_cells":  # It is plain torch, with 30,000 operators.
+            solves.require_the_hosts_results(name, "cuda", following_vecs(with_twins=True))
+    with solves.forced("torch"):
+        cases = {"Burgers": costs.Case("ClawSolver", "burgers_2D", 4)}
+        race = claw_checks.race_with_the_host(ELSEWHERE, cases, 1)
+    assert race.rows[0]["device"] > 0
+    for job in runner.petsc_jobs("cuda") if runner.missing_for_cuda(in_petsc=False) else ():
+        assert runner.run(job)["outcome"] == "skipped", job
+    print(json.dumps({name: count().each() for name, count in costs.COSTS.items()}))
     """
+# Launches and waits. Newton's have some room, as its iterations follow the choice of solver.
+MOST = {
+    "Newton, ReactionDiffusion": (120, 20),
+    "Newton, PDE": (85, 21),
+    "Multigrid, by points": (3, 0),
+    "Multigrid, by lines": (3, 0),
+    "PyClaw, split": (15, 1),
+    "PyClaw, unsplit": (14, 1),
+    "PyClaw, SharpClaw": (166, 1),
+}
 
 
-def test_pyclaw_steps_on_a_device_as_gpu_check_would_have_it():
-    env = {"PETSCTORCH_KERNELS": "triton", "TRITON_INTERPRET": 1}
-    run = python(PYCLAW, env=env, cwd=ROOT / "tests")
-    assert all(float(figure) > 0 for figure in run.stdout.split()) and run.stdout
-    assert "Triton fails" not in run.stderr
+@needs_real_petsc
+def test_whole_solves_keep_to_the_device_with_few_launches_and_waits():
+    found = json.loads(python(WITHOUT_A_GPU, cwd=ROOT / "tests").stdout)
+    assert found.keys() == MOST.keys()
+    for name, (launches, waits) in found.items():
+        assert 0 < launches <= MOST[name][0] and waits <= MOST[name][1], (name, launches, waits)

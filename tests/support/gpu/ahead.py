@@ -48,9 +48,8 @@ def _inspected(compiled, arguments, constants):
     return found
 
 
-@contextlib.contextmanager
-def compiling_for(architecture, report):
-    """Make launches compile for, say, "sm_90", and list each new binary's figures in `report`."""
+def compiler_for(architecture, report):
+    """Return what compiles a launch for, say, "sm_90", and lists a new binary in `report`."""
     target, seen = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32), set()
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -68,6 +67,17 @@ def compiling_for(architecture, report):
             seen.add(compiled.hash)
             figures = _inspected(compiled, arguments, constants)
             report.append({"kernel": kernel.name, "constants": constants, **figures})
+
+    return compile_only
+
+
+@contextlib.contextmanager
+def compiling_for(architecture, report):
+    """Make launches go to that compiler alone."""
+    compiler = compiler_for(architecture, report)
+
+    def compile_only(kernel, *arguments, **constants):
+        compiler(kernel, *arguments, **constants)
         if kernel.name.startswith("factor_"):  # What follows needs the factors: the twin's will do.
             raise launch.NotLaunched
 

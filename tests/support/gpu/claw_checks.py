@@ -1,7 +1,5 @@
 """Whole PyClaw steps on a device, for the part of `scripts/gpu-check` that has PETSc."""
 
-import dataclasses
-
 import numpy as np
 
 from petsctorch.bench._claw_kernels import CASES, blast
@@ -10,7 +8,7 @@ from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
 
 
-def _problem(case, kernels, device="cpu"):
+def problem_on(case, kernels, device="cpu"):
     solver, solution = blast(OURS, case, kernels)
     solver.device = device
     return solver, solution
@@ -20,7 +18,7 @@ def pyclaw_matches_its_fortran(device, cases=None):
     for case in cases or [case._replace(cells=24) for case in CASES.values()]:
         results = []
         for kernels, where in (("Fortran", "cpu"), ("Torch", device)):
-            solver, solution = _problem(case, kernels, where)
+            solver, solution = problem_on(case, kernels, where)
             solver.evolve_to_time(solution, 0.02)
             results.append(solution.q)
         assert solver.kernel_language == "Torch"
@@ -36,11 +34,11 @@ def race_with_the_host(device, cases=CASES, steps=10):
     for name, case in cases.items():
 
         def run(where, case=case):
-            solver, solution = _problem(case, "Torch", where)
+            solver, solution = problem_on(case, "Torch", where)
             solver.dt_variable = False
             return lambda: solver.evolve_to_time(solution, solution.t + steps * solver.dt)
 
         seconds = time_in_turn({"device": run(device), "one_core": run("cpu")}, rounds=3)
         millions = steps * case.cells**case.num_dim / 1e6
         table.rows.append({"case": name} | {key: millions / each for key, each in seconds.items()})
-    return dataclasses.asdict(table)
+    return table

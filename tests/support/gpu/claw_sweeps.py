@@ -8,21 +8,32 @@ from support.sweeps import DATA, DELTA, DT, advanced, in_fortran_order, rough
 
 # isort: split
 from petsctorch.bench._table import Table
-from petsctorch.claw.riemann.acoustics import acoustics_by_impedance
+from petsctorch.claw.riemann import advection, euler
+from petsctorch.claw.riemann.acoustics import (
+    acoustics,
+    acoustics_by_density,
+    acoustics_by_impedance,
+)
+from petsctorch.claw.riemann.burgers import burgers
 from petsctorch.claw.riemann.euler import euler_roe
-from petsctorch.claw.riemann.shallow import shallow_roe_with_efix
+from petsctorch.claw.riemann.hll import hll_solver
+from petsctorch.claw.riemann.shallow import shallow_bathymetry, shallow_roe_with_efix
 from petsctorch.claw.sweeps import Classic, SharpClaw, Sweeps, staged
 from petsctorch.codegen.backends import forced
+
+_DATA = DATA | {"u": 0.8, "v": -0.6, "cc": 1.5, "zz": 3.0}
 
 
 def _compare(t, solver, method, sizes, cells, *, is_split=False):
     q, aux = rough(*sizes, cells, method.num_ghost)
+    if solver.__name__.startswith("euler"):
+        q[3] += 20  # A positive pressure.
     there, sweeps = (t.put(q), t.put(aux)), Sweeps(solver)
-    found = advanced(sweeps, method, *there, is_split=is_split)
+    found = advanced(sweeps, method, *there, is_split=is_split, data=_DATA)
     if not t.compares:
         return
     # Other values, which reach the kernels with no trace and no wait.
-    data = DATA | {"grav": 0.9}
+    data = _DATA | {"grav": 0.9}
     with t.without_waiting():
         found = advanced(sweeps, method, *there, is_split=is_split, data=data)
     t.holds(found[1].device == there[0].device)
@@ -50,6 +61,32 @@ def wave_propagation_in_3d(t):
         _compare(t, acoustics_by_impedance, method, (4, 2), cells, is_split=is_split)
 
 
+def riemann_solver(t, name):
+    """An unsplit step in 2D, or a split one for a solver that has no transverse part."""
+    solver, *sizes = RIEMANN_SOLVERS[name]
+    is_split = solver.transverse is None
+    method = Classic(limiters=(4,), transverse_waves=2, fwave=name == "shallow_bathymetry")
+    _compare(t, solver, method, sizes, (t.count // 9, 5), is_split=is_split)
+
+
+_HLL = hll_solver(lambda q: [q[0] * q[0] / 2], lambda q: [q[0].abs()], name="hll")
+# Each with its counts of equations and of aux fields.
+RIEMANN_SOLVERS = {
+    solver.__name__: (solver, *sizes)
+    for solver, *sizes in [
+        (euler.euler_roe, 4, 0),
+        (euler.euler_roe_with_tracer, 5, 0),
+        (euler.euler_hlle, 4, 0),
+        (shallow_bathymetry, 3, 1),
+        (acoustics, 3, 0),
+        (acoustics_by_density, 3, 2),
+        (advection.advection, 1, 0),
+        (advection.advection_on_faces, 1, 2),
+        (advection.advection_in_cells, 1, 2),
+        (burgers, 1, 0),
+        (_HLL, 1, 0),
+    ]
+}
 CHECKS_IN_FLOAT64 = (wave_propagation, weno)
 CHECKS_AT_ONE_SIZE = (wave_propagation_in_3d,)
 

@@ -180,27 +180,6 @@ def fields_exchange_ghosts(device):
     np.testing.assert_array_equal(field.ghosted.cpu(), plain.ghosted)
 
 
-def gradients_match_the_hosts(device):
-    grid, gradients = pt.Grid((9, 8), periodic=True), []
-    for where in (device, "cpu"):
-        centre = torch.full(grid.shape, 3.0, dtype=SCALAR, device=where, requires_grad=True)
-        rhs = torch.ones_like(centre).cumsum(0)
-        pt.solve_stencil(grid, {(0, 0): centre, (0, 1): -1.0}, rhs).abs().sum().backward()
-        gradients.append(centre.grad.cpu().numpy())
-    np.testing.assert_allclose(*gradients, rtol=1e-6)
-
-
-def a_model_matches_the_hosts(device):
-    from petsctorch.models.cases import thin_layer
-
-    states = []
-    for where in (device, "cpu"):
-        model = thin_layer.build(6, device=where)
-        model.solve(1e-3, dt=1e-3, rtol=1e-4, atol=1e-4)
-        states.append(model.state.to_host().array)
-    np.testing.assert_allclose(*states, rtol=1e-5, atol=1e-8)
-
-
 _FUNCTIONS = (
     views_have_the_same_address,
     petsc_knows_which_copy_is_valid,
@@ -208,8 +187,6 @@ _FUNCTIONS = (
     block_jacobi_matches_pbjacobi,
     host_vecs_are_staged,
     fields_exchange_ghosts,
-    gradients_match_the_hosts,
-    *[a_model_matches_the_hosts] * (torch.float64 == SCALAR),
 )
 CHECKS = {check.__name__: check for check in _FUNCTIONS} | {
     f"{name}_on_{form}_stays_on_the_device": functools.partial(

@@ -4,6 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
+import numpy as np
 import torch
 
 from support import boxes, expressions
@@ -85,4 +86,40 @@ def strided_views(t):
         t.holds(torch.allclose(found["out"].cpu(), expected["out"], rtol=tolerance, atol=0))
 
 
-CHECKS_IN_FLOAT64 = (expression, reaction, strided_views)
+def norms(t):
+    from petsctorch.kernels import norms_triton
+    from petsctorch.kernels.norms import column_norms
+
+    values, scales = t.random(2, 17 * t.count, 3)
+    values[:, 1], floors = values[:, 1].abs() + 1, np.array([0.1, 0.0, 1 / 3])
+    there = t.put(values), t.put(scales)
+    scaled = values / (scales.abs() / 7 + torch.from_numpy(floors))
+    for given, x in (((there[0],), values), ((*there, 1 / 7, floors), scaled)):
+        with mock.patch.object(norms_triton, "_MOST_PROGRAMS", 2):  # Each must loop.
+            found = torch.from_numpy(column_norms(*given))
+        for ours, theirs in zip(found, (x.amin(0), x.amax(0), x.square().sum(0)), strict=True):
+            t.close(ours / theirs, torch.ones(3))
+    values[-1, 2] = math.nan
+    t.holds(np.isnan(column_norms(t.put(values))[2]).tolist() == [False, False, True])
+
+
+def graph_of_steps(t):
+    """A kernel, cuBLAS and an allocation in one graph, as in a cycle of Multigrid."""
+    from petsctorch.codegen.triton.replay import replayed
+    from petsctorch.kernels import BlockDiagonal
+
+    blocks, matrix, x = t.shuffled(5), t.random(5 * t.n, 5 * t.n), t.random(5 * t.n)
+    operator, there, given = BlockDiagonal(t.put(blocks)), t.put(matrix), t.put(x)
+    between, out = torch.empty_like(given), torch.empty_like(given)
+    steps = [
+        lambda: torch.mv(there, given, out=between),
+        lambda: operator.solve(between, out=between),
+        lambda: out.copy_(between + 1),
+    ]
+    for turn, step in enumerate(3 * replayed(steps, lambda: 0, given) if t.compares else (), 1):
+        given.copy_(t.put(turn * x))
+        step()
+        t.close(out, torch.block_diag(*blocks.inverse()) @ matrix @ (turn * x) + 1)
+
+
+CHECKS_IN_FLOAT64 = (expression, reaction, strided_views, norms, graph_of_steps)

@@ -2,6 +2,7 @@
 
 import torch
 
+from petsctorch.codegen.backends import forced, forced_backend
 from petsctorch.kernels.block_diagonal._protocol import SPARSE_BLOCKS
 from petsctorch.kernels.coefficients import FULL_KIND, Term, promoted
 from petsctorch.kernels.ilu import BlockFactors, Method
@@ -55,6 +56,34 @@ def blocks_of_sparse_rows(t):
             *_compressed(t, blocks, kept), 2 if inner == 1 else torch.tensor(firsts).int(), out
         )
         t.holds(torch.equal(out.cpu().double(), expected))
+
+
+def stencil_of_sparse_rows(t):
+    """Multigrid's reader against plain torch: on a ring, by blocks, and with another's columns."""
+    from petsctorch.kernels.multigrid import Key, Operator, Pattern, Space, SparsePart, read_rows
+
+    sizes, n = (9, 2, 3), 2
+    points = torch.cartesian_prod(*map(torch.arange, sizes[::-1])).flip(1)
+    offsets = [(0, 0, 0), (-1, 0, 0), (2, 0, 0), (0, 1, 0), (0, -1, 2)]
+    pattern = Pattern.of(n, [Key(at, i, j) for at in offsets for i, j in ((0, 0), (0, 1), (1, 1))])
+    for inner, is_mapped in ((1, False), (2, True)):
+        rows = len(points) * n // inner
+        kept = t.random(rows, rows) > 0.3
+        kept[5] = False
+        parts = list(_compressed(t, t.random(rows, rows, inner, inner).clamp(min=-1) + 1, kept))
+        # The columns are then those of the next rank along y.
+        places = torch.nn.functional.pad(points + torch.tensor([0, 1, 0]), (0, 1))
+        results = []
+        for device, backend in ((t.device, forced_backend()), ("cpu", "torch")):
+            box, device = tuple(map(range, sizes)), torch.device(device)
+            space = Space((9, 4, 3), (True, False, False), box, device, lambda *_: [])
+            operator = Operator(space, pattern, torch.float32 if is_mapped else torch.float64)
+            with forced(backend):
+                missed = read_rows([SparsePart(*parts, places if is_mapped else None)], operator)
+            results.append((missed.keys(), operator.links.data.cpu(), operator.sums.data.cpu()))
+        (keys, links, sums), expected = results
+        t.holds(keys == expected[0] and None in keys and links.any() and links.equal(expected[1]))
+        t.close(sums, expected[2])
 
 
 def _compressed(t, blocks, kept):
@@ -122,4 +151,5 @@ def incomplete_factors(t):
 
 
 CHECKS = [stencil, blocks_of_sparse_rows, sweeps]
+CHECKS_IN_FLOAT64 = [stencil_of_sparse_rows]
 CHECKS_AT_ONE_SIZE = [narrow_sweeps, incomplete_factors]
