@@ -34,7 +34,8 @@ def snapshots(model):
 
 
 def equation(reaction):
-    return pt.ReactionDiffusion(grid, reaction, species=1, diffusion=2e-3)
+    explicit = "-ts_type rk -ts_rk_type 5dp"  # Nothing here is stiff.
+    return pt.ReactionDiffusion(grid, reaction, species=1, diffusion=2e-3, options=explicit)
 
 
 noise = 0.02 * torch.randn(len(times), cells, cells, 1)
