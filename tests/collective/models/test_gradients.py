@@ -188,14 +188,19 @@ def heated(u, d, source):
     return d.laplacian(u) + source[..., None]
 
 
-@pytest.mark.parametrize("options", in_turns(["", "-ts_type rk -ts_rk_type 5dp"]))
-def test_a_state_at_rest_does_not_hide_how_changes_would_spread(options):
+@pytest.mark.parametrize(
+    ("options", "level"), in_turns([("", 300.0), ("", 0.0), ("-ts_type rk -ts_rk_type 5dp", 0.0)])
+)
+def test_a_state_at_or_near_rest_does_not_hide_how_changes_would_spread(options, level):
     """The error control sees nothing, and takes steps as long as it likes."""
     grid = pt.Grid(9, periodic=True)
     start, source = (torch.zeros(grid.shape, dtype=torch.float64, requires_grad=True) for _ in "ab")
     model = pt.PDE(grid, heated, species=1, parameters={"source": source}, options=options)
     wave = (2 * torch.pi * model.coordinates()).cos()
-    (pt.trajectory(model, start, [0.1], rtol=1e-5, dt=0.1)[0] * wave).sum().backward()
+    (
+        pt.trajectory(model, start + level * (1 + 1e-6 * wave[:, 0]), [0.1], rtol=1e-5, dt=0.1)[0]
+        * wave
+    ).sum().backward()
     decay = (18 * np.sin(np.pi / 9)) ** 2
     left = np.exp(-0.1 * decay)
     torch.testing.assert_close(start.grad, left * wave[:, 0], rtol=2e-3, atol=0)

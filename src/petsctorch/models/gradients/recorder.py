@@ -29,7 +29,10 @@ _STATES, _LEAST_MEMORY = 25, 1 << 20
 # An explicit step is taken again about as fast as its stages go through a large file.
 _DISK, _DISK_IF_EXPLICIT = 1 << 31, 1 << 28
 _SOLVER_OPTIONS = ("pc_", "ksp_", "sub_", "mg_", "fieldsplit_", "redundant_", "adjoint_")
-_ROUNDING = 1e-13
+# Changes in the state are faint below a share of it: at most, and over `rtol`.
+_ROUNDING, _FAINT, _FAINT_OVER_RTOL = 1e-12, 1e-2, 1e4
+# A shorter step, beside the time to the next output, misses only modes that have died by then.
+_LONG = 0.05
 # Up to the default tolerance the solves leave no more than this, which is how far ranks may differ.
 AGREEMENT, USUAL_RTOL = 1e-9, 1e-6
 
@@ -88,6 +91,8 @@ class Recorder:
             with problem.watching(equations._terms, self._samples):
                 if method and problem.is_followed:
                     rtol = ts.getTolerances()[0] or USUAL_RTOL
+                    self._faint = min(_FAINT, _FAINT_OVER_RTOL * rtol)
+                    self._moved, self._shown = np.zeros(problem.state.shape[1]), 0.0
                     usual = AGREEMENT * max(rtol / USUAL_RTOL, 1) ** 2.5
                     error = min(database.getReal("snes_rtol", usual), rtol)
                     known = options, rtol, error, self._times, self._samples[0]
@@ -137,8 +142,8 @@ class Recorder:
         tape = self.course.tape
         self._stages = self._stages or self.course.method.stages(self._ts)
         tape.rewind(taken.start)
-        may_be_blind = self._is_adaptive and (not len(tape) or tape[-1].is_blind)
-        is_blind = may_be_blind and self._shows_nothing(taken)
+        may_be_blind = self._is_adaptive and self._shown <= self._faint
+        is_blind = may_be_blind and self._shows_too_little(taken)
         with failing_together(self._problem.comm):
             tape.add(taken, self._stages, is_blind=is_blind)
             if self._thresholds.is_watching:
@@ -146,13 +151,21 @@ class Recorder:
                 times = step.time_at(0.0), step.time_at(step.length)
                 self._thresholds.observe(times, *ends, self._equations.units)
 
-    def _shows_nothing(self, taken: Taken) -> bool:
-        """Say whether each species has stayed at rest, or uniform."""
+    def _shows_too_little(self, taken: Taken) -> bool:
+        """Say whether each species has stayed at rest or uniform, or nearly so for a long step.
+
+        The error control follows a change only to `rtol` over that change's share of the state.
+        """
         comm, after = self._problem.comm, by_cell(taken.after, "r")
         lowest, highest = extremes(comm, after)
         change = abs(extremes(comm, after - by_cell(taken.before, "r"))).max(axis=0)
-        rounding = _ROUNDING * np.maximum(-lowest, highest)
-        return bool((np.minimum(highest - lowest, change) <= rounding).all())
+        sizes = np.maximum(np.maximum(-lowest, highest), np.finfo(float).tiny)
+        self._moved += np.minimum(change, sizes) / sizes
+        self._shown = max(self._shown, np.minimum((highest - lowest) / sizes, self._moved).max())
+        start = float(taken.start)
+        output = self._times[min(bisect.bisect_right(self._times, start), len(self._times) - 1)]
+        is_long = taken.length >= _LONG * (output - start)
+        return self._shown <= (self._faint if is_long else _ROUNDING)
 
 
 def _limit(stepper: Stepper, most: float, stability: Stability, time: float, *_: object) -> None:

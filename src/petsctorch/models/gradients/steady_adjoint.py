@@ -25,6 +25,7 @@ from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers import true_residual
 from petsctorch.solvers.database import needs_entries, with_defaults
 from petsctorch.solvers.leased_dm import dm_if_needed
+from petsctorch.solvers.pc.base import breakdowns_kept
 from petsctorch.solvers.refusals import abandoned_on_error
 from petsctorch.solvers.stencil_system import NotConvergedError, transposable
 
@@ -50,6 +51,7 @@ class Rest:
             stack.enter_context(one_stream(model._device))
             stack.enter_context(with_defaults(model._prefix, model._options))
             stack.enter_context(transposable(problem.comm, model._prefix))
+            stack.enter_context(breakdowns_kept())  # A singular matrix is no failure here.
             return _Adjoint(self, stack).gradients(by_result.to(model._device).flatten(0, -2))
 
 

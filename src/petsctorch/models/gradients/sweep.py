@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +27,17 @@ from petsctorch.solvers.stencil_system import NotConvergedError, transposable
 
 _PEAK = PETSc.NormType.INFINITY
 # Halvings of a blind step: at most, and for the sake of the inputs, whose gradient may be rounding.
-_MOST_HALVINGS, _FOR_INPUTS = 40, 6
+_MOST_HALVINGS, _FOR_INPUTS = 12, 6
 # The error of a blind step's adjoint, over `rtol`; and the least that the solves can show.
 _SHARE, _LEAST = 10.0, 1e-10
+# Twice the parts lessen the error about so many times.
+_GAIN = 10
+# An adjoint that decays in a step is measured against at least this share of what it was.
+_DECAYED = 1e-2
+_UNSETTLED = (
+    "the gradient of trajectory may be wrong: the state hardly changes in the step from t = {:g}, "
+    "and finer steps still changed its gradient by {:.1g} of its size; give a max_step"
+)
 _JUMPED = (
     "the gradient of trajectory may be wrong: the rate jumps as a threshold is crossed, and the "
     "gradient leaves out that this moment moves; smooth the switch, as by torch.sigmoid"
@@ -123,7 +132,7 @@ class _Sweep:
             self._load(step)
             if step.is_blind:
                 tape.read(step, [self._start])
-                self._retreat_in_parts(self._start, 0.0, step.length, 0)
+                self._retreat_finely(step)
             else:
                 self._retreat(0.0, step.length)
         take_outputs(0)
@@ -156,49 +165,59 @@ class _Sweep:
             self._back.settle(clock + length, self._back.stages[-1], self._span)
         self._back.retreat(clock, length)
 
-    def _retreat_in_parts(self, start: PETSc.Vec, clock: float, length: float, depth: int) -> None:
-        """Halve a step whose stages are in place, until its adjoint agrees with its halves'.
+    def _retreat_finely(self, step: Step) -> None:
+        """Cut a step whose stages are in place into 2, 4, ... parts, until its adjoint settles.
 
-        A state at rest or uniform allows any step, however fast a change in it would move.
+        A state nearly at rest or uniform allows any step, however fast a change in it would move.
         """
+        gradients = self._back.adjoint, self._back.by_inputs
+        allowed = max(_SHARE * self._course.rtol, _LEAST)
+        with _copies(*gradients) as before, _copies(*gradients) as rough:
+            self._retreat(0.0, step.length)
+            for halvings in range(1, _MOST_HALVINGS + 1):
+                _copy(gradients, rough)
+                _copy(before, gradients)
+                self._retreat_in_parts(self._start, 0.0, step.length, halvings)
+                adjoint, inputs = map(_difference, before, rough, gradients)
+                error = max(adjoint, inputs if halvings < _FOR_INPUTS else 0)
+                if halvings == 1 and error <= allowed:  # The step as it was taken will do.
+                    _copy(rough, gradients)
+                if error <= _GAIN * allowed or adjoint == math.inf:  # An overflow is named later.
+                    return
+        with failing_together(self._comm):
+            warn_user(_UNSETTLED.format(step.time_at(0.0), adjoint))
+
+    def _retreat_in_parts(
+        self, start: PETSc.Vec, clock: float, length: float, halvings: int
+    ) -> None:
         back, half = self._back, length / 2
-        gradients = back.adjoint, back.by_inputs
-        with contextlib.ExitStack() as stack:
-
-            def copies(*vecs: PETSc.Vec) -> list[PETSc.Vec]:
-                found = [vec.copy() for vec in vecs]
-                for vec in found:
-                    stack.callback(vec.destroy)
-                return found
-
-            def replay(state: PETSc.Vec, at: float) -> None:
-                state.copy(back.v)
-                back.replay(at, half)
-
-            before = copies(*gradients)
+        start.copy(back.v)
+        back.replay(clock, half if halvings else length)
+        if not halvings:
             self._retreat(clock, length)
-            whole = copies(*gradients)
-            _copy(before, gradients)
-            replay(start, clock)
-            (middle,) = copies(back.v)
-            halves = (middle, clock + half), (start, clock)
-            for state, at in halves:
-                replay(state, at)
-                self._retreat(at, half)
-            allowed, agrees = max(_SHARE * self._course.rtol, _LEAST), []
-            for old, rough, fine in zip(before, whole, gradients, strict=True):
-                size = max(old.norm(_PEAK), fine.norm(_PEAK))
-                fine.axpy(-1.0, rough)
-                agrees.append(fine.norm(_PEAK) <= allowed * size < math.inf)
-            if (agrees[0] and (agrees[1] or depth >= _FOR_INPUTS)) or depth == _MOST_HALVINGS:
-                _copy(whole, gradients)
-                return
-            _copy(before, gradients)
-            for vec in (*before, *whole):
-                vec.destroy()
-            for state, at in halves:
-                replay(state, at)
-                self._retreat_in_parts(state, at, half, depth + 1)
+            return
+        with _copies(back.v) as (middle,):
+            self._retreat_in_parts(middle, clock + half, half, halvings - 1)
+        self._retreat_in_parts(start, clock, half, halvings - 1)
+
+
+@contextlib.contextmanager
+def _copies(*vecs: PETSc.Vec) -> Iterator[list[PETSc.Vec]]:
+    found = [vec.copy() for vec in vecs]
+    try:
+        yield found
+    finally:
+        for vec in found:
+            vec.destroy()
+
+
+def _difference(before: PETSc.Vec, rough: PETSc.Vec, fine: PETSc.Vec) -> float:
+    """Return how far two results of a step differ, beside their size."""
+    with _copies(rough) as (difference,):
+        difference.axpy(-1.0, fine)
+        size = max(fine.norm(_PEAK), _DECAYED * before.norm(_PEAK))
+        found = difference.norm(_PEAK)
+    return found and (found / size if 0 < size < math.inf else math.inf)
 
 
 def _copy(sources: Any, targets: Any) -> None:
