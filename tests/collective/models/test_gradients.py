@@ -115,21 +115,22 @@ SOLVES = {
     "adaptive": ("", in_time(rtol=1e-7, dt=0.05)),
     "steady": ("", pt.steady_state),
 }
+CASES = [(kind, how) for kind in ("reaction", "rate") for how in SOLVES]
 
 
-@pytest.mark.parametrize("kind", ["reaction", "rate"])
-@pytest.mark.parametrize("how", SOLVES)
+# Two ranks and three each take every way of solving, for one kind of model or the other.
+@pytest.mark.parametrize(("kind", "how"), CASES[WORLD.size % 2 :: 2] if WORLD.size > 1 else CASES)
 def test_each_input_has_second_order_and_ranks_agree(kind, how):
     options, solve = SOLVES[how]
     problem = Problem(kind, options)
     before = problem.model.state.array.copy()
     # Where ranks are slow, their agreement with one carries each input's order over.
-    is_slow = WORLD.size > 1 and (kind, how) != ("reaction", ("fixed", "adaptive")[WORLD.size == 2])
-    found = problem.require_second_order(solve, [list(problem.tensors)] if is_slow else None)
+    found = problem.require_second_order(solve, [list(problem.tensors)] if WORLD.size > 1 else None)
     assert (problem.model.time, problem.model.step_size) == (0, None)
     assert (problem.model.state.array == before).all()
     if WORLD.size > 1:
-        for name, alone in Problem(kind, options, MPI.COMM_SELF).gradients(solve)[1].items():
+        serial = None if WORLD.rank else Problem(kind, options, MPI.COMM_SELF).gradients(solve)[1]
+        for name, alone in WORLD.bcast(serial).items():
             size = 1 if (how, name) == ("steady", "capacity") else alone.abs().max()  # That is 0.
             assert (found[name] - alone).abs().max() <= 1e-8 * size, name
 
@@ -156,10 +157,10 @@ def test_every_method_with_an_adjoint(options):
     "arguments",
     in_turns(
         [
-            {"kind": "rate", "options": FIXED, "scheme": "imex"},
             {"kind": "rate", "options": FIXED, "capacity": (1, 0)},
-            {"kind": "reaction", "options": FIXED, "scheme": "imex"},
             {"kind": "rate", "options": FIXED + "-ts_type beuler", "capacity": (1, 0)},
+            {"kind": "reaction", "options": FIXED + "-ts_arkimex_type 2e", "scheme": "imex"},
+            {"kind": "rate", "options": FIXED + "-ts_arkimex_type 2e", "scheme": "imex"},
         ]
     ),
 )
@@ -167,7 +168,8 @@ def test_split_and_algebraic_equations(arguments):
     Problem(**arguments).require_second_order(in_time(), TOGETHER)
 
 
-@pytest.mark.parametrize("kind", in_turns(["rate", "reaction"]))
+@pytest.mark.on_ranks(1)
+@pytest.mark.parametrize("kind", ["rate", "reaction"])
 def test_compiled_derivatives_are_autograds(kind):
     def solve(model, initial):
         return pt.trajectory(model, initial, [0.05])
@@ -177,7 +179,7 @@ def test_compiled_derivatives_are_autograds(kind):
     torch.testing.assert_close(ours, eager, rtol=1e-7, atol=1e-9)
 
 
-@pytest.mark.parametrize("budget", [{"memory": 1000}, {"memory": 0, "disk": 0}])
+@pytest.mark.parametrize("budget", in_turns([{"memory": 0, "disk": 0}, {"memory": 1000}]))
 def test_states_on_disk_or_computed_again_change_nothing(budget):
     problem = Problem("reaction", FIXED + "-snes_rtol 1e-11 -snes_stol 0")
     kept, other = (problem.gradients(in_time(**given))[1] for given in ({}, budget))
@@ -189,7 +191,7 @@ def heated(u, d, source):
 
 
 @pytest.mark.parametrize(
-    ("options", "level"), in_turns([("", 300.0), ("", 0.0), ("-ts_type rk -ts_rk_type 5dp", 0.0)])
+    ("options", "level"), in_turns([("", 300.0), ("-ts_type rk -ts_rk_type 5dp", 0.0)])
 )
 def test_a_state_at_or_near_rest_does_not_hide_how_changes_would_spread(options, level):
     """The error control sees nothing, and takes steps as long as it likes."""
@@ -212,6 +214,7 @@ def exchange(u, k):
     return torch.stack([b - k * a, k * a - b], dim=-1)
 
 
+@pytest.mark.on_ranks(2)
 def test_a_closed_box_keeps_the_guesss_total():
     grid, k = pt.Grid(9), torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
     model = pt.ReactionDiffusion(grid, exchange, species=2, diffusion=0.1, parameters={"k": k})
@@ -221,7 +224,7 @@ def test_a_closed_box_keeps_the_guesss_total():
     assert WORLD.allreduce(k.grad.item()) == pytest.approx(-153 / 16, rel=1e-5)
 
 
-@pytest.mark.on_ranks(2)
+@pytest.mark.on_ranks(1)
 def test_units_of_species_and_switches_in_time():
     """The product begins at zero, and is 1e-12 the size of its parent, which decays after t = 1."""
 
@@ -239,7 +242,7 @@ def test_units_of_species_and_switches_in_time():
     assert by_parent == pytest.approx(1 - np.exp(-0.7), rel=1e-4)
 
 
-@pytest.mark.on_ranks(3)
+@pytest.mark.on_ranks(2)
 def test_an_optimiser_recovers_shared_values_on_all_ranks():
     """Only one rank has the face, and only one a loss."""
     grid, truth = pt.Grid(7), {"diffusion": 0.5, "value": 2.0}

@@ -89,7 +89,7 @@ def test_ten_thousand_steps_fit_in_a_hundred_states():
 
     state, units = PETSc.Vec().createSeq(4096), torch.ones(1).numpy()
     tracemalloc.start()
-    kept = tape.Tape(1, 50, 100, None)
+    kept = tape.Tape(1, 25, 125, None)
     for step in range(10_000):
         state.array[0] = step
         kept.add(
@@ -98,7 +98,7 @@ def test_ten_thousand_steps_fit_in_a_hundred_states():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * state.array.nbytes
-    for step in (0, 8, 24, 25, 9_999):
+    for step in (0, 4, 24, 25, 9_999):
         kept.read(kept[step], [state])
         assert state.array[0] == step and kept[step].has_stages == (step < 25)
 
@@ -166,7 +166,7 @@ def test_weights_that_cannot_be_traced_are_followed_eagerly():
         assert gradient.item() == pytest.approx(1 / 1.5**3)
 
 
-@pytest.mark.parametrize("compile", in_turns([True, False]))
+@pytest.mark.parametrize("compile", in_turns([False, True]))
 def test_a_slope_that_is_not_finite_does_not_leak(compile):
     k, start = wanting(1.0), wanting(0.0)
     known = {"parameters": {"k": k}, "compile": compile}
