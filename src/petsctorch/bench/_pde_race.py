@@ -15,7 +15,7 @@ from petsctorch.bench import _pde_by_hand as by_hand
 from petsctorch.bench import _pde_models as rates
 from petsctorch.bench._pde_stock import Step, StockSolver, linearised
 from petsctorch.bench._refusal import require_real_petsc
-from petsctorch.bench._timing import copy_rate, time_in_turn
+from petsctorch.bench._timing import time_in_turn
 from petsctorch.grid.grid import Grid
 from petsctorch.models.pde.model import PDE, SolveStatistics
 
@@ -151,6 +151,7 @@ def explicit_rate(n: int) -> dict[str, Any]:
     equations = PDE(Grid((n, n), periodic=True), rates.gray_scott, species=2)._equations()
     state, out = equations.new_vec(), equations.new_vec()
     state.setRandom()
-    seconds = time_in_turn({"rate": lambda: equations.rates(0.0, state, out)}, calls=3)["rate"]
-    own, copy = 2 * 8 * state.size / seconds, copy_rate(8 * state.size)
+    source, target = (torch.from_numpy(np.ones(state.size)) for _ in range(2))
+    jobs = {"rate": lambda: equations.rates(0.0, state, out), "copy": lambda: target.copy_(source)}
+    own, copy = (2 * source.nbytes / each for each in time_in_turn(jobs, calls=3).values())
     return {"points": f"{n}²", "GB/s": own / 1e9, "copy_GB/s": copy / 1e9, "share": own / copy}

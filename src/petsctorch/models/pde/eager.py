@@ -142,7 +142,7 @@ class Eager:
         These `windows` take the place of its own, so that autograd can follow them too.
         """
         other = copy.copy(self)
-        other.windows = self.windows | windows  # type: ignore[assignment]
+        other.windows = self.windows | windows  # type: ignore[assignment, operator]
         state = (self._ghosted.whole * self.windows[UNITS]).requires_grad_()
         return state, other._values(state) + state[:0].sum()
 
