@@ -72,10 +72,11 @@ WITHOUT_A_GPU = """if True:
         assert runner.run(job)["outcome"] == "skipped", job
     print(json.dumps({name: count().each() for name, count in costs.COSTS.items()}))
     """
-# Launches and waits. Newton's have some room, as its iterations follow the choice of solver.
+# Launches and waits. The first three have some room, as they follow the choice of methods.
 MOST = {
     "Newton, ReactionDiffusion": (120, 20),
     "Newton, PDE": (85, 21),
+    "Multigrid, a set-up": (160, 36),
     "Multigrid, by points": (3, 0),
     "Multigrid, by lines": (3, 0),
     "PyClaw, split": (15, 1),

@@ -68,13 +68,22 @@ def _newton_step(build, sizes, step):
     return Cost(*(long - short for short, long in zip(*costs, strict=True)))
 
 
-def _cycle(sizes, **settings):
+def _multigrid(sizes, *, sets_up=False, **settings):
     grid, terms = pt.Grid(sizes), elliptic.diffusion(np.ones(sizes[::-1]))
     with following_vecs(with_twins=True) as device:
         matrix = pt.StencilMatrix(grid, owned_stencil(terms, grid), device="cuda")
         pc, (x, b) = elliptic.multigrid(matrix, **settings).pc, matrix.createVecs()
         b.set(1.0)
-        return [_counted(device, lambda: (pc.apply(b, x) or 1,)) for _ in range(3)][-1]
+
+        def work():
+            if sets_up:
+                matrix.assemble()
+                pc.setUp()
+            else:
+                pc.apply(b, x)
+            return (1,)
+
+        return [_counted(device, work) for _ in range(3)][-1]
 
 
 def _pyclaw_step(kind, is_split):
@@ -93,8 +102,9 @@ def _pyclaw_step(kind, is_split):
 COSTS = {
     "Newton, ReactionDiffusion": lambda: _newton_step(solves.reaction_on, (48, 48), 1e-3),
     "Newton, PDE": lambda: _newton_step(solves.pde_on, (36, 36, 36), 1e-4),
-    "Multigrid, by points": lambda: _cycle((32, 32, 32)),
-    "Multigrid, by lines": lambda: _cycle((64, 64), smoother="lines"),
+    "Multigrid, a set-up": lambda: _multigrid((32, 32, 32), sets_up=True),
+    "Multigrid, by points": lambda: _multigrid((32, 32, 32)),
+    "Multigrid, by lines": lambda: _multigrid((64, 64), smoother="lines"),
     "PyClaw, split": lambda: _pyclaw_step("ClawSolver", True),
     "PyClaw, unsplit": lambda: _pyclaw_step("ClawSolver", False),
     "PyClaw, SharpClaw": lambda: _pyclaw_step("SharpClawSolver", True),
