@@ -11,6 +11,7 @@ import petsctorch as pt
 
 pytestmark = [needs_real_petsc, pytest.mark.filterwarnings("error")]
 WORLD, SHAPE = MPI.COMM_WORLD, (4, 7)
+one_rank, two_ranks = pytest.mark.on_ranks(1), pytest.mark.on_ranks(2)
 FIXED = "-ts_adapt_type none -ts_time_step 0.05 "
 
 
@@ -168,7 +169,7 @@ def test_split_and_algebraic_equations(arguments):
     Problem(**arguments).require_second_order(in_time(), TOGETHER)
 
 
-@pytest.mark.on_ranks(1)
+@one_rank
 @pytest.mark.parametrize("kind", ["rate", "reaction"])
 def test_compiled_derivatives_are_autograds(kind):
     def solve(model, initial):
@@ -179,7 +180,13 @@ def test_compiled_derivatives_are_autograds(kind):
     torch.testing.assert_close(ours, eager, rtol=1e-7, atol=1e-9)
 
 
-@pytest.mark.parametrize("budget", in_turns([{"memory": 0, "disk": 0}, {"memory": 1000}]))
+@pytest.mark.parametrize(
+    "budget",
+    [
+        pytest.param({"memory": 0, "disk": 0}, marks=one_rank),
+        pytest.param({"memory": 1000}, marks=two_ranks),
+    ],
+)
 def test_states_on_disk_or_computed_again_change_nothing(budget):
     problem = Problem("reaction", FIXED + "-snes_rtol 1e-11 -snes_stol 0")
     kept, other = (problem.gradients(in_time(**given))[1] for given in ({}, budget))
@@ -191,7 +198,11 @@ def heated(u, d, source):
 
 
 @pytest.mark.parametrize(
-    ("options", "level"), in_turns([("", 300.0), ("-ts_type rk -ts_rk_type 5dp", 0.0)])
+    ("options", "level"),
+    [
+        pytest.param("", 300.0, marks=one_rank),
+        pytest.param("-ts_type rk -ts_rk_type 5dp", 0.0, marks=two_ranks),
+    ],
 )
 def test_a_state_at_or_near_rest_does_not_hide_how_changes_would_spread(options, level):
     """The error control sees nothing, and takes steps as long as it likes."""
@@ -214,7 +225,19 @@ def exchange(u, k):
     return torch.stack([b - k * a, k * a - b], dim=-1)
 
 
-@pytest.mark.on_ranks(2)
+@two_ranks
+def test_ranks_agree_on_a_grid_so_large_that_a_plain_solve_is_rough_in_its_stages():
+    def gradient(comm):
+        grid = pt.Grid((48, 48), comm=comm)
+        k = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
+        model = pt.ReactionDiffusion(grid, exchange, species=2, diffusion=0.01, parameters={"k": k})
+        pt.trajectory(model, lambda x: (3 * x).cos() + 2, [0.1], dt=0.03).square().sum().backward()
+        return comm.allreduce(k.grad.item())
+
+    assert gradient(WORLD) == pytest.approx(gradient(MPI.COMM_SELF), rel=1e-8)
+
+
+@two_ranks
 def test_a_closed_box_keeps_the_guesss_total():
     grid, k = pt.Grid(9), torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
     model = pt.ReactionDiffusion(grid, exchange, species=2, diffusion=0.1, parameters={"k": k})
@@ -224,7 +247,7 @@ def test_a_closed_box_keeps_the_guesss_total():
     assert WORLD.allreduce(k.grad.item()) == pytest.approx(-153 / 16, rel=1e-5)
 
 
-@pytest.mark.on_ranks(1)
+@one_rank
 def test_units_of_species_and_switches_in_time():
     """The product begins at zero, and is 1e-12 the size of its parent, which decays after t = 1."""
 
@@ -242,7 +265,7 @@ def test_units_of_species_and_switches_in_time():
     assert by_parent == pytest.approx(1 - np.exp(-0.7), rel=1e-4)
 
 
-@pytest.mark.on_ranks(2)
+@two_ranks
 def test_an_optimiser_recovers_shared_values_on_all_ranks():
     """Only one rank has the face, and only one a loss."""
     grid, truth = pt.Grid(7), {"diffusion": 0.5, "value": 2.0}

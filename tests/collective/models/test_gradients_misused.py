@@ -11,7 +11,6 @@ import torch
 from mpi4py import MPI
 from petsc4py import PETSc
 from support.build import needs_real_petsc
-from support.turns import in_turns
 
 import petsctorch as pt
 from petsctorch.codegen.cpu import machine
@@ -20,7 +19,7 @@ from petsctorch.models.gradients import tape
 pytestmark = [needs_real_petsc, pytest.mark.filterwarnings("error")]
 WORLD, CELLS = MPI.COMM_WORLD, 7
 EULER = "-ts_type beuler -ts_time_step 0.5 -pc_type jacobi "
-one_rank = pytest.mark.on_ranks(1)
+one_rank, two_ranks = pytest.mark.on_ranks(1), pytest.mark.on_ranks(2)
 
 
 def wanting(value):
@@ -124,7 +123,9 @@ def test_new_values_compile_nothing(monkeypatch):
     assert diffusion.unique().numel() > 1 and net.weight.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize("compile", in_turns([True, False]))
+@pytest.mark.parametrize(
+    "compile", [pytest.param(True, marks=one_rank), pytest.param(False, marks=two_ranks)]
+)
 def test_a_change_before_the_backward_pass_is_refused(compile):
     k, closed = wanting(1.0), [1.0]
     model = vessel(lambda u: -k * closed[0] * u, compile=compile)
@@ -166,7 +167,9 @@ def test_weights_that_cannot_be_traced_are_followed_eagerly():
         assert gradient.item() == pytest.approx(1 / 1.5**3)
 
 
-@pytest.mark.parametrize("compile", in_turns([False, True]))
+@pytest.mark.parametrize(
+    "compile", [pytest.param(False, marks=one_rank), pytest.param(True, marks=two_ranks)]
+)
 def test_a_slope_that_is_not_finite_does_not_leak(compile):
     k, start = wanting(1.0), wanting(0.0)
     known = {"parameters": {"k": k}, "compile": compile}

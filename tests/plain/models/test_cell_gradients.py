@@ -214,7 +214,7 @@ def test_a_jump_that_a_variable_moves_is_named_and_a_kink_is_not(compile):
 
     def slope(jump, until):
         parameters = {"jump": torch.tensor(jump), "until": variable(until)}
-        y = pt.integrate_cells(rhs, y0, 1.0, parameters=parameters, compile=compile, rtol=1e-4)
+        y = pt.integrate_cells(rhs, y0, 1.0, parameters=parameters, compile=compile, rtol=1e-3)
         return torch.autograd.grad(y.sum(), y0)[0]
 
     y0 = variable([[2.0], [2.0]])
