@@ -44,7 +44,7 @@ class _Ours:
         """`setting` is the step if that is fixed, and else rtol."""
         if self._given.diffusion:
             return pt.trajectory(self.model, self.y0, [self.duration], **self._steps(setting))[0]
-        options = {"parameters": {"k": self.k}, "rtol": setting}
+        options: dict[str, Any] = {"parameters": {"k": self.k}, "rtol": setting}
         return pt.integrate_cells(self._reaction, self.y0, self.duration, **options)
 
     def gradient(self, setting: float) -> np.ndarray:

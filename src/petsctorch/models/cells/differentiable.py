@@ -123,7 +123,7 @@ class _Call:
     ) -> None:
         self._course, self._names, self._budget = course, list(parameters), memory_budget
         self.weights = course.mechanism.weights.tensors if course.mechanism else ()
-        self._closure = None
+        self._closure: Closure | None = None
         self._is_eager = not course.mechanism or bool(course.mechanism.weights.obstacle)
         if self._is_eager:
             y, self._t, inputs = self._first_cell(y0.detach(), parameters)

@@ -89,8 +89,8 @@ class _Step:
             rows = rows_of(code, self._pattern)
             for i in rows.each():
                 self._of_time[i] += drift[stage] * h * u[i]
-                for entry, j in rows.entries(i):
-                    self._of_jacobian[entry] += u[i] * stages.increments[stage, j]
+                for place, j in rows.entries(i):
+                    self._of_jacobian[place] += u[i] * stages.increments[stage, j]
         weights = {"of_jacobian": self._of_jacobian, "of_by_time": self._of_time}
         self._curvature(stages.y, times[0], **weights, **self._outputs(change))
         for i in code.span(0, n):

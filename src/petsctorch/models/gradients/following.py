@@ -33,7 +33,7 @@ class Following:
 
     def note(self, slopes: Slopes) -> None:
         """Add to `slopes` whether the graph reaches each input and weight."""
-        keys = [*self._names, *map(id, self._weights)]
+        keys: list[str | int] = [*self._names, *map(id, self._weights)]
         if all(map(slopes.get, keys)):
             return
         reached, leaves = set(_nodes_of(self._value)), [*self._leaves, *self._stand_ins.leaves]

@@ -148,8 +148,10 @@ class Problem:
                 self._products.append(reaction_product(reaction, *own))
         needed = [[each] * self.comm.allreduce(each.is_needed, MPI.LOR) for each in self._products]
         self.discretised, self.reaction = (*needed, [])[:2]
-        is_live = any(each.is_eager for each in self._products) or self.model._conditions.moving
-        is_live = lowest_rank(self.comm, bool(is_live)) is not None
+        is_eager = any(each.is_eager for each in self._products)
+        is_live = (
+            lowest_rank(self.comm, is_eager or bool(self.model._conditions.moving)) is not None
+        )
         self._signature = self._signature_now() if is_live else None
 
     def equations(self, *, imex: bool = False) -> Equations:

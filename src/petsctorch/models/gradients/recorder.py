@@ -147,9 +147,13 @@ class Recorder:
         with failing_together(self._problem.comm):
             tape.add(taken, self._stages, is_blind=is_blind)
             if self._thresholds.is_watching:
-                step, ends = tape[-1], (by_cell(v, "r") for v in (taken.before, taken.after))
+                step, before, after = (
+                    tape[-1],
+                    by_cell(taken.before, "r"),
+                    by_cell(taken.after, "r"),
+                )
                 times = step.time_at(0.0), step.time_at(step.length)
-                self._thresholds.observe(times, *ends, self._equations.units)
+                self._thresholds.observe(times, before, after, self._equations.units)
 
     def _shows_too_little(self, taken: Taken) -> bool:
         """Say whether each species has stayed at rest or uniform, or nearly so for a long step.

@@ -6,7 +6,7 @@ pick one. The adjoint of a few long steps in pseudo-time then keeps those totals
 
 import contextlib
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +74,8 @@ class _Adjoint:
         self._by_inputs = self._own(self._products.new_vec(self._v))
         equations.units = _powers_of_2(self._largest(state))
         torch.div(state, equations.units, out=by_cell(self._v, "w"))
-        self._is_assembled, self._idle, self._failure = None, None, ""
+        self._is_assembled: bool | None = None
+        self._idle, self._failure = torch.zeros_like(state, dtype=torch.bool), ""
         self._fill(0.0, assembled=False)
         rows = self._sums(0, torch.ones_like(state))
         self._rates, self._idle = self._largest(rows), rows == 0
@@ -129,9 +130,8 @@ class _Adjoint:
         by_cell(self._b, "w").copy_(middle * (1 - 0.1 * nearby) + 0.01 * nearby)
         equations.balance(self._time, self._b, self._x)
         terms = total * by_cell(self._x, "r") / equations.weights
-        sums = Counter(
-            {("the guess", 0): float(terms.sum()), ("the guess", 1): float(terms.abs().sum())}
-        )
+        sums = defaultdict[tuple[str, int], float](float)
+        sums["the guess", 0], sums["the guess", 1] = float(terms.sum()), float(terms.abs().sum())
         for at, w in enumerate((total, total * scrambling)):
             for source, gradient in self._products.gradients(self._applied(w, self._b)):
                 ramp = torch.arange(1.0, gradient.numel() + 1, device=gradient.device).cos()
@@ -231,5 +231,5 @@ def _inverses(sizes: Tensor) -> Tensor:
     return 1 / sizes.where(sizes > 0, 1.0)
 
 
-def _added(first: Counter[Any], second: Counter[Any]) -> dict[Any, float]:
+def _added(first: dict[Any, float], second: dict[Any, float]) -> dict[Any, float]:
     return {key: first.get(key, 0) + second.get(key, 0) for key in {**first, **second}}

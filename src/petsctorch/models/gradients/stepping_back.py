@@ -74,7 +74,8 @@ class SteppingBack:
         )
         self._explicit = ByInputs(equations, problem.reaction * self._is_split, among=both)
         self.by_inputs = self.own(self.products.new_vec(self.v))
-        self._is_replaying, self._multipliers, self._forgives_start = False, None, False
+        self._is_replaying = self._forgives_start = False
+        self._multipliers: Tensor | None = None
         self._blocks = equations.units.new_empty(0)
         if method.is_explicit:
             self._attach_explicitly(bool(both))
@@ -199,7 +200,7 @@ class SteppingBack:
             assert products is not None
             products.write(by_cell(x, "r"), 1.0, y)
 
-        matrix = self._matrix(products and apply, self.by_inputs)
+        matrix = self._matrix(apply if products else None, self.by_inputs)
         self._ts.setRHSJacobianP(lambda _, clock, v, __: self._move(products, clock, v), matrix)
 
     def _attach_implicitly(self, has_inputs: bool, assembled: bool) -> None:

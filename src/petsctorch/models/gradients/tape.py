@@ -10,7 +10,8 @@ import weakref
 from array import array
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import IO, NamedTuple
+from io import BufferedRandom
+from typing import NamedTuple
 
 import numpy as np
 from petsc4py import PETSc
@@ -53,7 +54,8 @@ class Tape:
         # Objects for each step would outweigh the states of a small grid.
         self._rows, self._width = array("d"), _NUMBERS + 2 * species
         self._states: list[np.ndarray] = []
-        self._count, self._file = 0, None
+        self._count = 0
+        self._file: BufferedRandom | None = None
 
     def __len__(self) -> int:
         return len(self._rows) // self._width
@@ -106,7 +108,7 @@ class Tape:
                 raise
         self._count += 1
 
-    def _file_at(self, place: int, values: np.ndarray) -> "IO[bytes]":
+    def _file_at(self, place: int, values: np.ndarray) -> BufferedRandom:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.raw.close)
