@@ -115,6 +115,22 @@ def test_a_cycle_that_blows_up_is_a_failure(comm, capfd):
     assert ksp.reason == PC_FAILED and "multiplies the error" in comm.bcast(capfd.readouterr().err)
 
 
+@pytest.mark.parametrize("method", ["gmres", "preonly"])
+def test_a_trial_that_one_method_spared_is_made_for_the_next(method):
+    terms = {at: np.full((47, 53), 3.999 if at == (0, 0) else -1.0) for at in star(2)}
+    matrix = matrix_of(terms, unevenly((53, 47), 1)).to_aij()
+    ksp, (x, b) = multigrid(matrix, "fgmres", smoother="lines"), matrix.createVecs()
+    iterations(ksp)
+    ksp.setType(method)
+    if method == "gmres":
+        ksp.setPCSide(PETSc.PC.Side.LEFT)
+        ksp.setNormType(PETSc.KSP.NormType.PRECONDITIONED)
+    matrix.shift(0.05 - 3.999)
+    b.set(1)
+    ksp.solve(b, x)
+    assert ksp.reason == PC_FAILED
+
+
 def test_iterations_do_not_grow_with_the_grid():
     counts = [
         iterations(multigrid(matrix_of(diffusion(np.ones((n, n))), pt.Grid((n, n)))))

@@ -124,6 +124,39 @@ def test_fourth_order_takes_as_few_iterations_as_second(sizes, periodic):
     assert iterations(multigrid(matrix)) <= 12
 
 
+def sealed_rooms():
+    """Two rooms with closed walls, and identity rows between them."""
+    is_wall = np.broadcast_to(abs(np.arange(65) - 32) < 10, (24, 65))
+    terms = diffusion(np.where(is_wall, 1e-200, 1.0), held=False)
+    return {at: np.where(is_wall, not any(at), v.round(9)) for at, v in terms.items()}
+
+
+def closed_reactor():
+    return reacting(diffusion(np.ones((12, 15)), held=False))
+
+
+@pytest.mark.parametrize(("make", "dof"), [(sealed_rooms, 1), (closed_reactor, 2)])
+def test_the_last_level_pins_every_null_vector(monkeypatch, make, dof):
+    monkeypatch.setattr(hierarchy, "_MOST_UNKNOWNS_INVERTED", 300)
+    monkeypatch.setattr(placement, "FEWEST_UNKNOWNS", 1000)
+    terms = make()
+    matrix = matrix_of(terms, unevenly(terms[0, 0].shape[1::-1], 1), dof)
+    ksp, (x, b) = multigrid(matrix, "gmres"), matrix.createVecs()
+    ksp.setNormType(PETSc.KSP.NormType.PRECONDITIONED)
+    x.array[:] = np.sin(np.arange(*x.getOwnershipRange()))
+    matrix.mult(x, b)
+    with forced("torch"):
+        ksp.solve(b, x)
+    assert "l" not in kinds(ksp) and ksp.its <= 10
+    assert (matrix @ x - b).norm() < 1e-6 * b.norm() and abs(x.array).max() < 10
+
+
+def test_a_grid_may_be_too_small_to_halve():
+    matrix = matrix_of(rough((2, 2)), pt.Grid((2, 2), comm=MPI.COMM_SELF))
+    with forced("torch"):
+        assert iterations(multigrid(matrix)) <= 4
+
+
 def test_a_nan_leaves_nothing_behind():
     grid, x = unevenly((9, 11, 13), 2), np.random.default_rng(0).random(9 * 11 * 13)
     pc = multigrid(matrix_of(rough((9, 11, 13)), grid)).pc

@@ -43,6 +43,7 @@ def may_smooth_by_points(operator: Operator) -> bool:
     return (
         len(axes) > 1
         and 0 in axes
+        and max(operator.space.sizes) > 2  # or the next level would have no links
         and len(pattern.links) + pattern.size**2 <= _MOST_ENTRIES
         and all(pattern.reach[axis] for axis in axes)
         and not any(key.row in pattern.passive for key in pattern.links)

@@ -133,11 +133,12 @@ class Hierarchy:
             sizes = above.sizes.where(above.sizes != 0, above.sizes.abs().max().clamp(min=1))
             always: list[int] = []
             if not level.plan.axes:
-                always = floating_components(level.operator, above.sizes)
+                if not isinstance(smoother, DirectSolver):  # That finds them itself.
+                    always = floating_components(level.operator, above.sizes)
                 always = always or list(range(len(sizes) * is_singular))
             pins = Pins(sizes, always)
         if isinstance(smoother, DirectSolver):
-            if not (pins and smoother.factor(pins)):
+            if not (pins and smoother.factor(pins, depth)):
                 raise Breakdown(f"level {depth} is singular or not finite")
             return
         assert isinstance(smoother, LineSmoother)

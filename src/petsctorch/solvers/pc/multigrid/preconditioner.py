@@ -48,6 +48,11 @@ _FLEXIBLE = ("cg", "fcg", "fgmres", "gcr", "fbcgs")
 BEARS_ROUNDING = "petsctorch_bears_rounding"
 
 
+def _measures_true_residual(ksp: PETSc.KSP) -> bool:
+    is_true = ksp.getNormType() == PETSc.KSP.NormType.UNPRECONDITIONED
+    return is_true and ksp.getType() != PETSc.KSP.Type.PREONLY
+
+
 class Multigrid(Preconditioner):
     """One multigrid cycle on a structured grid, whose levels come from the matrix alone.
 
@@ -63,7 +68,7 @@ class Multigrid(Preconditioner):
         self._planes: WholePlanes | None = None
         self._cycles: dict[tuple[bool, torch.dtype], BoundCycle] = {}
         self._made_for: object = None
-        self._points_failed = self._is_proven = self._is_solving = False
+        self._points_failed = self._is_proven = self._owes_trial = self._is_solving = False
         self._krylov = ""  # the method of the last solve, or else that in the options
 
     @property
@@ -119,7 +124,9 @@ class Multigrid(Preconditioner):
         if self._made_for != made_for:
             self._cycles, self._made_for, self._is_proven = {}, made_for, False
         may_blow_up = first.has_negative_rows or not first.is_symmetric or self._size > 1
-        if (may_blow_up or wishes.smoother == "ilu") and not self._is_proven:
+        needs_trial = may_blow_up or wishes.smoother == "ilu"
+        self._owes_trial = needs_trial and self._is_proven
+        if needs_trial and not self._is_proven:
             # The trial takes the vectors that a solve is likely to need.
             is_flexible = self._krylov in _FLEXIBLE
             require_no_blow_up(mat, lambda x: self._cycle(x, x, False, is_flexible), self._device)
@@ -128,13 +135,15 @@ class Multigrid(Preconditioner):
         super().preSolve(pc, ksp, *others)
         self._is_solving = True
         self._krylov = _FLEXIBLE[0] if ksp.getAttr(BEARS_ROUNDING) else ksp.getType()
+        if self._owes_trial and not _measures_true_residual(ksp):
+            self._is_proven = self._owes_trial = False
+            self.setUp(pc)
 
     def postSolve(self, pc: PETSc.PC, *others: Any) -> None:
         # A method that measures the true residual cannot be fooled, so its levels need no trial.
         for ksp in others[:1]:
             self._is_solving = False
-            is_true = ksp.getNormType() == PETSc.KSP.NormType.UNPRECONDITIONED
-            self._is_proven = is_true and ksp.is_converged
+            self._is_proven = _measures_true_residual(ksp) and ksp.is_converged
         super().postSolve(pc, *others)
 
     def destroy(self, pc: PETSc.PC) -> None:
