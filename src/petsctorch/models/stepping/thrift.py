@@ -114,8 +114,10 @@ class Thrift:
         self._wasted += max(ksp.its - self._pace * digits, 0)
 
     def _prepare(self, rtol: float, step: float, is_cycle: bool) -> None:
-        if self._usual_method:  # FGMRES needs the fewest cycles, and the cheapest.
-            self._snes.ksp.setType("fgmres" if is_cycle else self._usual_method)
+        if self._usual_method:
+            # FGMRES needs the fewest cycles, but would overlook algebraic rows that are small.
+            for_cycles = "fgmres" if self._system.inertia is None else "gmres"
+            self._snes.ksp.setType(for_cycles if is_cycle else self._usual_method)
         if self._sets_rtol:
             self._snes.ksp.setTolerances(rtol=rtol)
         self._is_kept = self._wasted < _WORTH_A_SET_UP[is_cycle] and self._snes.ksp.reason >= 0
