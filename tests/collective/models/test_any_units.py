@@ -55,7 +55,7 @@ def test_a_large_region_does_not_hide_a_small_one():
 @pytest.mark.on_ranks(1)
 def test_robertson_reaches_the_published_values(arguments):
     model = model_of(robertson, 3, species=3, initial=(1, 0, 0), compile=True)
-    model.solve(1e11, **arguments)
+    assert model.solve(1e11, **arguments).rejected_steps < 30
     published = [2.083340149701255e-8, 8.333360770334713e-14, 0.9999999791665050]
     np.testing.assert_allclose(model.state.array / published, 1, rtol=1e-3)
 

@@ -100,7 +100,7 @@ def test_beyond_the_fold_all_ranks_fail_and_keep_their_state():
 
 
 @pytest.mark.parametrize("capacity", [None, 0.0])
-def test_between_closed_walls_the_total_stays(capacity):
+def test_between_closed_walls_the_total_stays(capacity, capfd):
     model = rod(initial=3.0, capacity=capacity)
     model.parameters["source"] = torch.cos(math.pi * model.coordinates()[..., 0])
     for _ in range(2):
@@ -108,6 +108,7 @@ def test_between_closed_walls_the_total_stays(capacity):
         wave = np.cos(np.pi * (np.arange(CELLS) + 0.5) / CELLS)
         exact = 3 + wave / (2 * CELLS * math.sin(math.pi / 2 / CELLS)) ** 2
         np.testing.assert_allclose(whole(model), exact, rtol=1e-7)
+    assert not capfd.readouterr().err  # The attempt that met a singular matrix says nothing.
 
 
 @pytest.mark.parametrize("source", [1.0, 1e-7])

@@ -61,6 +61,8 @@ class Newton:
             if not database.hasName("snes_max_it"):
                 snes.setTolerances(max_it=_MOST_ITERATIONS)
                 self._patience = _MOST_IDLE
+        self._bears_rises = self._patience < math.inf
+        self._bears_rises &= not database.hasName("snes_divergence_tolerance")
         is_ours = kind == "newtonls" and database.getString("pc_python_type", "") == AUTOMATIC
         is_ours &= not any(map(database.hasName, _SETS_THE_WAY))
         self._is_large = unknowns >= FEWEST_FOR_THRIFT
@@ -101,6 +103,9 @@ class Newton:
         libpetsc.call("SNESConvergedDefault", snes, *arguments, None)
         reason = found.value
         is_depleting = self._depletion.is_active and self._may_take_full_steps
+        # A stiff term's curvature can multiply the residual in a short update that was sound.
+        if reason == _Reason.DIVERGED_DTOL and self._bears_rises and norms[1] < norms[0]:
+            reason = _ITERATING
         if reason < 0 and not (is_depleting and reason == _Reason.DIVERGED_DTOL):
             return reason
         if self._system.solves_for_slope:  # The residual is the slope less the rates.
