@@ -43,6 +43,14 @@ def channels(shape):
     return np.where((abs((x + 3 * np.sin(y / 5 + z // 3)) % 9 - 4) < 2) & (z % 5 < 3), 1e6, 1.0)
 
 
+def two_thin_layers(shape):
+    terms = diffusion(np.ones(shape))
+    for layer, side in ((8, 1), (9, -1)):
+        terms[0, 0, side][layer] -= 1e3
+        terms[0, 0, 0][layer] += 1e3
+    return terms
+
+
 def rotating(side):
     y, x = np.indices((side, side)) / side - 0.5
     return with_advection(diffusion(np.full((side, side), 1e-2)), (y, -x))
@@ -64,6 +72,7 @@ PROBLEMS = {
         for weights in [(1e4, 1, 1), (1, 1e4, 1), (1, 1, 1e4), (1, 1e4, 1e4), (1e4, 1, 1e4)]
     },
     "thin": (lambda: diffusion(np.ones((2, 29, 31)), held=(1, 1, 0)), 9),
+    "two thin layers": (lambda: two_thin_layers(CUBE), 9),
     "one axis": (lambda: diffusion(np.exp(noise(3001))), 2),
     "rotating flow": (lambda: rotating(47), 18),
 }

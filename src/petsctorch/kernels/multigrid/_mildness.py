@@ -28,7 +28,7 @@ from petsctorch.kernels.pages import allocate
 
 # Each is a limit, and the share of the rows that may pass it.
 _ANISOTROPY, _BARRIER, _JUMP = (4.5, 0.04), (300, 1e-4), (1e4, 2e-3)
-_FLOW, _CROSS_LINKS = (0.5, 0.02), (0.05, 0.05)
+_PAIR, _FLOW, _CROSS_LINKS = (20, 2e-3), (0.5, 0.02), (0.05, 0.05)
 # A row whose sum is this share of its diagonal is solved by any smoother.
 _DOMINANT = 0.3
 _CANCELLED = 0.01
@@ -101,6 +101,10 @@ class _Row:
         self.all = [side for pair in self.sides.values() for side in pair]
         self.tie = _largest(lower.call("minimum", upper) for lower, upper in self.sides.values())
 
+    def hangs_on(self, axis: int, upwards: bool) -> Term:
+        side = self.sides[axis][upwards]
+        return side > _PAIR[0] * (sum(self.all) - side)
+
     def is_one_way(self, axis: int) -> Term:
         lower, upper = self.sides[axis]
         return abs(lower - upper) * len(self.sides) > _FLOW[0] * sum(self.all)
@@ -122,6 +126,9 @@ def _score(read: Reader, pattern: Pattern, axes: Triple, i: int) -> Results:
         traits.append((_largest(are_weak), share))
     strongest = _largest(own.all) / _JUMP[0]
     traits.append((_largest((side > 0) * (side < strongest) for side in own.all), _JUMP[1]))
+    # Two points that follow only each other, as in two thin layers, stall a point smoother.
+    pairs = (own.hangs_on(axis, True) * row.hangs_on(axis, False) for axis, row in nexts.items())
+    traits.append((_largest(pairs), _PAIR[1]))
     # Unlike a wall or a jump, a flow favours the same side at two points in a row.
     flows = (
         own.is_one_way(axis) * row.is_one_way(axis) * _is_skew(own, row, axis)
