@@ -181,14 +181,15 @@ def test_compiled_derivatives_are_autograds(kind):
 
 
 @pytest.mark.parametrize(
-    "budget",
+    ("options", "budget"),
     [
-        pytest.param({"memory": 0, "disk": 0}, marks=one_rank),
-        pytest.param({"memory": 1000}, marks=two_ranks),
+        pytest.param("-snes_rtol 1e-11 -snes_stol 0", {"memory": 0, "disk": 0}, marks=one_rank),
+        pytest.param("-ts_type rk -ts_rk_type 5dp", {"memory": 0, "disk": 0}, marks=one_rank),
+        pytest.param("-ts_type rk -ts_rk_type 4", {"memory": 1000, "disk": 1000}, marks=two_ranks),
     ],
 )
-def test_states_on_disk_or_computed_again_change_nothing(budget):
-    problem = Problem("reaction", FIXED + "-snes_rtol 1e-11 -snes_stol 0")
+def test_states_on_disk_or_computed_again_change_nothing(options, budget):
+    problem = Problem("reaction", FIXED + options)
     kept, other = (problem.gradients(in_time(**given))[1] for given in ({}, budget))
     torch.testing.assert_close(kept, other, rtol=1e-8, atol=1e-10)
 

@@ -76,7 +76,7 @@ class SteppingBack:
         self.by_inputs = self.own(self.products.new_vec(self.v))
         self._is_replaying = self._forgives_start = False
         self._multipliers: Tensor | None = None
-        self._blocks = equations.units.new_empty(0)
+        self._blocks, self._rates_left = equations.units.new_empty(0), math.inf
         if method.is_explicit:
             self._attach_explicitly(bool(both))
         else:
@@ -108,10 +108,12 @@ class SteppingBack:
             equations.units = units
         equations.time_at = step.time_at
 
-    def replay(self, clock: float, length: float) -> None:
-        """Take a step from `v`, which leaves its stages."""
+    def replay(self, clock: float, length: float, *, to_the_end: bool = False) -> None:
+        """Take a step from `v`, which leaves its stages, and `to_the_end` its result in `v`."""
         ts, self._is_replaying = self._ts, True
-        if not self._method.is_explicit:
+        if self._method.is_explicit:
+            self._rates_left = math.inf if to_the_end else self._rates_in_stages
+        else:
             self._newton.begin_step(self._step.atol, has_empty_cells=True)
             self._set_tolerances(_NEWTONS_RTOL, 0.0)
         self._lag_preconditioner(1)
@@ -181,8 +183,17 @@ class SteppingBack:
 
     def _attach_explicitly(self, has_inputs: bool) -> None:
         ts, equations = self._ts, self.equations
-        equations.attach_explicitly(ts)
+        a, b = libpetsc.rk_tableau(ts)
+        # No stage uses the last one's rate, and the adjoint skips a stage that is the result.
+        self._rates_in_stages = len(b) - 1 - bool((a[-1] == b).all())
         negative = equations.new_jacobian(assembled=False)
+
+        def rates(_: PETSc.TS, clock: float, v: PETSc.Vec, out: PETSc.Vec) -> None:
+            self._rates_left -= 1
+            if self._rates_left >= 0:
+                equations.rates(equations.time_at(clock), v, out)
+            else:
+                out.zeroEntries()
 
         def fill(_: PETSc.TS, clock: float, v: PETSc.Vec, *mats: PETSc.Mat) -> None:
             equations.fill_jacobian(equations.time_at(clock), v, 0.0)
@@ -191,6 +202,7 @@ class SteppingBack:
             negative.multTranspose(x, y)
             y.scale(-1.0)
 
+        ts.setRHSFunction(rates)
         ts.setRHSJacobian(fill, matrix := self._matrix(apply, self.v), matrix)
         if has_inputs:
             self._attach_explicit_inputs(self.products)

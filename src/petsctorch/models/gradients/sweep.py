@@ -192,7 +192,7 @@ class _Sweep:
     ) -> None:
         back, half = self._back, length / 2
         start.copy(back.v)
-        back.replay(clock, half if halvings else length)
+        back.replay(clock, half if halvings else length, to_the_end=halvings > 0)
         if not halvings:
             self._retreat(clock, length)
             return
