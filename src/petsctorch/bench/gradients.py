@@ -11,7 +11,7 @@ from petsctorch.bench._launch import in_new_process
 from petsctorch.bench._table import Table
 
 _OURS = "petsctorch.bench._gradient_ours"
-_TARGET, _PATIENCE_SECONDS = 1e-4, 6.0
+_TARGET, _PATIENCE_SECONDS = 1e-4, 3.0
 _ONE_THREAD = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NPROC"), "1"),
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     setting: float
 
 
-# The forms that were fastest in a search. The first entry, made far tighter, is the reference.
+# The forms that were fastest in a search. The reference is ours, with a far smaller error.
 _RACES = {
     "Robertson": [
         _Entry("petsctorch", "integrate_cells", "", 1e-2),
@@ -48,7 +48,6 @@ _RACES = {
         _Entry("torchdiffeq", "euler, fixed", "euler", 1.4e-4),
     ],
     "Gray-Scott": [
-        _Entry("petsctorch", "rk 5dp", f"{_EXPLICIT} 5dp", 1e-3),
         _Entry("petsctorch", "rk 3, fixed", f"{_EXPLICIT} 3 {_FIXED}", 1.4),
         _Entry("diffrax", "Bosh3, fixed", "Bosh3 fixed 256", 1.4),
         _Entry("torchdiffeq", "rk4, fixed", "rk4", 1.5),
@@ -60,7 +59,7 @@ def run(quick: bool) -> list[Table]:
     with mock.patch.dict(os.environ, _ONE_THREAD):
         if quick:  # Ours alone, since diffrax takes as long to compile at any size.
             costs, memory = _costs(_here, 16, rounds=1), _memory(_here, 16, 10)
-            races = _race(_here, "Gray-Scott", [_RACES["Gray-Scott"][0]._replace(setting=1e-6)], 16)
+            races = _race(_here, "Gray-Scott", _RACES["Gray-Scott"][:1], 16)
         else:
             costs, memory = _costs(in_new_process, 256, 2), _memory(in_new_process, 96, 10_000)
             races = [row for each in _RACES.items() for row in _race(in_new_process, *each, 128)]
@@ -112,7 +111,8 @@ def _race(call: Any, name: str, entries: list[_Entry], n: int) -> list[dict[str,
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "reference.npy"))
-        call(_OURS, "save_reference", name=name, n=n, form=entries[0].form, rtol=1e-6, path=path)
+        form = f"{_EXPLICIT} 5dp" if _FIXED in entries[0].form else entries[0].form
+        call(_OURS, "save_reference", name=name, n=n, form=form, rtol=1e-6, path=path)
         for package, label, form, setting in entries:
             row: dict[str, Any] = {"problem": name, "package": package, "method": label}
             if importlib.util.find_spec(package) is None:
