@@ -7,7 +7,6 @@ import sys
 
 import torch
 from matplotlib.figure import Figure
-from mpi4py import MPI
 from torch import nn
 
 import petsctorch as pt
@@ -55,7 +54,7 @@ def closure():
     loss.backward()
     # Every rank has all the weights, but only its own share of the loss.
     for weights in network.parameters():
-        grid.comm.Allreduce(MPI.IN_PLACE, weights.grad.numpy())
+        weights.grad = grid.comm.allreduce(weights.grad)
     losses.append(grid.comm.allreduce(loss.item()))
     return losses[-1]
 
