@@ -71,6 +71,13 @@ def stored_block_size(mat: PETSc.Mat) -> int:
     return mat.getBlockSize() if _family(mat) == "baij" else 1
 
 
+def require_blocks_within(mat: PETSc.Mat, rows_in_point: int) -> int:
+    """Return `stored_block_size`, unless its blocks would straddle the points of a grid."""
+    if rows_in_point % (size := stored_block_size(mat)):
+        raise ValueError(f"BAIJ's block size {size} does not divide a point's {rows_in_point} rows")
+    return size
+
+
 def owned_columns(mat: PETSc.Mat, device: torch.device = HOST) -> SparseRows:
     """Return this rank's rows in its own columns, numbered from 0. Shares memory.
 

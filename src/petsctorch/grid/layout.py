@@ -140,8 +140,11 @@ class Layout:
 
     def describe_point(self, owned_point: int) -> str:
         """Return the global coordinates of an owned point, as text."""
-        at = [str(along[0]) for along in self.coordinates(np.array([owned_point]))]
-        return f"({', '.join('xyz'[: len(at)])}) = ({', '.join(at)})"
+        return describe_coordinates([at[0] for at in self.coordinates(np.array([owned_point]))])
+
+
+def describe_coordinates(point: Sequence[int]) -> str:
+    return f"({', '.join('xyz'[: len(point)])}) = ({', '.join(map(str, point))})"
 
 
 def open_mesh(spans: Sequence[range]) -> list[np.ndarray]:

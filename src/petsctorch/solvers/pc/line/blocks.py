@@ -5,7 +5,7 @@ import torch
 from petsc4py import PETSc
 from torch import Tensor
 
-from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size
+from petsctorch.bridge.mat import other_columns, owned_columns, require_blocks_within
 from petsctorch.grid.layout import Layout, spread
 from petsctorch.kernels.coefficients import FULL_KIND, over_grid, promoted
 from petsctorch.kernels.lines import RowPart, line_blocks
@@ -28,8 +28,8 @@ class LineBlocks:
         self._device = device
         self._mat, self._layout, self._size = mat, layout, size
         self._stencil = stencil_of(mat)
-        if not self._stencil and size % (stored := stored_block_size(mat)):
-            raise ValueError(f"BAIJ's block size {stored} does not divide a point's {size} rows")
+        if not self._stencil:
+            require_blocks_within(mat, size)
 
     def along(self, axis: int) -> list[Tensor]:
         """Return the lower, diagonal and upper coefficients; they may share the matrix's memory."""

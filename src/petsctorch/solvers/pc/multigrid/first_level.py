@@ -128,7 +128,7 @@ class FirstLevel:
         order, strengths = (0, 1, 2), None
         self.by_points = wishes.allow_points(given, self._comm)
         if not self.by_points:
-            strengths = Survey(given)(self._comm.allreduce)
+            strengths = given.remembered(Survey)(self._comm.allreduce)
             axis = self._line_axis(strengths) if wishes.axis is None else wishes.axis
             order = (axis, *(other for other in range(3) if other != axis))  # type: ignore[assignment]
             strengths = strengths._replace(shares=[strengths.shares[a] for a in order])

@@ -15,6 +15,7 @@ from petsctorch.kernels.multigrid import (
     Pins,
     PointFactors,
     Strengths,
+    Survey,
     Triple,
     floating_components,
     has_fixed_rows,
@@ -76,7 +77,7 @@ class Hierarchy:
                 assert descent is not None
                 descent.fill(keep=keep)
             if is_last or not by_points:
-                self.strengths[depth + 1] = descent.survey(self._comm.allreduce)
+                self.strengths[depth + 1] = descent.coarse.remembered(Survey)(self._comm.allreduce)
             operator, placement = descent.coarse, descent.placement
         largest = functools.partial(self._comm.allreduce, op=MPI.MAX)
         for depth, level in enumerate(self.levels):

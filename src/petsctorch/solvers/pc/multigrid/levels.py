@@ -21,7 +21,6 @@ from petsctorch.kernels.multigrid import (
     PointWeighing,
     Scheme,
     Step,
-    Survey,
     Triple,
     coarse_pattern,
 )
@@ -124,10 +123,6 @@ class Descent:
         self._vectors: dict[torch.dtype, list[Planes]] = {}
         self._kept_steps: list[Step] = []
         self._kept_bytes = 0
-
-    @functools.cached_property
-    def survey(self) -> Survey:
-        return Survey(self.coarse)
 
     @property
     def nbytes(self) -> int:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from petsc4py import PETSc
 
-from petsctorch.bridge.mat import other_columns, owned_columns, stored_block_size
-from petsctorch.grid.layout import Layout
+from petsctorch.bridge.mat import other_columns, owned_columns, require_blocks_within
+from petsctorch.grid.layout import Layout, describe_coordinates
 from petsctorch.kernels.multigrid import (
     REACH,
     Key,
@@ -68,7 +68,7 @@ class Reader:
         dim, size = len(self._layout.sizes), self._size
         first = int(self._layout.numbers(point[:dim])) * size
         rows = f"rows {first} to {first + size - 1}" if size > 1 else f"row {first}"
-        return f"({', '.join('xyz'[:dim])}) = ({', '.join(map(str, point[:dim]))}), {rows}"
+        return f"{describe_coordinates(point[:dim])}, {rows}"
 
     def _read(self, mat: PETSc.Mat, dtype: torch.dtype) -> Operator:
         space = self._placement.space
@@ -116,10 +116,7 @@ class Reader:
         return bool(keys)
 
     def _parts(self, mat: PETSc.Mat) -> list[SparsePart]:
-        if self._size % (block := stored_block_size(mat)):
-            raise ValueError(
-                f"BAIJ's block size {block} does not divide a point's {self._size} rows"
-            )
+        block = require_blocks_within(mat, self._size)
         device, layout = self._placement.device, self._placement.layout
         owned = owned_columns(mat, device)
         parts = [SparsePart(owned.starts, owned.columns, owned.values, None)]
