@@ -16,6 +16,7 @@ import numpy as np
 Solver = Callable[[float], np.ndarray]
 
 _SECONDS_OF_TIMING, _MOST_RUNS, _MOST_TRIES = 3.0, 5, 6
+_QUICK_POINTS = 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def problem(name: str, n: int) -> Problem:
         inside = (abs(x - 0.5) <= 0.1) & (abs(y - 0.5) <= 0.1)
         v = inside * (np.sin(10 * math.pi * x) * np.sin(10 * math.pi * y)) ** 2 / 4
         feed = 0.024 * (1 + 0.1 * wave[None])
-        return Problem(_gray_scott, np.stack([1 - 2 * v, v]), feed, 200.0, (8e-5, 4e-5), 2.5)
+        duration = 200.0 if n > _QUICK_POINTS else 10.0
+        return Problem(_gray_scott, np.stack([1 - 2 * v, v]), feed, duration, (8e-5, 4e-5), 2.5)
     if name == "Brusselator":
         initial = np.stack([22 * y * (1 - y) ** 1.5, 27 * x * (1 - x) ** 1.5])
         return Problem(_brusselator, initial, 3.4 * (1 + 0.1 * wave[None]), 1.5, (0.1, 0.1))

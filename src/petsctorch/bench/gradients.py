@@ -111,8 +111,8 @@ def _race(call: Any, name: str, entries: list[_Entry], n: int) -> list[dict[str,
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "reference.npy"))
-        form = f"{_EXPLICIT} 5dp" if _FIXED in entries[0].form else entries[0].form
-        call(_OURS, "save_reference", name=name, n=n, form=form, rtol=1e-6, path=path)
+        form, rtol = (f"{_EXPLICIT} 5dp", 1e-9) if _FIXED in entries[0].form else ("", 1e-6)
+        call(_OURS, "save_reference", name=name, n=n, form=form, rtol=rtol, path=path)
         for package, label, form, setting in entries:
             row: dict[str, Any] = {"problem": name, "package": package, "method": label}
             if importlib.util.find_spec(package) is None:
