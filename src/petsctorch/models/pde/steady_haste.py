@@ -117,10 +117,8 @@ class Haste:
             loosest = self._loosest() if size > _NEAR else loosest
             # A solve need be no more exact than the next step is, by the curvature.
             rtol = min(0.3 * size * max(size, rtol), loosest)
-            rtol, last = (
-                max(min(needed, _LOOSEST) if needed > 0.03 * rtol else rtol, TIGHTEST),
-                size,
-            )
+            rtol = max(min(needed, _LOOSEST) if needed > 0.03 * rtol else rtol, TIGHTEST)
+            last = size
         return _Reason.DIVERGED_LINE_SEARCH
 
     def _loosest(self) -> float:
