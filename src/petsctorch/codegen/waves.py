@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 
-from petsctorch.codegen.boxwise import Argument, Boxwise
+from petsctorch.codegen.boxwise import Argument
 
 Step = Callable[[], object]
 
@@ -20,6 +21,23 @@ Step = Callable[[], object]
 _BYTES_IN_A_SLAB = 1 << 22
 # With fewer, all stays in the cache anyway.
 _FEWEST_SLABS, _FEWEST_POINTS = 4, 1 << 13
+
+
+class Sliceable(Protocol):
+    """A kernel, with these members as in `Boxwise`."""
+
+    @property
+    def points(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def __call__(self) -> Callable[..., object]: ...
+
+    def has_slices(self, count: int) -> bool: ...
+
+    def slices(self, first: int, last: int, count: int) -> Callable[..., None]: ...
 
 
 @dataclass(slots=True)
@@ -30,7 +48,7 @@ class Layered:
     arrays that no neighbouring step on the same `grid` uses.
     """
 
-    kernels: Sequence[Boxwise]
+    kernels: Sequence[Sliceable]
     grid: object
     layers: range
     reach: int

@@ -103,19 +103,20 @@ def test_any_split_gives_the_serial_cycle_and_its_transpose(comm, name):
     )
 
 
+@pytest.mark.parametrize("axis", ["auto", "y"])
 @pytest.mark.parametrize("sizes", [(19, 17, 22), (31, 37)])
-def test_a_wave_gives_what_one_kernel_after_another_does(monkeypatch, sizes):
+def test_a_wave_gives_what_one_kernel_after_another_does(monkeypatch, sizes, axis):
     grid, results = unevenly(sizes, len(sizes) - 1), []
     matrix, x = matrix_of(rough(sizes), grid), np.random.default_rng(0).random(math.prod(sizes))
     for least in (math.inf, 0):
         monkeypatch.setattr(waves, "_FEWEST_POINTS", least)
         monkeypatch.setattr(waves, "_FEWEST_SLABS", 0)
         monkeypatch.setattr(waves, "_BYTES_IN_A_SLAB", 1)
-        pc = multigrid(matrix).pc
+        pc = multigrid(matrix, axis=axis).pc
         values, (cycle,) = applied(pc, grid, x), pc.getPythonContext()._cycles.values()
         results.append((values, len(cycle._steps)))
     np.testing.assert_array_equal(results[0][0], results[1][0])
-    assert grid.comm.allreduce(results[1][1] - 2 * results[0][1]) > 0
+    assert grid.comm.allreduce(results[1][1] - results[0][1]) > 0
 
 
 @pytest.mark.parametrize(("sizes", "periodic"), [((96, 64), True), ((101, 75), False)])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from torch import Tensor
 
 from petsctorch.codegen.backends import backend_for
+from petsctorch.codegen.waves import Sliceable
 from petsctorch.kernels.dispatch import ANY_SIZE, Implementations
 from petsctorch.kernels.lines._pack import LinePack
 
@@ -64,7 +65,7 @@ class RowKernels(Protocol):
     ) -> bool: ...
 
     @property
-    def RowSolve(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Callable[[], None]]: ...
+    def RowSolve(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Sliceable]: ...
 
 
 def row_kernels(like: Tensor) -> RowKernels | None:

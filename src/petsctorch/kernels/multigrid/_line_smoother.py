@@ -92,6 +92,11 @@ class LineSmoother:
         held = self.x.data, self.b.data, self.residual.data, self._scratch
         return sum(each.nbytes for each in held) + sum(c.nbytes for c in self._lines.values())
 
+    @property
+    def methods(self) -> list[bool]:
+        """This rank's steps hold for as long as it stays the same."""
+        return [lines.is_by_rows for lines in self._lines.values()]
+
     def factor(self, pins: Pins | None, *, keep: bool) -> Triple | None:
         """Do `Lines.factor` for this rank's lines. Not collective."""
         failures = (lines.factor(pins, keep=keep) for lines in self._lines.values())
@@ -146,7 +151,7 @@ class LineSmoother:
                 links = self._links(colour, transpose, order[:turn] if from_zero else order)
                 steps += [
                     self._kernel(colour, links, transpose, wanted, lines.source),
-                    functools.partial(lines.solve, transpose),
+                    lines.solving(transpose),
                 ]
                 if not self._is_in_place:
                     size, out = self._operator.pattern.size, self.x.at(lines.points)
@@ -169,7 +174,10 @@ class LineSmoother:
         pattern, kept = self._operator.pattern, self.residual.at(points)
         sources = self._operator.at(points) | {"out": out}
         sources |= {"kept": kept, "keep": kept, "x": self.x.at(points), "b": self.b.at(points)}
-        return bind_each(pattern.size, _remainder, pattern, links, transpose, result, **sources)
+        kernels = bind_each(pattern.size, _remainder, pattern, links, transpose, result, **sources)
+        if not self._is_in_place:  # The colours share their scratch.
+            return kernels
+        return self._operator.space.layered(kernels, points, pattern.reach)
 
 
 def _turn(coarsened: tuple[int, ...], is_star: bool, colour: _Colour) -> tuple[int, ...]:

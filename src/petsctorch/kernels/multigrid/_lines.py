@@ -73,7 +73,7 @@ def has_plain_rows(operator: Operator) -> bool:
 
 
 class Lines:
-    """The lines at `points`. `solve` works in place on `values`, which `source` views.
+    """The lines at `points`. They are solved in place on `values`, which `source` views.
 
     Args:
         values: (v, u, padded length, unknowns). Contiguous, unless the level `has_plain_rows`.
@@ -124,11 +124,19 @@ class Lines:
         at = max(group * self._grouping.points - self._grouping.lead, 0)
         return at, self.points[1][u], self.points[2][v]
 
-    def solve(self, transpose: bool) -> None:
-        if self._solver is None:
-            assert self._rows is not None
-            self._rows.solves[transpose]()
-            return
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether the row kernels solve them. Only `factor` changes that."""
+        return self._solver is None
+
+    def solving(self, transpose: bool) -> Step:
+        """Return the step that solves, for as long as `is_by_rows` stays the same."""
+        if self._rows and self.is_by_rows:
+            return self._operator.space.layered([self._rows.solves[transpose]], self.points, HERE)
+        return functools.partial(self._solve, transpose)
+
+    def _solve(self, transpose: bool) -> None:
+        assert self._solver is not None
         for end in self._idle:
             end.zero_()
         if self._values.is_contiguous():
@@ -157,7 +165,7 @@ class _Rows:
             return [sources["links"](*place) for place in places if place]
 
         self._lower, self._upper = couplings(False)
-        self.solves: list[Step] = [
+        self.solves = [
             self._kernels.RowSolve(lower, self._inverses, upper, values)
             for lower, upper in map(couplings, (False, True))
         ]

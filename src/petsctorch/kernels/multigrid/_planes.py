@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.streams import Shifts
-from petsctorch.codegen.waves import Layered
+from petsctorch.codegen.waves import Layered, Sliceable
 from petsctorch.codegen.waves import Step as Step
 from petsctorch.kernels.pages import allocate
 
@@ -75,6 +74,11 @@ class Window:
     def shifts(self, places: Sequence[tuple[int, Triple]]) -> Shifts:
         return Shifts(self(*places[0]), list(itertools.starmap(self.offset_of, places)))
 
+    def turned(self, dimensions: Sequence[int]) -> "Window":
+        """Return the views, permuted."""
+        shape, strides = (tuple(each[d] for d in dimensions) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
     def renumbered(self, place_of: Callable[[int, Triple], tuple[int, Triple]]) -> "Window":
         return replace(self, offset_of=lambda plane, by: self.offset_of(*place_of(plane, by)))
 
@@ -120,7 +124,7 @@ class Space:
             )
         )
 
-    def layered(self, kernels: Sequence[Boxwise], points: Points, reach: Triple) -> Layered:
+    def layered(self, kernels: Sequence[Sliceable], points: Points, reach: Triple) -> Layered:
         """Return the step of kernels on a box whose points lie at `points` of this grid."""
         slowest = max(self.axes, default=0)
         return Layered(kernels, self, points[slowest], reach[slowest])

@@ -5,23 +5,34 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from petsctorch.codegen.waves import Layered
 from petsctorch.kernels.multigrid._formulas import Reader, Results, bind
-from petsctorch.kernels.multigrid._planes import HERE, Planes, Space, in_planes, shape_of
+from petsctorch.kernels.multigrid._planes import HERE, Planes, Space, Step, Triple, in_planes
 
 
 def copy_step(
-    space: Space, planes: Planes, name: str, vectors: dict[str, Tensor], factor: Tensor
-) -> Layered:
+    space: Space,
+    planes: Planes,
+    name: str,
+    vectors: dict[str, Tensor],
+    factor: Tensor,
+    order: Triple,
+) -> Step:
     """Return the step that reads `vectors["source"]` into `planes`, or writes `vectors["out"]`.
 
-    `name` says which. The vector is contiguous, with a point's unknowns side by side. The values
-    are multiplied by the one number in `factor`.
+    `name` says which. The vector is contiguous, with a point's unknowns side by side, and axis k of
+    the planes is its axis `order[k]`. The values are multiplied by the one number in `factor`.
     """
-    count = len(planes.data)
-    vector = torch.empty((*shape_of(space.box), count), dtype=torch.float64, device="meta")
-    sources = dict.fromkeys(("source", "out"), planes.at(space.box)) | {"factor": in_planes(factor)}
+    count, window = len(planes.data), planes.at(space.box)
+    shape = [len(space.box[order.index(axis)]) for axis in (2, 1, 0)]
+    vector = torch.empty((*shape, count), dtype=torch.float64, device="meta")
+    # The loop over the planes' rows comes next to that over the vector's, so both stay cached.
+    loops = sorted(range(3), key=lambda axis: (order[axis] == 0, axis == 0, -axis))
+    window = window.turned([2 - axis for axis in loops])
+    vector = vector.permute(*(2 - order[axis] for axis in loops), 3)
+    sources = dict.fromkeys(("source", "out"), window) | {"factor": in_planes(factor)}
     kernel = bind(_multiplied, count, **sources | {name: in_planes(vector.unbind(-1))})
+    if order[0]:
+        return lambda: kernel(**vectors)
     return dataclasses.replace(space.layered([kernel], space.box, HERE), given=vectors)
 
 

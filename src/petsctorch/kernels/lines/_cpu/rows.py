@@ -4,6 +4,9 @@ Packing the factors would cost three arrays, and moving a vector to and from lan
 So only W = 1 / pivot is kept, and a sweep along one row runs as a prefix scan within each vector.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -40,10 +43,32 @@ class RowSolve:
     def __init__(self, lower: Tensor, inverses: Tensor, upper: Tensor, x: Tensor) -> None:
         self._views = lower, inverses, upper, x
         self._kernel = _solve(*(TYPE_NAMES[view.dtype] for view in self._views))
-        self._arguments = x.shape[0] * x.shape[1], 32 * x.numel(), *_arguments(*self._views)
+        self._rows = x.shape[0] * x.shape[1]
+        self._arguments = self._rows, 32 * x.numel(), *_arguments(*self._views)
 
     def __call__(self) -> None:
         run_split(self._kernel, *self._arguments)
+
+    # The rest lets it join a wave.
+
+    @property
+    def points(self) -> int:
+        return self._views[0].numel()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(view.nbytes for view in self._views)
+
+    def has_slices(self, count: int) -> bool:
+        return self._rows % count == 0
+
+    def slices(self, first: int, last: int, count: int) -> Callable[[], None]:
+        each, (_, work, *others) = self._rows // count, self._arguments
+
+        def run_share(start: int, stop: int, _: object = self._views) -> None:
+            self._kernel(first * each + start, first * each + stop, *others)
+
+        return partial(run_split, run_share, (last - first) * each, work * (last - first) // count)
 
 
 def _arguments(*views: Tensor) -> list[int]:

@@ -97,9 +97,10 @@ class BoundCycle:
         space, source, out = hierarchy.levels[0].operator.space, self._source, self._out
         self._factors = torch.ones(2, dtype=torch.float64, device=space.device)
         shape = *first.given.layout.shape, len(top.x.data)
-        if first.is_in_place and all(space.box):
-            steps.insert(0, copy_step(space, top.b, "source", source, self._factors[:1]))
-            steps.append(copy_step(space, top.x, "out", out, self._factors[1:]))
+        if all(space.box) and not first.entry.sends_messages:
+            into, back = self._factors.split(1)
+            steps.insert(0, copy_step(space, top.b, "source", source, into, first.order))
+            steps.append(copy_step(space, top.x, "out", out, back, first.order))
         else:
             move = first.entry
             steps.insert(0, lambda: move.forward(_planes(source["source"], shape), top.b.owned))

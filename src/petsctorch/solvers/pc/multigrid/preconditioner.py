@@ -10,7 +10,7 @@ from petsctorch.bridge.devices import allocator_of
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.kernels.multigrid import PointFactors
+from petsctorch.kernels.multigrid import LineSmoother, PointFactors
 from petsctorch.kernels.narrow import describe_storage
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil.product import stencil_of
@@ -68,6 +68,7 @@ class Multigrid(Preconditioner):
         self._planes: WholePlanes | None = None
         self._cycles: dict[tuple[bool, torch.dtype], BoundCycle] = {}
         self._made_for: object = None
+        self._line_methods: object = None
         self._points_failed = self._is_proven = self._owes_trial = self._is_solving = False
         self._krylov = ""  # the method of the last solve, or else that in the options
 
@@ -123,6 +124,10 @@ class Multigrid(Preconditioner):
         made_for = *hierarchy.levels, self._twice, first.scales, first.is_transposed
         if self._made_for != made_for:
             self._cycles, self._made_for, self._is_proven = {}, made_for, False
+        by_lines = (level.factors for level in hierarchy.levels)
+        methods = [each.methods for each in by_lines if isinstance(each, LineSmoother)]
+        if self._line_methods != methods:  # Perhaps on this rank alone.
+            self._cycles, self._line_methods = {}, methods
         may_blow_up = first.has_negative_rows or not first.is_symmetric or self._size > 1
         needs_trial = may_blow_up or wishes.smoother == "ilu"
         self._owes_trial = needs_trial and self._is_proven
