@@ -15,6 +15,8 @@ from petsctorch.models.pde.operators import Operators
 
 CELLS, END_TIME, TOLERANCE = 129, math.inf, 1e-4
 PARAMETERS = {"lid": 100.0, "grashof": 1e3, "prandtl": 1.0}
+# Central differences defeat Multigrid's default smoothers on its coarse levels. LU would step in.
+FINE_CELLS, FINE_OPTIONS = 100, "-pc_python_type petsctorch.Multigrid -pc_torch_smoother ilu"
 
 
 def rate(
@@ -55,6 +57,7 @@ def rate(
 def build(cells: int, **model_options: Any) -> PDE:
     """Return the model on `cells`² vertices. Collective."""
     h = 1 / max(cells - 1, 1)
+    model_options.setdefault("options", FINE_OPTIONS if cells >= FINE_CELLS else None)
 
     def capacity(x: torch.Tensor) -> torch.Tensor:
         is_inside = ((x > h / 2) & (x < 1 - h / 2)).all(dim=-1, keepdim=True)
