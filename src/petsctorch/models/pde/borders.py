@@ -18,6 +18,11 @@ def spread(value: Tensor, like: Tensor) -> Tensor:
     return value[(..., *[None] * (like.ndim - value.ndim))]
 
 
+def leaves(speed: Tensor, face: Face) -> Tensor:
+    """Say where a cell is upwind of its face. At rest just one cell is, for the slope by speed."""
+    return speed >= 0 if face.side > 0 else speed < 0
+
+
 class Borders:
     """Each method takes what holds `within` the domain, and mends it in the cells along a face.
 
@@ -64,7 +69,7 @@ class Borders:
         walls = [kind is Condition.WALL for kind in self._setting.conditions[face]]
         if all(walls):
             return self.along(face, within.new_zeros(()), within)
-        flux = speed * leaving.where(face.side * speed > 0, self._cells.on_face(a, face))
+        flux = speed * leaving.where(leaves(speed, face), self._cells.on_face(a, face))
         if any(walls):
             about = self._cells.diffusing(a, ())[1]
             crosses = [not all(walls[s] for s in species) for species in about.species]
@@ -118,7 +123,8 @@ class Borders:
         width = self._inputs[along("width", face.axis)]
         if k is not None:  # The transfer and the half cell are in series.
             conductance = k / (k / transfer.where(transfer > 0, 1.0) + width * 0.5)
-            return (value - u) * conductance.where(transfer > 0, 0.0)
+            # Where it is shut, the second branch has the slope by the transfer.
+            return (value - u) * conductance.where(transfer > 0, transfer.where(k != 0, 0.0))
         inwards = Face(face.axis, -face.side).offset(self._setting.dim)
         share = width / (width + self._cells.shift(width, inwards))
         return transfer * (value - u - share * (u - self._cells.shift(u, inwards)))

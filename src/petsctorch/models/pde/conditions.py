@@ -40,10 +40,13 @@ def ghost(
         k = given("diffusivity")
         return where(abs(k) > 0, image + distance * given("flux") / k, image)
     if condition is Condition.ROBIN:
-        is_open = given("transfer") > 0
-        across = where(is_open, given("transfer") * distance, distance)
-        share = 1 / (given("diffusivity") / across + 0.5)
-        return where(is_open, image + share * (given("value") - image), image)
+        k, is_open = given("diffusivity"), given("transfer") > 0
+        across = given("transfer") * distance
+        share = 1 / (k / where(is_open, across, distance) + 0.5)
+        # This is 0 too where the face is shut, but has the slope by the transfer.
+        shut = where(is_open, 0 * distance, given("transfer")) * distance
+        share = where(is_open, share, shut / where(abs(k) > 0, k, distance))
+        return image + share * (given("value") - image)
     return image
 
 

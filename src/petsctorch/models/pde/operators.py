@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from petsctorch.models.pde.borders import Borders, spread
+from petsctorch.models.pde.borders import Borders, leaves, spread
 from petsctorch.models.pde.neighbours import About, Neighbours
 from petsctorch.models.pde.setting import MASK, STATE, Face, Setting, along
 from petsctorch.runtime.partition import AXIS_NAMES
@@ -104,7 +104,7 @@ class Operators:
                 if scheme == "central":
                     carried = self._between(a, face)
                 else:
-                    carried = here.where(face.side * speed > 0, self._beside(there, face))
+                    carried = here.where(leaves(speed, face), self._beside(there, face))
                 flux = self._borders.advected(speed * carried, speed, a, here, face)
                 sides.append(self._if_open(flux, face, 0.0))
             fluxes.append(Sides(*sides))
