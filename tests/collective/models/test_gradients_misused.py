@@ -258,6 +258,47 @@ def test_what_never_gets_a_gradient_is_named():
 
 
 @one_rank
+@pytest.mark.parametrize("name", ["diffusion", "initial", "capacity", "mask"])
+def test_a_tensor_that_a_function_of_position_only_compares_is_named(name):
+    edge, k = wanting(0.5), wanting(1.0)
+
+    def solve(function):
+        given = {"initial": 1.0, name: function}
+        initial, known = given.pop("initial"), {"species": 1, "compile": False, "options": EULER}
+        if name == "diffusion":
+            return total(vessel(None, **given), initial)
+        return total(pt.PDE(pt.Grid(CELLS), lambda u, d: -u, **known, **given), initial)
+
+    with pytest.warns(UserWarning, match=f"no gradient by .*{name}"):
+        solve(lambda x: torch.where(x < edge, 1.0 if name == "mask" else k, 1.0))
+    solve(lambda x: torch.where(x < edge.detach(), 1.0 if name == "mask" else k, 1.0))
+
+
+@one_rank
+@pytest.mark.parametrize("term", ["transfer", "transfer beyond the face", "velocity"])
+def test_a_fit_can_start_from_zero(term):
+    """There the gradient is that for a value that grows."""
+    start, transfer = wanting(0.0), term != "velocity"
+
+    def rate(u, d):
+        if not transfer:
+            return -d.advection((start,), u, scheme="upwind")
+        return d.diffusion(0.1, u) + (d.shift(u, -1) - u if "beyond" in term else 0)
+
+    boundaries = pt.Robin(start, 2.0) if transfer else pt.Dirichlet(2.0)
+    options = "-ts_type rk -ts_rk_type 1fe -ts_time_step 1"
+    model = pt.PDE(pt.Grid(CELLS), rate, species=1, boundaries=boundaries, options=options)
+
+    def loss():
+        return (pt.trajectory(model, lambda x: x**2, [1.0]) * model.coordinates().exp()).sum()
+
+    (at_zero := loss()).backward()
+    with torch.no_grad():
+        start += 1e-8
+        assert start.grad.item() == pytest.approx((loss() - at_zero).item() / 1e-8, rel=1e-5)
+
+
+@one_rank
 def test_a_steady_state_that_depends_on_the_way_there_has_no_gradient():
     def race(u, k):
         return torch.stack([-(1 + k) * u[..., 0], k * u[..., 0]], dim=-1)

@@ -1,11 +1,12 @@
 """The tensors that a function closes over and that require a gradient, as a Module's weights do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from petsctorch.codegen.tracing.calls import NoExport, tensors_in, with_tensors
@@ -79,6 +80,33 @@ class Watcher(TorchFunctionMode):
             if tensor.requires_grad:
                 self._seen[id(tensor)] = tensor
         return func(*args, **kwargs or {})
+
+
+class Losses(Watcher):
+    """Finds the weights that a call only compares or reads as numbers. `detach` is no mistake."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in ("detach", "__get__") or not torch.is_grad_enabled():
+            return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def miss(self, results: Iterable[torch.Tensor]) -> bool:
+        """Say whether the call used a weight that the graphs of its `results` do not reach."""
+        with torch.inference_mode(False), torch.enable_grad():
+            used = {get_gradient_edge(weight).node for weight in self.weights}
+            return bool(used.difference(*(nodes_of(each) for each in results)))
+
+
+def nodes_of(value: torch.Tensor) -> Iterator[Node]:
+    """Yield the nodes of autograd's graph behind `value`."""
+    seen, waiting = set(), [get_gradient_edge(value).node if value.requires_grad else None]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += (each for each, _ in node.next_functions)
 
 
 class StandIns(TorchFunctionMode):

@@ -1,13 +1,13 @@
 """Transposed derivatives of a function that runs eagerly, by autograd."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from petsctorch.codegen.tracing.calls import Unbroken
-from petsctorch.codegen.tracing.weights import StandIns
+from petsctorch.codegen.tracing.weights import StandIns, nodes_of
 from petsctorch.models.gradients.products import Slopes
 
 # Takes new leaves for the inputs, and returns a leaf for the state, if there is one, and the value.
@@ -36,7 +36,7 @@ class Following:
         keys: list[str | int] = [*self._names, *map(id, self._weights)]
         if all(map(slopes.get, keys)):
             return
-        reached, leaves = set(_nodes_of(self._value)), [*self._leaves, *self._stand_ins.leaves]
+        reached, leaves = set(nodes_of(self._value)), [*self._leaves, *self._stand_ins.leaves]
         # A custom autograd Function takes a weight itself.
         pairs = [*zip(keys, leaves, strict=True), *((id(each), each) for each in self._weights)]
         with torch.inference_mode(False), torch.enable_grad():
@@ -52,20 +52,11 @@ class Following:
         sums = torch.stack([each.sum() for each in (*found, by_weights)]).isfinite()
         if not (self._is_guarded or sums.all()):
             self._is_guarded = True
-            for node in _nodes_of(self._value):
+            for node in nodes_of(self._value):
                 if node.next_functions:
                     node.register_hook(_spared)
             return self.pulled(w)
         return bool(sums[: len(self._state)].all()), found[len(self._state) :], by_weights
-
-
-def _nodes_of(value: Tensor) -> Iterator[Node]:
-    seen, waiting = set(), [value.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            waiting += (each for each, _ in node.next_functions)
 
 
 def _spared(

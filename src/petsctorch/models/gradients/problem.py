@@ -10,7 +10,7 @@ from mpi4py import MPI
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from petsctorch.codegen.tracing.weights import described
+from petsctorch.codegen.tracing.weights import Losses, described
 from petsctorch.grid.field import Field
 from petsctorch.models.arguments import evaluated, real_tensor
 from petsctorch.models.cell_inputs import per_cell
@@ -63,7 +63,9 @@ class Problem:
         shape, species = model.grid.shape, len(model.species)
         with failing_together(self.comm):
             given = start.array if isinstance(start, Field) else start
-            values = evaluated(given, name, species, model.coordinates(), followed=True)
+            with Losses() as losses:
+                values = evaluated(given, name, species, model.coordinates(), followed=True)
+            lossy = [name] * (self.may_follow and losses.miss([values]))
             self.start = values.expand(*shape, species)
             for each in (values, *model.parameters.values()):
                 if isinstance(each, Tensor) and unpack_dual(each).tangent is not None:
@@ -74,6 +76,11 @@ class Problem:
         self.model = twin = copy.copy(model)
         twin.parameters = {name: values.detach() for name, values in cells.items()}
         cells |= twin._read_again()
+        self._warn(
+            lossy + sorted(model._given.lossy) * self.may_follow,
+            "gives no gradient by a tensor that the function for {} at most compares or reads as a "
+            "number",
+        )
         self._cells = {name: values for name, values in cells.items() if wants_gradient(values)}
         self.names: set[str] = self.comm.allreduce(set(self._cells), op=set.union)
         twin._given, twin.state, twin._discretised = Given(), model._new_state(), model._spare

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from petsctorch.codegen.tracing.calls import tensors_in
+from petsctorch.codegen.tracing.weights import Losses
 
 # Returns inputs in cells, by name, which autograd has followed from the argument.
 Reader = Callable[[], dict[str, Tensor]]
@@ -18,11 +19,13 @@ class Given:
     Attributes:
         trained: The arguments that have been seen to require a gradient, and can get one.
         constant: Those that required one, and never get it.
+        lossy: The functions among `trained` that lose the gradient of some tensor.
     """
 
     def __init__(self, **constants: Any) -> None:
         self._readers: dict[str, Reader] = {}
         self.trained: set[str] = set()
+        self.lossy: set[str] = set()
         self.constant = [
             name
             for name, value in constants.items()
@@ -47,8 +50,9 @@ class Given:
         return {key: values for inputs in found for key, values in inputs.items()}
 
     def _followed(self, name: str, reader: Reader) -> dict[str, Tensor]:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), Losses() as losses:
             inputs = reader()
-        if any(values.requires_grad for values in inputs.values()):
+        self.lossy = self.lossy - {name} | ({name} if losses.miss(inputs.values()) else set())
+        if name in self.lossy or any(values.requires_grad for values in inputs.values()):
             self.trained.add(name)
         return inputs

@@ -14,7 +14,7 @@ from petsc4py import PETSc
 from petsctorch.bridge.devices import HOST, device_in_options
 from petsctorch.bridge.scalars import require_real_doubles
 from petsctorch.bridge.tensor_field import TensorField
-from petsctorch.codegen.tracing.weights import described
+from petsctorch.codegen.tracing.weights import Losses, described
 from petsctorch.grid.field import Field
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.labels import Axis, Labels
@@ -139,13 +139,16 @@ class PDE(Results):
                 raise ValueError(f'scheme must be "implicit" or "imex", not {scheme!r}')
             count, points = len(self.species), mesh.points()
             start = evaluated(initial, "initial", count, points, followed=True)
-            geometry = {"lengths": lengths, "origin": origin, "edges": edges, "mask": mask}
+            with Losses() as of_mask:
+                cells = _mask(mask, points)
+            geometry = {"lengths": lengths, "origin": origin, "edges": edges}
+            geometry["mask"] = mask, of_mask.weights
             self._given = Given(initial=start, time=time, **geometry)
             reader = partial(_capacity, capacity, count, mesh)
             self._materials = (
                 {} if capacity is None else self._given.read("capacity", capacity, reader)
             )
-            self._materials |= _mask(mask, points)
+            self._materials |= cells
         stretched = [None if each is None else each.tolist() for each in mesh.edges]
         require_same(
             grid.comm,
