@@ -110,7 +110,10 @@ class _Refinement:
                 break
             converged = now.meets(tolerance)
             # GMRES breaks down where its estimate parts from the residual, which this mends.
-            if converged or (code < 0 and code != _Reason.DIVERGED_BREAKDOWN):
+            may_mend = code == _Reason.DIVERGED_BREAKDOWN
+            # Beside a correction's tiny residual, a passing rise looks like divergence.
+            may_mend |= code == _Reason.DIVERGED_DTOL and iterations > ksp.its
+            if converged or (code < 0 and not may_mend):
                 break
             gained = now.scaled < best.scaled / 2 or now.plain < best.plain / 2
             can_go_on = iterations < most_iterations and math.isfinite(now.plain + now.scaled)
