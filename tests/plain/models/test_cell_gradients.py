@@ -224,6 +224,17 @@ def test_a_jump_that_a_variable_moves_is_named_and_a_kink_is_not(compile):
             slope(jump, until)
 
 
+@pytest.mark.parametrize(("decay", "switches"), [(0.0, None), (50.0, [0.5])])
+def test_a_jump_just_where_a_step_ends_is_named(decay, switches):
+    def rhs(y, t, onset, decay):
+        return (decay * t**9 - 1.0 * (t > onset))[..., None] * y
+
+    parameters = {"onset": variable(0.5), "decay": decay}
+    known = {"parameters": parameters, "switch_times": switches, "rtol": 1e-2}
+    with pytest.warns(UserWarning, match="a rate jumps"):
+        pt.integrate_cells(rhs, variable([[1.0, 0.0]]), 1.0, **known).sum().backward()
+
+
 def test_what_gets_no_gradient_is_named():
     y0, number = variable([[1.0, 0, 0]]), variable(0.04)
     for name in ("duration", "start_time", "switch_times"):

@@ -8,7 +8,7 @@ import torch
 
 from petsctorch.models.cell_inputs import Inputs, among
 from petsctorch.models.cells.reverse import Reverse
-from petsctorch.models.cells.tape import STATE, Tape, time_in
+from petsctorch.models.cells.tape import EARLIEST, LATEST, STATE, Tape, time_in
 
 _HALVINGS = 24
 # A jump must exceed what such a relative change of the state does, or it may be rounding.
@@ -29,6 +29,12 @@ def have_jumped(reverse: Reverse, tape: Tape, ends: torch.Tensor, inputs: Inputs
         later = time_in(following if reverse.can_jump_in_time else rows)
         last = torch.cat([following[:, STATE:], later[:, None]], dim=1)
         found[cells[jumping(reverse.rates, first, last, among(inputs, cells))]] = True
+        if reverse.can_jump_in_time:  # At a switch, the jump lies between two steps.
+            switches = following[:, EARLIEST] > rows[:, LATEST]
+            cells, last, first = cells[switches], last[switches], last[switches]
+            first[:, -1] = rows[switches, LATEST]
+            if len(cells):
+                found[cells[jumping(reverse.rates, first, last, among(inputs, cells))]] = True
     return found
 
 
@@ -56,7 +62,9 @@ def jumping(
         return rates(points, among(inputs, ways)).gather(1, species[:, None])[:, 0]
 
     nudges = torch.arange(1.0, first.shape[1] + 1).to(first).sin() * _NUDGE
-    rounding = (rate(first * (1 + nudges)) - low).abs() + _NUDGE * low.abs()
+    # A way may start just on a threshold, which one of the two nudges then crosses.
+    up, down = ((rate(first * (1 + each)) - low).abs() for each in (nudges, -nudges))
+    rounding = up.minimum(down) + _NUDGE * low.abs()
     least = rounding.maximum(0.75 * (high - low).abs())
     for _ in range(_HALVINGS):
         between = (first + last) / 2

@@ -1,5 +1,6 @@
 """Notice that a rate jumps as a threshold is crossed. No slope shows how that moment moves."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -42,7 +43,7 @@ class Thresholds:
                 reaction if found else None,
                 bool(found & graph.depending_on([time])),
             )
-        self._reaction, self._in_time = reaction, in_time
+        self._reaction, self._in_time, self._latest = reaction, in_time, math.inf
 
     @property
     def is_watching(self) -> bool:
@@ -60,7 +61,11 @@ class Thresholds:
             for v, time in zip((before, after), (times[not self._in_time], times[1]), strict=True)
         )
         self._waiting.append((cells, first, last))
-        self._steps += 1
+        if self._in_time and self._latest < times[0]:  # At a switch, a jump lies between steps.
+            earlier = first.clone()
+            earlier[:, -1] = self._latest
+            self._waiting.append((cells, earlier, first))
+        self._steps, self._latest = self._steps + 1, times[1]
         if len(self._waiting) * len(cells) >= _AT_ONCE or len(self._waiting) > _OF_A_STEP // 8:
             self.has_jumped()
 
