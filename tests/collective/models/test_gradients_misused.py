@@ -299,6 +299,47 @@ def test_a_fit_can_start_from_zero(term):
 
 
 @one_rank
+def test_a_jump_at_an_output_time_is_named():
+    onset = wanting(0.5)
+    model = vessel(lambda u, t: ((t > onset) * (onset - t).exp())[..., None] - u)
+    with pytest.warns(UserWarning, match="the rate jumps"):
+        pt.trajectory(model, 1.0, [0.5, 1.0]).sum().backward()
+
+
+@one_rank
+@pytest.mark.parametrize("name", ["parameter 'k'", "the diffusion", "the value at face"])
+def test_a_value_that_was_computed_before_an_optimisers_step_is_named(name):
+    trained = wanting([1.0, 2.0])
+    values = dict.fromkeys(["parameter 'k'", "the diffusion", "the value at face"], trained[0])
+    k, diffusion, value = (values | {name: trained[1] + 1}).values()
+    model = vessel(diffusion=diffusion, parameters={"k": k}, boundaries=pt.Dirichlet(value))
+    total(model), total(model)
+    with torch.no_grad():
+        trained += 1
+    with pytest.warns(UserWarning, match=f"old value of {name}[^,]*(, {name}[^,]*)?:"):
+        total(model)
+
+
+@one_rank
+def test_a_weight_that_follows_from_another_counts_once():
+    class Times(torch.autograd.Function):
+        @staticmethod
+        def forward(context, u, k):
+            context.save_for_backward(u, k)
+            return u * k
+
+        @staticmethod
+        def backward(context, given):
+            u, k = context.saved_tensors
+            return given * k, (given * u).sum()
+
+    k = wanting(0.5)
+    tripled = 3 * k
+    total(vessel(lambda u: -Times.apply(u, tripled) - k * u, compile=False)).backward()
+    assert k.grad.item() == pytest.approx(-4 / (1 + 2 * 0.5) ** 3)
+
+
+@one_rank
 def test_a_steady_state_that_depends_on_the_way_there_has_no_gradient():
     def race(u, k):
         return torch.stack([-(1 + k) * u[..., 0], k * u[..., 0]], dim=-1)

@@ -1,7 +1,9 @@
 """The tensors that a function closes over and that require a gradient, as a Module's weights do."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -109,6 +111,16 @@ def nodes_of(value: torch.Tensor) -> Iterator[Node]:
             waiting += (each for each, _ in node.next_functions)
 
 
+def is_stale(value: torch.Tensor) -> bool:
+    """Say whether a leaf that `value` was computed from has changed since this was first asked."""
+    found = False
+    for node in nodes_of(value):
+        leaves = [each.variable for each, _ in node.next_functions if hasattr(each, "variable")]
+        if versions := [leaf._version for leaf in leaves]:
+            found |= node.metadata.setdefault("petsctorch", versions) != versions
+    return found
+
+
 class StandIns(TorchFunctionMode):
     """While active, an eager function sees copies in place of its weights.
 
@@ -139,10 +151,23 @@ class StandIns(TorchFunctionMode):
         # A custom autograd Function or a scripted Module takes its arguments past the mode.
         inputs, count = [*others, *self.leaves, *self._weights], len(self._weights)
         if total.requires_grad and inputs:
-            found = torch.autograd.grad(total, inputs, retain_graph=True, materialize_grads=True)
+            with contextlib.ExitStack() as stack:
+                for weight in self._weights:  # One that was computed from another ends the way.
+                    if weight.grad_fn is not None:
+                        stop = partial(_stopped, weight.output_nr)
+                        stack.enter_context(weight.grad_fn.register_prehook(stop))
+                found = torch.autograd.grad(
+                    total, inputs, retain_graph=True, materialize_grads=True
+                )
         else:
             found = tuple(map(torch.zeros_like, inputs))
         own = [each.detach().to_dense().flatten().to(total) for each in found[len(others) :]]
         empty = total.new_zeros(0)
         by_weights = torch.cat([empty, *own[:count]]) + torch.cat([empty, *own[count:]])
         return [each.detach() for each in found[: len(others)]], by_weights
+
+
+def _stopped(
+    output: int, by_outputs: Sequence[torch.Tensor | None]
+) -> tuple[torch.Tensor | None, ...]:
+    return tuple(None if at == output else each for at, each in enumerate(by_outputs))

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from petsctorch.codegen.tracing.weights import Losses, described
+from petsctorch.codegen.tracing.weights import Losses, described, is_stale
 from petsctorch.grid.field import Field
 from petsctorch.models.arguments import evaluated, real_tensor
 from petsctorch.models.cell_inputs import per_cell
@@ -141,6 +141,14 @@ class Problem:
         self._warn(
             list({each.obstacle for each in weights} - {""}),
             "takes its gradient eagerly, which is slower, because with the weights as variables {}",
+        )
+        faces = closed_over.on_faces.items()
+        sources = [*self._cells.items(), *((n, each) for n, own in faces for each in own)]
+        sources += [(each, each) for own in weights for each in own.tensors]
+        self._warn(
+            [name_of(source) for source, tensor in sources if is_stale(tensor)],
+            "has used an old value of {}: it was computed from a tensor that has changed since. "
+            "Compute it inside the function, or anew for each call",
         )
         self._sources = [discretised]
         if lowest_rank(self.comm, bool(weights[0].obstacle)) is not None:
