@@ -36,6 +36,9 @@ _LONG_ROW = 32
 # A stream of more entries moves in a loop, since its shuffles would be slow to compile.
 _MOST_UNROLLED = 32
 
+# They serve small boxes too, which spares Multigrid's coarse levels a second compilation.
+_of_large_boxes: dict[tuple[Program, Plan, int], Callable[..., int]] = {}
+
 
 class _Runner:
     def __init__(self, program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> None:
@@ -60,7 +63,10 @@ class _Runner:
             if in_wave and 0 < len(fetched) <= _FEW_STREAMS:
                 width, fetched = _CACHE_LINE // native.itemsize, ()
             always_masks = _MASKS_ARE_CHEAP and not (is_large and is_short)
-            kernel = over_box(self._program, plan, width, always_masks, fetched)
+            kernel = None if is_large else _of_large_boxes.get((self._program, plan, width))
+            kernel = kernel or over_box(self._program, plan, width, always_masks, fetched)
+            if is_large:
+                _of_large_boxes[self._program, plan, width] = kernel
             self._kernels[in_wave] = kernel, -(-nx // width)
         return self._kernels[in_wave]
 

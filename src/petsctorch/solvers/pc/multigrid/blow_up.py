@@ -16,6 +16,10 @@ from petsctorch.solvers.pc.base import Breakdown
 _HARMLESS_GROWTH, _MOST_GROWTH = 10, 300
 
 
+class BlowUp(Breakdown):
+    """The levels exist, but their cycle diverges."""
+
+
 def require_no_blow_up(
     mat: PETSc.Mat, cycle: Callable[[torch.Tensor], None], device: torch.device
 ) -> None:
@@ -36,7 +40,7 @@ def require_no_blow_up(
     error.destroy()
     product.destroy()
     if not growth < _MOST_GROWTH:
-        raise Breakdown(
+        raise BlowUp(
             f"a cycle multiplies the error by {growth:.1g}, so this matrix needs another "
             "preconditioner, such as BlockILU or hypre"
         )

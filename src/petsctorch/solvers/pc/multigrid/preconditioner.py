@@ -16,7 +16,7 @@ from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
-from petsctorch.solvers.pc.multigrid.blow_up import require_no_blow_up
+from petsctorch.solvers.pc.multigrid.blow_up import BlowUp, require_no_blow_up
 from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, visited_twice
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
@@ -69,7 +69,8 @@ class Multigrid(Preconditioner):
         self._cycles: dict[tuple[bool, torch.dtype], BoundCycle] = {}
         self._made_for: object = None
         self._line_methods: object = None
-        self._points_failed = self._is_proven = self._owes_trial = self._is_solving = False
+        self._is_proven = self._owes_trial = self._is_solving = False
+        self._fallback: str | None = None  # the smoother that took over from one that failed
         self._krylov = ""  # the method of the last solve, or else that in the options
 
     @property
@@ -95,19 +96,23 @@ class Multigrid(Preconditioner):
         options = PETSc.Options(pc.getOptionsPrefix())
         self._krylov = self._krylov or options.getString("ksp_type", "")
         axis = self._line_axis(pc)
-        smoother = self._settings["smoother"]
-        if smoother == "auto" and (axis is not None or self._points_failed):
-            smoother = "lines"
-        wishes = Wishes(smoother, axis, self._settings["precision"])
+        is_open = self._settings["smoother"] == "auto"
+        wishes = Wishes(self._settings["smoother"], axis, self._settings["precision"])
+        if is_open and axis is not None:
+            wishes, is_open = wishes._replace(smoother="lines"), False
         source = self._planes.matrix(entries) if self._planes else entries
         is_singular = any(each.getNullSpace().handle for each in pc.getOperators())
-        try:
-            self._update(hierarchy, source, mat, wishes, is_singular)
-        except Breakdown:
-            if smoother != "auto" or not hierarchy.first.by_points:
-                raise
-            self._points_failed = True
-            self._update(hierarchy, source, mat, wishes._replace(smoother="lines"), is_singular)
+        while True:
+            wishes = wishes._replace(smoother=self._fallback or wishes.smoother)
+            try:
+                return self._update(hierarchy, source, mat, wishes, is_singular)
+            except Breakdown as breakdown:
+                if is_open and not self._fallback and hierarchy.first.by_points:
+                    self._fallback = "lines"
+                elif is_open and self._fallback != "ilu" and isinstance(breakdown, BlowUp):
+                    self._fallback = "ilu"
+                else:
+                    raise
 
     def _update(
         self,
@@ -156,7 +161,7 @@ class Multigrid(Preconditioner):
         if self._planes:
             self._planes.destroy()
         self._hierarchy, self._planes, self._cycles = None, None, {}
-        self._made_for, self._points_failed = None, False
+        self._made_for = self._fallback = None
         self.reset(pc)
 
     def _line_axis(self, pc: PETSc.PC) -> int | None:
