@@ -38,7 +38,9 @@ def tensor_field(x=None):
 
 
 def stepped(source):
-    solver = pyclaw.ClawSolver1D(riemann.advection_1D)
+    # The Fortran solver would demand all the problem data that any other test has given it.
+    solver = pyclaw.ClawSolver1D(riemann.advection_1D_py.advection_1D)
+    solver.kernel_language, solver.num_eqn, solver.num_waves = "Python", 1, 1
     solver.all_bcs, solver.implicit_source = pyclaw.BC.periodic, source
     domain = pyclaw.Domain([0.0], [1.0], [4])
     state = pyclaw.State(domain, 1)

@@ -31,8 +31,11 @@ def test_a_pyclaw_script_is_not_started():
 
 
 def test_the_petsc_part_of_gpu_check_skips_with_the_reason():
-    done = launch(sys.executable, "-m", "support.gpu.with_petsc", env=NO_GPU, cwd=ROOT / "tests")
-    checks = json.loads(done.stdout)["checks"]
+    code = (
+        "import json; from support.gpu import runner; "
+        "print(json.dumps([runner.run(job) for job in runner.petsc_jobs('cuda')]))"
+    )
+    checks = json.loads(launch(sys.executable, "-c", code, env=NO_GPU, cwd=ROOT / "tests").stdout)
     assert {(c["outcome"], "NVIDIA driver" in c["reason"]) for c in checks} == {("skipped", True)}
 
 
