@@ -239,6 +239,25 @@ def test_ranks_agree_on_a_grid_so_large_that_a_plain_solve_is_rough_in_its_stage
 
 
 @two_ranks
+@pytest.mark.parametrize(
+    "how", [pytest.param("closed over", marks=one_rank), pytest.param("parameter", marks=two_ranks)]
+)
+def test_a_control_that_is_still_constant_gets_a_gradient_at_each_knot(how):
+    knots, grid = torch.linspace(0, 1, 11, dtype=torch.float64), pt.Grid(5)
+    control = torch.zeros((1, 11), dtype=torch.float64, requires_grad=True)
+
+    def steered(u, t, k=control):
+        hats = (1 - 10 * (t[..., None] - knots).abs()).clamp(min=0)
+        return (hats * k).sum(dim=-1, keepdim=True) - u
+
+    known = {"species": 1, "diffusion": 0.0, "options": "-ts_type rk -ts_rk_type 3bs"}
+    model = pt.ReactionDiffusion(grid, steered, **known)
+    model.parameters = {"k": control} if how == "parameter" else {}
+    pt.trajectory(model, lambda x: x, [1.0], rtol=1e-3).sum().backward()
+    exact = 5 * (knots - 1).exp() * 20 * (np.cosh(0.1) - 1)  # ∫ hat(t) exp(t - 1) dt in 5 cells
+    assert WORLD.allreduce(control.grad)[0, 1:-1] == pytest.approx(exact[1:-1], rel=5e-3)
+
+
 def test_a_closed_box_keeps_the_guesss_total():
     grid, k = pt.Grid(9), torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
     model = pt.ReactionDiffusion(grid, exchange, species=2, diffusion=0.1, parameters={"k": k})

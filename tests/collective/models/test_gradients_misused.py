@@ -91,14 +91,13 @@ def test_ten_thousand_steps_fit_in_a_hundred_states():
     kept = tape.Tape(1, 25, 125, None)
     for step in range(10_000):
         state.array[0] = step
-        kept.add(
-            Taken(step, 1.0, state, state, units, units, (0, 1), None), [state] * 6, is_blind=False
-        )
+        taken = Taken(step, 1.0, state, state, units, units, (0, 1), None)
+        kept.add(taken, [state] * 6, is_blind=False, is_long=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * state.array.nbytes
     for step in (0, 4, 24, 25, 9_999):
-        kept.read(kept[step], [state])
+        kept.read_stages(kept[step], [state])
         assert state.array[0] == step and kept[step].has_stages == (step < 25)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +12,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from petsctorch.grid.field import Field
+from petsctorch.models.gradients.hidden_events import depends_on_time
 from petsctorch.models.gradients.method import Method
 from petsctorch.models.gradients.problem import Problem
 from petsctorch.models.gradients.stability import Stability
@@ -18,6 +20,7 @@ from petsctorch.models.gradients.sweep import Course
 from petsctorch.models.gradients.tape import Tape
 from petsctorch.models.gradients.thresholds import Thresholds
 from petsctorch.models.pde.equations import Equations
+from petsctorch.models.stepping.forcing import safe_step
 from petsctorch.models.stepping.monitors import Monitors
 from petsctorch.models.stepping.stepper import Stepper, Taken
 from petsctorch.models.stepping.system import by_cell
@@ -80,6 +83,9 @@ class Recorder:
         options = {n: v for n, v in database.getAll().items() if n.startswith(_SOLVER_OPTIONS)}
         for name in filter(lambda name: name.startswith("adjoint_"), options):
             database.hasName(name)  # It has an effect, though only later.
+        is_watched = stepper.is_adaptive and depends_on_time(equations._terms)
+        span = self._times[-1] - self._samples[0]
+        self._longest = 1.1 * safe_step(span) if is_watched else math.inf
         watchers = len(shown.watchers)
         shown.watchers.append(self._copy_output)
         is_split = problem.model._imex and equations._terms.reaction is not None
@@ -145,7 +151,7 @@ class Recorder:
         may_be_blind = self._is_adaptive and self._shown <= self._faint
         is_blind = may_be_blind and self._shows_too_little(taken)
         with failing_together(self._problem.comm):
-            tape.add(taken, self._stages, is_blind=is_blind)
+            tape.add(taken, self._stages, is_blind=is_blind, is_long=taken.length > self._longest)
             if self._thresholds.is_watching:
                 step, before, after = (
                     tape[-1],

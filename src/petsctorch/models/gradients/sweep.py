@@ -14,10 +14,12 @@ from torch import Tensor
 
 from petsctorch.bridge.streams import one_stream
 from petsctorch.grid.communicators import free_dropped_objects
+from petsctorch.models.gradients.hidden_events import has_hidden_events
 from petsctorch.models.gradients.method import Method
 from petsctorch.models.gradients.problem import Problem
 from petsctorch.models.gradients.stepping_back import SteppingBack
 from petsctorch.models.gradients.tape import Step, Tape
+from petsctorch.models.stepping.forcing import safe_step
 from petsctorch.models.stepping.interrupts import interrupts_as_faults
 from petsctorch.models.stepping.system import by_cell
 from petsctorch.runtime.gradients import warn_user
@@ -32,6 +34,8 @@ _MOST_HALVINGS, _FOR_INPUTS = 12, 6
 _SHARE, _LEAST = 10.0, 1e-10
 # Twice the parts lessen the error about so many times.
 _GAIN = 10
+# A step with hidden events is cut so much finer than the longest that would notice them.
+_PARTS_OF_SAFE_STEP = 2
 # An adjoint that decays in a step is measured against at least this share of what it was.
 _DECAYED = 1e-2
 _UNSETTLED = (
@@ -129,10 +133,12 @@ class _Sweep:
             step = tape[number]
             back.enter(step, forgives_start=not (number or start_matters))
             take_outputs(number + 1)
+            halvings = self._halvings_for_events(step)
             self._load(step)
             if step.is_blind:
-                tape.read(step, [self._start])
-                self._retreat_finely(step)
+                self._retreat_finely(step, halvings)
+            elif halvings:
+                self._retreat_in_parts(self._start, 0.0, step.length, halvings)
             else:
                 self._retreat(0.0, step.length)
         take_outputs(0)
@@ -146,9 +152,19 @@ class _Sweep:
             if not by_cell(back.adjoint, "r").isfinite().all():
                 raise FloatingPointError("there is no gradient: the adjoint has overflowed")
 
+    def _halvings_for_events(self, step: Step) -> int:
+        """Put the step's start in place if it may be cut, and return how often it must be."""
+        with failing_together(self._comm):
+            if step.is_long or step.is_blind:
+                self._course.tape.read_start(step, self._start)
+        safe, problem = safe_step(self._span), self._course.problem
+        if step.is_long and has_hidden_events(problem, self._back, step, self._start, safe):
+            return math.ceil(math.log2(_PARTS_OF_SAFE_STEP * step.length / safe))
+        return 0
+
     def _load(self, step: Step) -> None:
         """Put the step's stages in place."""
-        back, names = self._back, self._course.problem.model.species
+        back, names, tape = self._back, self._course.problem.model.species, self._course.tape
         with failing_together(self._comm):
             if step.exhausted is not None:
                 raise FloatingPointError(
@@ -156,7 +172,10 @@ class _Sweep:
                     f"t = {step.time_at(step.length):g}, where its sink ends abruptly; smooth "
                     "that, as in a / (a + K) with a K that the tolerances resolve"
                 )
-            self._course.tape.read(step, back.stages if step.has_stages else [back.v])
+            if step.has_stages:
+                tape.read_stages(step, back.stages)
+            else:
+                tape.read_start(step, back.v)
         if not step.has_stages:
             back.replay(0.0, step.length)
 
@@ -165,16 +184,17 @@ class _Sweep:
             self._back.settle(clock + length, self._back.stages[-1], self._span)
         self._back.retreat(clock, length)
 
-    def _retreat_finely(self, step: Step) -> None:
+    def _retreat_finely(self, step: Step, fewest: int) -> None:
         """Cut a step whose stages are in place into 2, 4, ... parts, until its adjoint settles.
 
         A state nearly at rest or uniform allows any step, however fast a change in it would move.
+        The step is halved at least `fewest` times.
         """
         gradients = self._back.adjoint, self._back.by_inputs
         allowed = max(_SHARE * self._course.rtol, _LEAST)
         with _copies(*gradients) as before, _copies(*gradients) as rough:
             self._retreat(0.0, step.length)
-            for halvings in range(1, _MOST_HALVINGS + 1):
+            for halvings in range(max(fewest, 1), _MOST_HALVINGS + 1):
                 _copy(gradients, rough)
                 _copy(before, gradients)
                 self._retreat_in_parts(self._start, 0.0, step.length, halvings)
@@ -227,4 +247,4 @@ def _copy(sources: Any, targets: Any) -> None:
 
 def _standing(time: float, units: np.ndarray) -> Step:
     """Return a step of no length."""
-    return Step((time, 0.0), 0.0, (time, time), 0, False, False, None, units, units)
+    return Step((time, 0.0), 0.0, (time, time), 0, False, False, False, None, units, units)

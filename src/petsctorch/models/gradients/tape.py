@@ -18,11 +18,14 @@ from petsc4py import PETSc
 
 from petsctorch.models.stepping.stepper import Taken
 
-_NUMBERS = 9
+_NUMBERS = 10
 
 
 class Step(NamedTuple):
-    """As for `Taken`. A step is blind if the error control could not see how changes would grow."""
+    """As for `Taken`. A step is blind if the error control could not see how changes would grow.
+
+    It is long if it could pass over an event in time.
+    """
 
     start: tuple[float, float]  # A sum, since the clock is finer than a float.
     length: float
@@ -30,6 +33,7 @@ class Step(NamedTuple):
     place: int
     has_stages: bool
     is_blind: bool
+    is_long: bool
     exhausted: int | None
     units: np.ndarray
     atol: np.ndarray
@@ -63,9 +67,10 @@ class Tape:
     def __getitem__(self, number: int) -> Step:
         first = number % len(self) * self._width
         row = self._rows[first : first + self._width]
-        high, low, length, earliest, latest, place, has_stages, is_blind, exhausted = row[:_NUMBERS]
+        high, low, length, earliest, latest, place, *flags, exhausted = row[:_NUMBERS]
         units, atol = np.array(row[_NUMBERS:]).reshape(2, -1)
-        kinds = bool(has_stages), bool(is_blind), None if exhausted < 0 else int(exhausted)
+        has_stages, is_blind, is_long = map(bool, flags)
+        kinds = has_stages, is_blind, is_long, None if exhausted < 0 else int(exhausted)
         return Step((high, low), length, (earliest, latest), int(place), *kinds, units, atol)
 
     def rewind(self, time: Fraction) -> None:
@@ -74,17 +79,25 @@ class Tape:
             self._count = last.place
             del self._rows[-self._width :], self._states[self._count :]
 
-    def add(self, taken: Taken, stages: Sequence[PETSc.Vec], *, is_blind: bool) -> None:
+    def add(
+        self, taken: Taken, stages: Sequence[PETSc.Vec], *, is_blind: bool, is_long: bool
+    ) -> None:
         has_stages = not is_blind and self._count + len(stages) <= self._with_stages
         exhausted = -1 if taken.exhausted is None else taken.exhausted
         row = *_parts(taken.start), taken.length, *taken.bounds, self._count, has_stages, is_blind
-        for vec in stages if has_stages else [taken.before]:
+        for vec in [taken.before] * (is_long or not has_stages) + list(stages) * has_stages:
             self._push(vec.array_r)
-        self._rows.extend([*row, exhausted, *taken.units, *taken.atol])
+        self._rows.extend([*row, is_long, exhausted, *taken.units, *taken.atol])
 
-    def read(self, step: Step, vecs: Sequence[PETSc.Vec]) -> None:
-        """Fill its stages, or else one Vec with its start."""
-        for place, vec in enumerate(vecs, step.place):
+    def read_start(self, step: Step, vec: PETSc.Vec) -> None:
+        """Only a step that is long, or has no stages, keeps it."""
+        self._read(step.place, [vec])
+
+    def read_stages(self, step: Step, vecs: Sequence[PETSc.Vec]) -> None:
+        self._read(step.place + step.is_long, vecs)
+
+    def _read(self, first: int, vecs: Sequence[PETSc.Vec]) -> None:
+        for place, vec in enumerate(vecs, first):
             with vec as values:
                 if place < self._in_memory:
                     values[:] = self._states[place]
