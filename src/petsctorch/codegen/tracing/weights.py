@@ -114,6 +114,7 @@ def nodes_of(value: torch.Tensor) -> Iterator[Node]:
 def is_stale(value: torch.Tensor) -> bool:
     """Say whether a leaf that `value` was computed from has changed since this was first asked."""
     found = False
+    node: Any  # torch's annotations lack `variable`, and take `metadata` for a method.
     for node in nodes_of(value):
         leaves = [each.variable for each, _ in node.next_functions if hasattr(each, "variable")]
         if versions := [leaf._version for leaf in leaves]:

@@ -143,7 +143,8 @@ class Problem:
             "takes its gradient eagerly, which is slower, because with the weights as variables {}",
         )
         faces = closed_over.on_faces.items()
-        sources = [*self._cells.items(), *((n, each) for n, own in faces for each in own)]
+        sources: list[tuple[Source, Tensor]] = [*self._cells.items()]
+        sources += [(name, each) for name, own in faces for each in own]
         sources += [(each, each) for own in weights for each in own.tensors]
         self._warn(
             [name_of(source) for source, tensor in sources if is_stale(tensor)],
