@@ -32,12 +32,10 @@ class Automatic:
 
     Attributes:
         is_symmetric: What the owner has found, if it has looked.
-        will_repeat: Whether the owner knows that many set-ups will follow the first.
     """
 
     def __init__(self) -> None:
         self.is_symmetric: bool | None = None
-        self.will_repeat = False
         self._chosen: Candidate | None = None
         self._inner: Preconditioner = BlockJacobi()
         self._costs: dict[Candidate, Cost] = {}
@@ -100,7 +98,7 @@ class Automatic:
         surprise = self._surprises.get(candidate, min([1, *self._surprises.values()]))
         solving = max(self._solves, 1) * max(surprise * cost.applies, 2) * cost.apply
         # Whoever has solved before will solve many times more.
-        return cost.set_up + solving + (0 if self._surprises or self.will_repeat else cost.building)
+        return cost.set_up + solving + (0 if self._surprises else cost.building)
 
     def _take(self, pc: PETSc.PC, candidate: Candidate) -> None:
         self.destroy(pc)

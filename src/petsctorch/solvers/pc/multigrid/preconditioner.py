@@ -105,7 +105,8 @@ class Multigrid(Preconditioner):
         while True:
             wishes = wishes._replace(smoother=self._fallback or wishes.smoother)
             try:
-                return self._update(hierarchy, source, mat, wishes, is_singular)
+                self._update(hierarchy, source, mat, wishes, is_singular)
+                return
             except Breakdown as breakdown:
                 if is_open and not self._fallback and hierarchy.first.by_points:
                     self._fallback = "lines"
