@@ -74,6 +74,16 @@ def test_a_changed_rate_takes_effect(how, when, compile):
     np.testing.assert_allclose(model.state.array, math.exp(-4), rtol=1e-4)
 
 
+def test_a_fixed_explicit_step_reuses_no_slope_from_before_a_change():
+    model = decaying(
+        lambda y, k: -k[..., None] * y,
+        parameters={"k": 1.0},
+        options="-ts_type rk -ts_rk_type 5dp -ts_adapt_type none",
+    )
+    model.solve(2.0, dt=1 / 16, **at_time_one(lambda model: model.parameters.update(k=3.0)))
+    np.testing.assert_allclose(model.state.array, math.exp(-4), rtol=1e-6)
+
+
 def test_what_cannot_change_says_so():
     model = decaying()
     with pytest.warns(UserWarning, match="setting diffusion changes nothing"):

@@ -146,18 +146,22 @@ class March:
         return _Reason.CONVERGED_ITS if 0 <= self._most_steps <= self.steps else 0
 
     def _show(self, monitors: Monitors, reason: int) -> None:
-        model, step_size = self._model, np.nan_to_num(self.stepper.proposal)
+        model, proposal = self._model, self.stepper.proposal
+        step_size = 0.0 if math.isnan(proposal) else proposal
         monitors.show(self.steps, model.time, step_size, model.state, reason)
 
     def _call(self, on_step: Callable[[Any], object] | None) -> bool:
         """Run `on_step`, go on from whatever it changed, and say whether to stop."""
         model, stepper, comm = self._model, self.stepper, self._comm
-        before, rates = (model.time, model.step_size), stepper.rates()
+        before = model.time, model.step_size
+        rates = stepper.rates() if stepper.relies_on_past_rates else None
         with failing_together(comm):
             wants_stop = on_step is not None and _is_true(on_step(model))
         model._adopt_changes(self._system)
+        if rates is None:
+            self._ts.restartStep()  # Or a method might reuse its last slope.
         # The rates show a change in anything that they depend on, a boundary's closure too.
-        is_same = stepper.rates().allclose(rates, rtol=0, atol=0, equal_nan=True)
+        is_same = rates is None or stepper.rates().allclose(rates, rtol=0, atol=0, equal_nan=True)
         is_same &= stepper.holds(self._values()) and before == (model.time, model.step_size)
         if lowest_rank(comm, wants_stop or not is_same) is None:
             return False

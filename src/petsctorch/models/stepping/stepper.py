@@ -39,6 +39,8 @@ _COLLAPSE = 1e-4
 _WHOLE_SOLVES = {"glle", "radau5"}
 # These estimate the error from past steps, so they accept the first after a restart at any length.
 _BLIND_AT_FIRST = {"beuler", "cn", "theta", "alpha"}
+# With fixed steps these carry at most a slope from one to the next.
+_FORGETFUL = {"euler", "rk", "ssp"}
 
 
 def _is_adaptive(ts: PETSc.TS) -> bool:
@@ -74,6 +76,7 @@ class Stepper:
         now: The exact time of the state.
         proposal: The length that the next step will try, unless something is in its way.
         max_step: The longest.
+        relies_on_past_rates: Whether a change in the rates between steps needs a `load`.
         watcher: Gets each accepted step.
     """
 
@@ -104,6 +107,7 @@ class Stepper:
         self._progress = Progress(self._span, self._time_scale)
         self._depletion = Depletion(system, self._comm, self._before)
         self.is_adaptive = adaptive = _is_adaptive(ts)
+        self.relies_on_past_rates = adaptive or ts.getType() not in _FORGETFUL
         self._newton = None
         if not is_explicit:
             self._newton = Newton(
