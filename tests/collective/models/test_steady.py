@@ -8,6 +8,8 @@ from mpi4py import MPI
 from support.build import needs_real_petsc
 
 import petsctorch as pt
+from petsctorch.models.stepping import newton
+from petsctorch.solvers.pc import automatic
 
 pytestmark = needs_real_petsc
 CELLS = 23
@@ -177,6 +179,40 @@ def test_cycles_as_newton_steps_end_within_the_tolerance(rtol):
     assert model.solve_steady(rtol=rtol).steps == 0
     expected = bratu_by_scipy(3.0)
     assert abs(whole(model) - expected).max() <= rtol * expected.max()
+
+
+@pytest.mark.parametrize("way", ["", "-snes_max_it 30", "-snes_type newtontr", "in time"])
+def test_multigrid_leaves_masked_cells_as_they_are(way, monkeypatch):
+    def costs(*arguments, **settings):
+        return {automatic._MULTIGRID: automatic.Cost(*[1] * len(automatic.Cost._fields))}
+
+    monkeypatch.setattr(automatic, "costs", costs)  # As on a large grid.
+    monkeypatch.setattr(newton, "FEWEST_FOR_THRIFT", 0)
+    grid, i = pt.Grid((24, 24)), np.arange(24)
+    is_open = (i % 8 < 4) | (i % 8 < 4)[:, None]
+    given = {"species": 1, "initial": 1, "boundaries": pt.Dirichlet(2)}
+    options = None if way == "in time" else way
+    model = pt.PDE(
+        grid, lambda u, d: d.laplacian(u), mask=is_open[grid.slices], options=options, **given
+    )
+    model.solve(1.0, dt=0.5, rtol=1e-3) if way == "in time" else model.solve_steady()
+    assert (whole(model)[~is_open] == 1).all()
+    np.testing.assert_allclose(whole(model)[is_open], 2, rtol=1e-3 if way == "in time" else 1e-8)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e-24])
+def test_a_guess_that_is_far_too_large_costs_no_accuracy(unit):
+    given = {"boundaries": pt.Dirichlet(0), "options": "-pc_python_type petsctorch.BlockJacobi"}
+    model = rod(unit, initial=lambda x: 1 + x, **given)
+    model.solve_steady()
+    x = (np.arange(CELLS) + 0.5) / CELLS
+    expected = (x * (1 - x) + 0.25 / CELLS**2) / 2
+    np.testing.assert_allclose(whole(model) / unit, expected, atol=1e-8 / 8, rtol=0)
+
+
+def test_a_steady_state_of_zero_is_found():
+    model = rod(initial=1, boundaries=pt.Dirichlet(0))
+    assert model.solve_steady().steps == 0 and abs(whole(model)).max() < 1e-14
 
 
 def test_lu_steps_in_where_the_default_solver_cannot():

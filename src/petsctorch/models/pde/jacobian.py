@@ -75,6 +75,24 @@ class Jacobian:
         """See `row_sizes.write_row_sizes`."""
         write_row_sizes(self._grid, self.entries, sizes, residual, out, over_diagonal=over_diagonal)
 
+    def spare_idle_rows(self, residual: Tensor, update: Tensor) -> None:
+        """Zero a solve's `update`, (cells, n), where a row and its residual say just that.
+
+        Multigrid leaks into such rows, as under a mask, and no later residual takes that back.
+        Not collective.
+        """
+        if residual.all():
+            return
+        shape = (*self._grid.shape, -1)
+        for row, idle in enumerate((residual == 0).view(shape).unbind(-1)):
+            for entry, values in self.entries.items():
+                if entry[1] == row and entry != self._on_diagonal[row]:
+                    idle &= values == 0
+                    if not idle.any():
+                        break
+            else:
+                update.view(shape)[..., row].masked_fill_(idle, 0.0)
+
     def destroy(self) -> None:
         self.matrix.destroy()
         self._stencil.destroy()

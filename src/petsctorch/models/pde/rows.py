@@ -130,6 +130,11 @@ class Rows:
             jacobian.spoil()
         jacobian.finish()
 
+    def spare_idle_rows(self, residual: PETSc.Vec, update: PETSc.Vec) -> None:
+        """See `Jacobian.spare_idle_rows`."""
+        assert self.jacobian is not None
+        self.jacobian.spare_idle_rows(by_cell(residual, "r"), by_cell(update, "rw"))
+
     def _write_rows(
         self, time: float, v: Tensor, v_dot: Tensor | None, out: Tensor, reaction: Reaction | None
     ) -> None:

@@ -37,6 +37,8 @@ _SMALL, _NARROW = 200_000, 1000
 _LU = {"ksp_type": "gmres", "pc_type": "redundant", "ksp_max_it": 20}
 # A singular matrix takes all the iterations that it is given.
 _MOST_ITERATIONS, _MOST_BESIDE_LU = 1000, 100
+# Each gains six decades or more on a guess that was far too large.
+_MOST_FRESH_STARTS = 3
 
 
 def steady_state(
@@ -67,6 +69,7 @@ def steady_state(
         )
         for solver in solvers:
             if search.by_newton(solver):
+                search.resolve_small_species(solver)
                 return search.result()
         failure = search.failure
         for solver in solvers:
@@ -114,7 +117,7 @@ class _Search:
         self._equations, self._grid, self._guess = equations, grid, guess
         self._time, self._prefix, self._given = time, prefix, list(PETSc.Options(prefix).getAll())
         self._counts, self._state = np.zeros(4, int), guess
-        self.failure, self.is_held_back = "", False
+        self.failure, self.is_held_back, self._has_vanished = "", False, False
 
     def result(self) -> tuple[torch.Tensor, tuple[int, int, int, int]]:
         return self._state, tuple(self._counts.tolist())
@@ -131,6 +134,16 @@ class _Search:
             attempt = Attempt(snes, balance, may_economise=self._may_economise(solver))
             return self._ends(balance, "" if is_at_rest else attempt.by_newton(), attempt.counts())
 
+    def resolve_small_species(self, solver: Options) -> None:
+        """Start again from the result, while a species looks like 0 beside its guess.
+
+        One that is 0 never stops shrinking, or ends in rounding, where the last result stands.
+        """
+        for _ in range(_MOST_FRESH_STARTS):
+            self._guess = self._state
+            if not (self._has_vanished and self.by_newton(solver)):
+                return
+
     def in_pseudo_time(self, solver: Options) -> bool:
         with self._begun(solver) as (snes, balance, _):
             attempt = Attempt(snes, balance, may_economise=self._may_economise(solver))
@@ -143,7 +156,7 @@ class _Search:
     def _ends(self, balance: Balance, failure: str, counts: tuple[int, ...]) -> bool:
         self.failure, self._counts = failure, self._counts + counts
         if not failure:
-            self._state = balance.state()
+            self._state, self._has_vanished = balance.state(), balance.has_vanished()
         return not failure
 
     @contextlib.contextmanager

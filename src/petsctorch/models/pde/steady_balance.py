@@ -96,6 +96,17 @@ class Balance:
         if not self._is_filled:
             self.write_jacobian(self.v)
 
+    def spare_idle_rows(self, residual: PETSc.Vec, update: PETSc.Vec) -> bool:
+        """Zero a linear solve's `update` where the rate is always 0; say whether it is anywhere."""
+        if self._has_idle_rows:
+            self.equations.spare_idle_rows(residual, update)
+        return self._has_idle_rows
+
+    def has_vanished(self) -> bool:
+        """Say whether a species is so far below its largest value that it was taken for 0."""
+        largest = self._largest(self.v) * self._units
+        return bool(((largest > 0) & (largest < _VANISHING * self._peaks)).any())
+
     def scaled_norm(self, residual: PETSc.Vec, kind: int = PETSc.NormType.INFINITY) -> float:
         rows = by_cell(self._step_rows if self.shift else self.row_sizes, "r")
         lowest, highest, squares = column_norms(by_cell(residual, "r"), rows)

@@ -86,6 +86,7 @@ class Haste:
             if ksp.reason < 0:
                 is_first = not self.nonlinear_iterations
                 return _Reason.DIVERGED_LINEAR_SOLVE if is_first else _Reason.DIVERGED_LINE_SEARCH
+            balance.spare_idle_rows(balance.residual, update)
             v.axpy(-self._length_of(update), update)
             self.nonlinear_iterations += 1
             # A guess's residual may lie in rows at walls alone, which are tiny beside the others.

@@ -54,7 +54,11 @@ class Newton:
         searches = snes.getType() == "newtonls" and not database.hasName("snes_linesearch_type")
         if searches:  # PETSc's searches take the plain norm, in which a row such as u = 1 is lost.
             snes.getLineSearch().setType("basic")
-            snes.setLineSearchPreCheck(self._search)
+        if snes.getType() == "newtonls":
+            snes.setLineSearchPreCheck(self._mend)
+        elif not snes.getUseEW():  # That needs the hook itself.
+            snes.ksp.setPostSolve(lambda _, *vecs: balance.spare_idle_rows(*vecs))
+        self._searches = searches
         if snes.ksp.getType() is None:  # The bound needs one, even if the method does not.
             snes.ksp.setFromOptions()
         self._economises = may_economise and searches
@@ -124,6 +128,10 @@ class Newton:
             snes.ksp.setTolerances(rtol=min(rtol, self._loosest))
             self._renew_preconditioner(self._moved > STALE)
         return _Reason.ITERATING
+
+    def _mend(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
+        has_changed = self._balance.spare_idle_rows(self._snes.getFunction()[0], update)
+        return (self._searches and self._search(v, update)) or has_changed
 
     def _search(self, v: PETSc.Vec, update: PETSc.Vec) -> bool:
         """Shorten the update until the scaled residual falls; say whether it changed."""

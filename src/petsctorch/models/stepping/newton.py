@@ -67,6 +67,8 @@ class Newton:
         is_ours &= not any(map(database.hasName, _SETS_THE_WAY))
         self._is_large = unknowns >= FEWEST_FOR_THRIFT
         self._thrift = Thrift(ts, system, self._excess) if is_ours else None
+        if is_ours and self._is_large:
+            snes.setLineSearchPreCheck(self._mend)
         self._predictor = Predictor(system)
         self._may_end_early = is_adaptive and not any(map(database.hasName, _SETS_THE_END))
         self._allowed = _SHARE * math.sqrt(unknowns)
@@ -96,6 +98,9 @@ class Newton:
             snes = self._ts.getSNES()
             snes.getLineSearch().setType("basic")
             snes.setLineSearchPreCheck(self._depletion.limit_update)
+
+    def _mend(self, _: PETSc.Vec, update: PETSc.Vec) -> bool:
+        return self._thrift is not None and self._thrift.mend(update)
 
     def _verdict(self, snes: PETSc.SNES, iteration: int, norms: tuple[float, ...]) -> int:
         found = ctypes.c_int()

@@ -64,6 +64,9 @@ class System(Protocol):
     def rates(self, time: float, v: PETSc.Vec, out: PETSc.Vec) -> None:
         """Write the whole of v' into `out`, and 0 for algebraic unknowns. Collective."""
 
+    def spare_idle_rows(self, residual: PETSc.Vec, update: PETSc.Vec) -> None:
+        """Zero Newton's `update` where nothing acts, as under a mask. Collective."""
+
     def local_rates(self, time: float, v: torch.Tensor) -> torch.Tensor:
         """Return the part of v' that couples no cells; NaN, and no fault, where it has none."""
 

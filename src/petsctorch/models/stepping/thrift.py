@@ -92,6 +92,12 @@ class Thrift:
             self._prepare(min(rtol, _LOOSEST), step, is_cycle)
         return has_ended
 
+    def mend(self, update: PETSc.Vec) -> bool:
+        """Take back what rough cycles have put into cells at rest; say whether that may be any."""
+        if is_cycle := self._is_cycle:
+            self._system.spare_idle_rows(self._snes.getFunction()[0], update)
+        return is_cycle
+
     def distrust(self) -> None:
         """Have the next solve set its preconditioner up."""
         self._wasted = math.inf
