@@ -93,3 +93,12 @@ def test_what_works_without_a_gradient_warns_unless_autograd_is_off(name):
 def test_the_rest_refuses(name):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=r"detach|Tensor|grad_fn"):
         ERROR[name](torch.ones(4, dtype=SCALAR, requires_grad=True))
+
+
+def test_a_linear_solve_gives_a_first_derivative_under_create_graph_and_no_second():
+    decay = torch.ones(4, dtype=SCALAR, requires_grad=True)
+    u = pt.solve_stencil(pt.Grid(4), {0: 2 + decay, -1: -1.0, 1: -1.0}, torch.ones(4, dtype=SCALAR))
+    (first,) = torch.autograd.grad(u.sum().real, decay, create_graph=True)
+    assert torch.allclose(first, -u * u)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad((first + decay).sum().real, decay)

@@ -16,6 +16,21 @@ from petsctorch.solvers.mat.stencil.null_space import NullSpace
 from petsctorch.solvers.stencil_system import System
 
 
+class _Final(torch.autograd.Function):
+    """Under `create_graph`, makes a gradient's own backward pass an error.
+
+    torch's `once_differentiable` would take it for a constant, unless the loss's gradient varies.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        raise RuntimeError("solve_stencil has no second derivative")
+
+
 @calls_mpi
 class _Solve(torch.autograd.Function):
     @staticmethod
@@ -28,8 +43,14 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        with torch.no_grad():
+            found = _Solve.gradients(ctx, gradient)
         if torch.is_grad_enabled():
-            raise RuntimeError("solve_stencil has no second derivative; leave out create_graph")
+            found = [_Final.apply(each, gradient, ctx.saved_tensors[0]) for each in found]
+        return None, *found
+
+    @staticmethod
+    def gradients(ctx: Any, gradient: torch.Tensor) -> list[torch.Tensor]:
         solution, *values = ctx.saved_tensors
         with ctx.system.solver(values, gradient.device) as solver:
             adjoint = solver.solve(gradient.conj(), transpose=True)
@@ -44,7 +65,7 @@ class _Solve(torch.autograd.Function):
             for offset, value in zip(ctx.system.offsets, values, strict=True)
         ]
         pairs = ((g.to(value.device), value) for g, value in zip(by_value, values, strict=True))
-        return None, adjoint.conj(), *(g if value.is_complex() else g.real for g, value in pairs)
+        return [adjoint.conj(), *(g if value.is_complex() else g.real for g, value in pairs)]
 
 
 def solve_stencil(
