@@ -9,6 +9,12 @@ NAPPING_RANKS = {
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "MPIR_CVAR_POLLS_BEFORE_YIELD": "10",
 }
+# Files with slow tests start first, so that neither worker is left with one at the end.
+SLOW_FIRST = ("plain/triton/", "plain/cli/", "plain/claw/", "plain/test_", "plain/memory/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [part not in item.nodeid for part in SLOW_FIRST])
 
 
 @pytest.hookimpl(wrapper=True)
