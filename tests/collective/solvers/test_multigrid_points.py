@@ -204,3 +204,16 @@ def test_only_flexible_methods_get_float32_vectors_and_lose_nothing_by_them(meth
         counts.append(ksp.its)
     ((_, dtype),) = ksp.pc.getPythonContext()._cycles
     assert (dtype == torch.float32) == (method != "gmres") and counts[1] <= counts[0] + 1
+
+
+@pytest.mark.on_ranks(2)
+def test_a_first_solve_in_inference_mode_does_not_spoil_later_ones():
+    sizes = 8, 9, 12
+    matrix = matrix_of(reacting(rough(sizes, periodic=RING)), unevenly(sizes, 2, RING), 2)
+    with forced("torch"):  # Compiled kernels would not notice.
+        ksp = multigrid(matrix, "fgmres")
+        with torch.inference_mode():
+            first = iterations(ksp)
+        assert iterations(ksp) == first
+        matrix.assemble()
+        assert iterations(ksp) == first

@@ -77,6 +77,7 @@ class BoundCycle:
         dtype: Of the vectors that points smooth; float32 only if `hierarchy.narrow()`.
     """
 
+    @torch.inference_mode(False)  # Or its vectors could not be written outside that mode.
     def __init__(
         self,
         hierarchy: Hierarchy,

@@ -90,6 +90,7 @@ class Hierarchy:
             for depth in self.strengths:
                 self._factor(depth, is_singular, keep)
 
+    @torch.inference_mode(False)  # It may make copies that later set-ups write.
     def narrow(self) -> bool:
         """Make ready for vectors in float32, and say whether they suit the present values."""
         if self._is_narrow is None:
