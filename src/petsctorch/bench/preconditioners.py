@@ -128,7 +128,8 @@ def poisson(side: int) -> list[Row]:
     matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())
     matrices["DMDA"].assemble()
     geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
-    entrants = [step.ours("Line", "stencil"), step.Entrant("Jacobi", "-pc_type jacobi", "stencil")]
+    entrants = [step.ours(name, "stencil") for name in ("Multigrid", "Line")]
+    entrants.append(step.Entrant("Jacobi", "-pc_type jacobi", "stencil"))
     left_out = ("pbjacobi", "ILU(2)")
     entrants += [e for e in step.stock_entrants() if e.matrix == "AIJ" and e.name not in left_out]
     entrants.append(step.Entrant("geometric multigrid", geometric, "DMDA"))

@@ -52,3 +52,7 @@ def name_of(pc: PETSc.PC) -> str:
         return pc.getType()
     context = pc.getPythonContext()
     return str(context) if isinstance(context, Automatic) else pc.getPythonType()
+
+
+def is_multigrid(pc: PETSc.PC) -> bool:
+    return name_of(pc) == "petsctorch.Multigrid"

@@ -72,19 +72,19 @@ def test_lu_has_lapacks_pivots_and_info(lanes):
         assert pivots[block].tolist() == rows.tolist()
 
 
-@pytest.mark.parametrize("tuned", [False, True])
-def test_lu_solves(lanes, tuned):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_lu_solves(lanes, transposed):
     def solve(code, a, n, pivots, x):
-        diagonal = "reciprocal" if tuned else "stored"
-        info = cpu_factors.lu(code, a, n, pivots, diagonal, 4 if tuned else 1, tuned)
-        cpu_factors.lu_solve(code, a, n, pivots, x, diagonal, transposed=tuned)
+        info = cpu_factors.lu(code, a, n, pivots)
+        cpu_factors.lu_solve(code, a, n, pivots, x, transposed)
         return info
 
     a = lanes.blocks
     a[:, 0, 0] = a[:, 3, 0] = 0
     _, _, x, info = lanes.run(solve, a)
     assert not info.any()
-    lanes.assert_close(x, np.linalg.inv(a.swapaxes(1, 2) if tuned else a) @ np.arange(1, N + 1))
+    inverse = np.linalg.inv(a.swapaxes(1, 2) if transposed else a)
+    lanes.assert_close(x, inverse @ np.arange(1, N + 1))
 
 
 def test_cholesky_keeps_to_the_lower_triangle(lanes):

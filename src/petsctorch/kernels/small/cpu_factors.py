@@ -19,15 +19,7 @@ from petsctorch.kernels.small.cpu_pivoting import exchange_rows, permute, pivot_
 Diagonal = Literal["stored", "unit", "reciprocal"]
 
 
-def lu(
-    code: Code,
-    a: Tile,
-    n: Index,
-    pivots: Tile,
-    diagonal: Diagonal = "stored",
-    gain: float = 1,
-    sparse: bool = False,
-) -> Value:
+def lu(code: Code, a: Tile, n: Index, pivots: Tile) -> Value:
     """Overwrite A with the L and U of P A = L U, as LAPACK's getrf does.
 
     Step k exchanges row k with row `pivots[k]`, counted from 0, and then for i, j > k
@@ -35,30 +27,21 @@ def lu(
         l[i, k] = a[i, k] / a[k, k],    a[i, j] -= l[i, k] a[k, j].
 
     Returns 0, or k + 1 for the first zero pivot, or -1 if a pivot is not finite. Any NaN or
-    infinity in A reaches a pivot, unless `sparse`. Equal rows cancel exactly.
-
-    Three choices give some of that up for speed. A "reciprocal" `diagonal` stores 1 / u[k, k] and
-    multiplies by it. Rows are exchanged only for a pivot `gain` times as large. `sparse` skips a
-    row whose multiplier is zero in every lane.
+    infinity in A reaches a pivot. Equal rows cancel exactly.
     """
     info, poison = code.variable(0, a.kind), code.variable(0, a.kind)
     for k in code.span(0, n):
-        pivots[k] = row = pivot_row(code, a, n, k, gain)
+        pivots[k] = row = pivot_row(code, a, n, k)
         exchange_rows(code, a, n, k, row, n)
         pivot = a[k, k]
         info.value = where(pivot.equals(0) & info.value.equals(0), k + 1, info.value)
         poison.value += pivot * 0
-        if diagonal == "reciprocal":
-            a[k, k] = reciprocal = 1 / pivot
-        else:
-            # Under a zero pivot all is zero, and stays so.
-            divisor = where(pivot.equals(0), 1, pivot)
+        # Under a zero pivot all is zero, and stays so.
+        divisor = where(pivot.equals(0), 1, pivot)
         for i in code.span(k + 1, n):
-            multiplier = a[i, k] * reciprocal if diagonal == "reciprocal" else a[i, k] / divisor
-            a[i, k] = multiplier
-            with code.when(multiplier.differs(0) if sparse else True):
-                for j in code.span(k + 1, n):
-                    a[i, j] -= multiplier * a[k, j]
+            a[i, k] = multiplier = a[i, k] / divisor
+            for j in code.span(k + 1, n):
+                a[i, j] -= multiplier * a[k, j]
     return where(poison.value.equals(0), info.value, -1)
 
 
@@ -112,23 +95,17 @@ def substitute(
 
 
 def lu_solve(
-    code: Code,
-    a: Tile,
-    n: Index,
-    pivots: Tile,
-    x: Tile,
-    diagonal: Diagonal = "stored",
-    transposed: bool = False,
+    code: Code, a: Tile, n: Index, pivots: Tile, x: Tile, transposed: bool = False
 ) -> None:
     """Overwrite the vector x with A⁻¹ x = U⁻¹ L⁻¹ P x, or A⁻ᵀ x, given what `lu` left."""
     if transposed:
-        substitute(code, a, n, x, True, diagonal, transposed=True)
+        substitute(code, a, n, x, True, transposed=True)
         substitute(code, a, n, x, False, "unit", transposed=True)
         permute(code, x, n, pivots, undo=True)
     else:
         permute(code, x, n, pivots)
         substitute(code, a, n, x, False, "unit")
-        substitute(code, a, n, x, True, diagonal)
+        substitute(code, a, n, x, True)
 
 
 def invert(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:

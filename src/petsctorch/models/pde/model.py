@@ -22,7 +22,6 @@ from petsctorch.models.arguments import (
     evaluated,
     finite_number,
     positive_number,
-    require_not_negative,
     species_names,
     species_tolerances,
 )
@@ -37,8 +36,8 @@ from petsctorch.models.pde.equations import Equations
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.given import Given
 from petsctorch.models.pde.inputs import Inputs
+from petsctorch.models.pde.materials import read_capacity, read_mask
 from petsctorch.models.pde.rows import Terms
-from petsctorch.models.pde.setting import CAPACITY, MASK
 from petsctorch.models.pde.steady import steady_state
 from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
@@ -140,11 +139,11 @@ class PDE(Results):
             count, points = len(self.species), mesh.points()
             start = evaluated(initial, "initial", count, points, followed=True)
             with Losses() as of_mask:
-                cells = _mask(mask, points)
+                cells = read_mask(mask, points)
             geometry = {"lengths": lengths, "origin": origin, "edges": edges}
             geometry["mask"] = mask, of_mask.weights
             self._given = Given(initial=start, time=time, **geometry)
-            reader = partial(_capacity, capacity, count, mesh)
+            reader = partial(read_capacity, capacity, count, mesh)
             self._materials = (
                 {} if capacity is None else self._given.read("capacity", capacity, reader)
             )
@@ -402,17 +401,3 @@ class PDE(Results):
 
 def _unheard(*_: object) -> AbstractContextManager[None]:
     return nullcontext()
-
-
-def _capacity(given: Any, species: int, mesh: Mesh) -> dict[str, torch.Tensor]:
-    values = evaluated(given, "capacity", species, mesh.points(), followed=True)
-    return {CAPACITY: require_not_negative(values, "capacity").clone()}
-
-
-def _mask(given: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
-    if given is None:
-        return {}
-    values = evaluated(given, "mask", 1, x)[..., 0]
-    if not ((values == 0) | (values == 1)).all():
-        raise ValueError(f"mask must be True or False in each cell, not {values.unique()}")
-    return {MASK: values != 0}

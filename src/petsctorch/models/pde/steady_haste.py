@@ -75,7 +75,7 @@ class Haste:
         balance.rescale()
         first = norm = self._residual_norm(snes)
         self._renew(snes)
-        has_cycles = choice.name_of(ksp.pc) == "petsctorch.Multigrid"
+        has_cycles = choice.is_multigrid(ksp.pc)
         if has_cycles and len(balance.sizes) == 1:
             self._use(ksp, _CYCLES)
         tolerance, _, _, most = snes.getTolerances()

@@ -51,7 +51,7 @@ class Thrift:
 
     @property
     def _is_cycle(self) -> bool:
-        return choice.name_of(self._snes.ksp.pc) == "petsctorch.Multigrid"
+        return choice.is_multigrid(self._snes.ksp.pc)
 
     def is_rough(self, goal: float) -> bool:
         """Say whether a stage with this `goal` is solved only as exactly as will do."""

@@ -10,17 +10,16 @@ from petsctorch.bridge.devices import allocator_of
 from petsctorch.bridge.mat import with_sparse_rows
 from petsctorch.bridge.messages import new_tag
 from petsctorch.bridge.scalars import SCALAR
-from petsctorch.kernels.multigrid import LineSmoother, PointFactors
-from petsctorch.kernels.narrow import describe_storage
+from petsctorch.kernels.multigrid import LineSmoother
 from petsctorch.memory import ledger
 from petsctorch.solvers.mat.stencil.product import stencil_of
 from petsctorch.solvers.pc.base import Breakdown, Preconditioner
 from petsctorch.solvers.pc.grid import AXES, GRID_OPTIONS, WholePlanes, find_layout
 from petsctorch.solvers.pc.multigrid.blow_up import BlowUp, require_no_blow_up
 from petsctorch.solvers.pc.multigrid.cycle import BoundCycle, visited_twice
+from petsctorch.solvers.pc.multigrid.description import describe
 from petsctorch.solvers.pc.multigrid.first_level import FirstLevel, Wishes
 from petsctorch.solvers.pc.multigrid.hierarchy import Hierarchy
-from petsctorch.solvers.pc.multigrid.levels import Level
 from petsctorch.solvers.pc.options import Option, one_of, positive_integer
 
 _PRECISION = Option(
@@ -190,39 +189,7 @@ class Multigrid(Preconditioner):
             self._planes.send_back(result, out)
 
     def _describe(self, comm: MPI.Intracomm) -> list[str]:
-        if (hierarchy := self._hierarchy) is None:
+        if self._hierarchy is None:
             return []
-        order, dim, settings = hierarchy.first.order, len(self._layout.sizes), self._settings
-        stored = describe_storage(hierarchy.levels[0].operator.links.data.dtype)
-        symmetry = "symmetric" if hierarchy.first.is_symmetric else "unsymmetric"
-        lines = [
-            f"{'W' if self._twice else 'V'}-cycle, with {settings['sweeps']} sweep(s) each way",
-            f"{self._size} rows at each point; {symmetry} links between points, in {stored}",
-        ]
-        for depth, level in enumerate(hierarchy.levels):
-            sizes = (level.placement.layout.sizes[order.index(axis)] for axis in range(dim))
-            offsets = {key.offset for key in level.operator.pattern.keys}
-            lines.append(
-                f"level {depth}: {' x '.join(map(str, sizes))} points, {len(offsets)}-point "
-                f"stencil, on {level.placement.busy_ranks} rank(s); "
-                + self._method(level, AXES[order[0]] if order[0] < dim else None)
-                + (", visited twice" if depth in self._twice else "")
-            )
-        if hierarchy.first.is_transposed:
-            lines.append("the levels are those of the transpose, as suits a conservative flow")
-        if hierarchy.first.scales:
-            lines.append("rows of boundary conditions are scaled to match their neighbours")
-        if self._planes or hierarchy.first.entry.sends_messages:
-            lines.append("the ranks do not own whole lines, so each apply moves its vectors")
-        return lines
-
-    @staticmethod
-    def _method(level: Level, along: str | None) -> str:
-        if not level.plan.axes:
-            return "solved"
-        coarsening = "merged" if level.plan.aggregates else "interpolated"
-        if isinstance(factors := level.factors, PointFactors):
-            return f"{factors.stages} Chebyshev steps of block Jacobi, {coarsening}"
-        if level.plan.by_points:
-            return f"block ILU(0) on each rank, {coarsening}"
-        return f"Gauss-Seidel by lines along {along}" if along else "Gauss-Seidel by points"
+        sweeps, moves = self._settings["sweeps"], self._planes is not None
+        return describe(self._hierarchy, len(self._layout.sizes), self._twice, sweeps, moves)
