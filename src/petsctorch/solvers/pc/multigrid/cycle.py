@@ -1,7 +1,7 @@
 """One multigrid cycle, as a flat list of bound kernels and exchanges.
 
 PETSc's PCMG would add a Mat, a KSP and Vecs to each level, with passes of its own over them and
-five calls back into Python. That costs more than a tenth of the cycle; see docs/multigrid.md.
+five calls back into Python. That costs more than a tenth of the cycle.
 """
 
 import math
