@@ -188,7 +188,7 @@ def load_last_frame(path: StrPath, field: Field, labels: Labels) -> float:
         _require_fit(path, stored, labels)
         if not stored.times:
             raise ValueError(f"{path} has no frame yet")
-        found = Field(field.grid, field.dof)
+        found = Field(field.grid, field.dof, dtype=np.float64)
         parts = _parts(found, labels.names)
         for own, values in _stored_pieces(path, stored.header, len(stored.times) - 1, parts):
             own[...] = values

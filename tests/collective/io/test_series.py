@@ -90,7 +90,8 @@ def test_a_checkpoint_is_a_dataset_too(shared_path):
     old = pt.load_checkpoint(SAMPLES / "checkpoint-1-stretched.h5")
     again = {n: getattr(old, n) for n in ("time", "components", "origin", "spacing", "coordinates")}
     grid = old.fields["state"].grid
-    others = {"wave": grid.field(dtype="c8"), "depth": grid.field(), "q": grid.field(2, dtype="i2")}
+    others = {"wave": grid.field(dtype="c8"), "depth": grid.field(dtype="f8")}
+    others["q"] = grid.field(2, dtype="i2")
     pt.save_checkpoint(shared_path / "a.h5", old.fields | others, **again)
     found, frame = opened(shared_path / "a.h5"), opened(SAMPLES / "series-1.nc").isel(time=0)
     assert set(found) == {"u", "ω", "depth", "q.0", "q.1"}
