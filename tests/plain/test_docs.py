@@ -24,10 +24,19 @@ def test_the_code_of_a_page_runs(page, tmp_path):
         assert "Traceback" not in finished.stderr
 
 
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)[^)]*\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+|(?=#))#?([^)]*)\)", page.read_text())
+    for name, anchor in links:
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 def test_the_readme_lists_every_page():

@@ -52,6 +52,11 @@ class State(pyclaw.State):
     gqVec, gauxVec, gpVec, gFVec = map(_vec, ("q", "aux", "p", "F"))
 
     def __init__(self, geom: Patch | Domain, num_eqn: int, num_aux: int = 0) -> None:
+        if num_eqn is None:
+            raise TypeError(
+                "num_eqn is None; give the number of equations, which a solver knows before its "
+                "setup only for Clawpack's own Riemann solvers"
+            )
         patch = geom.patch if isinstance(geom, pyclaw.Domain) else geom
         self._make_room(patch)
         super().__init__(patch, num_eqn, num_aux)

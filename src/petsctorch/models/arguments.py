@@ -59,6 +59,11 @@ def real_tensor(values: Any, name: str, *, followed: bool = False) -> torch.Tens
             values = torch.tensor(values, dtype=torch.float64)
         tensor = as_torch(values) if followed else as_torch(values).detach()
     except (TypeError, ValueError, RuntimeError):
+        if isinstance(values, list | tuple) and any(t.numel() > 1 for t in tensors_in(values)):
+            raise TypeError(
+                f"{name} is a {type(values).__name__} of tensors; join the species with "
+                "torch.stack([...], dim=-1)"
+            ) from None
         raise TypeError(f"{name} must be real numbers, not {values!r}") from None
     if tensor.is_complex():
         raise TypeError(f"{name} must be real, not {tensor.dtype}")

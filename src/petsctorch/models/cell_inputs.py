@@ -17,6 +17,11 @@ def per_cell(parameters: Mapping[str, Any] | None, cells: tuple[int, ...]) -> In
     for name, values in (parameters or {}).items():
         if name == "t":
             raise ValueError("no parameter may be called 't', which is the time")
+        if callable(values):
+            raise TypeError(
+                f"parameter {name!r} is a function; give its values in the cells, as by "
+                f"model.parameters[{name!r}] = function(model.coordinates())"
+            )
         tensor = as_torch(values) if hasattr(values, "dtype") else None
         if tensor is None or tensor.is_floating_point() or tensor.is_complex():
             tensor = real_tensor(values, f"parameter {name!r}")

@@ -183,6 +183,12 @@ def test_a_solver_that_takes_anothers_place_says_whether_it_has_fwaves(kind):
     assert_close(found, stepped(*problem(serial, "advection_1D", kind)))
 
 
+def test_a_state_cannot_take_num_eqn_from_a_users_solver():
+    solver = pyclaw.ClawSolver1D(pyclaw.RiemannSolver(lambda a, b: ([b - a], [1.0])))
+    with pytest.raises(TypeError, match="give the number of equations"):
+        pyclaw.State(pyclaw.Domain([0.0], [1.0], [12]), solver.num_eqn)
+
+
 def test_a_bare_function_is_no_solver_in_torch():
     with pytest.raises(TypeError, match=r"must be RiemannSolver\(abs\), not abs"):
         stepped(*in_torch("advection_1D", rp=abs, num_waves=None))

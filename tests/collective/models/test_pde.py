@@ -318,11 +318,20 @@ def test_a_nan_names_its_cell(compile):
         line(rate, options="-ts_type rk", compile=compile).solve(0.01)
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
+def test_a_jacobian_that_raises_is_not_buried_under_the_preconditioners_complaints(capfd):
+    with pytest.raises(TypeError, match="to NumPy"):
+        line(lambda u, d: np.exp(-u), compile=False).solve(1.0)
+    assert "singular" not in capfd.readouterr().err
+
+
 FLUX = {"boundaries": pt.Neumann(1.0)}
 REFUSED = [
     (lambda u, d: d.laplacian(u)[..., 0], {}, ValueError, r"returned shape \(...\) for"),
     (lambda u, d, k: k * u, {"parameters": {"k": 1}}, ValueError, r"k\[..., None\] \* u"),
     (lambda u, d: [u], {}, TypeError, "a list, not a tensor"),
+    (diffusing, {"parameters": {"k": torch.exp}}, TypeError, r"model.coordinates\(\)"),
+    (diffusing, {"capacity": lambda x: (x, x), "species": 2}, TypeError, "tuple of tensors"),
     (lambda u, d: d.laplacian(u) - u.mean(), {}, ValueError, "in on_step, as a parameter"),
     (lambda u, d: u * d.gradient(u, 0).abs().max(), {}, ValueError, "in on_step"),
     (lambda u, d: d.diffusion(u.sum(), u), {}, ValueError, "in on_step"),

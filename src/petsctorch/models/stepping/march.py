@@ -21,6 +21,7 @@ from petsctorch.models.stepping.system import ENDINGS, System
 from petsctorch.models.stepping.time_stepper import EXPLICIT_METHODS
 from petsctorch.models.stepping.tolerances import Tolerances
 from petsctorch.runtime.together import failing_together, lowest_rank, require_same
+from petsctorch.solvers.pc.base import breakdowns_kept
 
 _Reason = PETSc.TS.ConvergedReason
 # The steps are fitted to the end here, so PETSc's own end is out of the way.
@@ -128,7 +129,7 @@ class March:
             if math.isnan(stepper.proposal):
                 stepper.choose_first_step()
             self._show(monitors, 0)
-            stepper.step()
+            self._step()
             if stepper.now > self._end and self._ending == "interpolate":
                 stepper.interpolate(self._end)
             self.steps += 1
@@ -137,6 +138,16 @@ class March:
             if is_watched:
                 wants_stop = self._call(on_step)
         self._show(monitors, reason)
+
+    def _step(self) -> None:
+        """A preconditioner may break down in each try, which matters only if no try succeeds."""
+        with breakdowns_kept() as breakdowns:
+            try:
+                self.stepper.step()
+            except Exception as error:
+                if breakdowns:
+                    error.add_note(breakdowns[-1])
+                raise
 
     def _reason(self, wants_stop: bool) -> int:
         if wants_stop:
