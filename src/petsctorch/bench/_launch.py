@@ -71,6 +71,12 @@ def in_new_process(module: str, function: str, *, ranks: int = 0, **arguments: A
     return value
 
 
+def in_this_process(module: str, function: str, *, ranks: int = 0, **arguments: Any) -> Any:
+    """Stand in for `in_new_process` on one rank, where a quick run can spare the imports."""
+    assert ranks <= 1
+    return getattr(importlib.import_module(module), function)(**arguments)
+
+
 def _serve(module: str, function: str, arguments: dict[str, Any], result: str) -> None:
     refusal = value = None
     try:
@@ -79,7 +85,7 @@ def _serve(module: str, function: str, arguments: dict[str, Any], result: str) -
                 from petsctorch.runtime.together import abort_on_uncaught_exception
 
                 abort_on_uncaught_exception()
-            value = getattr(importlib.import_module(module), function)(**arguments)
+            value = in_this_process(module, function, **arguments)
     except (ModuleNotFoundError, CannotRunHereError) as error:
         refusal = str(error)
     if not launcher_rank():

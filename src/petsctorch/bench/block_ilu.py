@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._launch import in_new_process, in_this_process
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
 
 
 def run(quick: bool) -> list[Table]:
     side = 8 if quick else 64
+    call = in_this_process if quick else in_new_process
     rows = [
         row
         for ranks in ((1,) if quick else (1, 2))
-        for row in in_new_process(__name__, "measure", ranks=ranks, side=side)
+        for row in call(__name__, "measure", ranks=ranks, side=side)
     ]
     return [
         Table(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._launch import in_new_process, in_this_process
 from petsctorch.bench._table import Table
 
 _OURS = "petsctorch.bench._gradient_ours"
@@ -58,8 +58,8 @@ _RACES = {
 def run(quick: bool) -> list[Table]:
     with mock.patch.dict(os.environ, _ONE_THREAD):
         if quick:  # Ours alone, since diffrax takes as long to compile at any size.
-            costs, memory = _costs(_here, 16, rounds=1), _memory(_here, 16, 10)
-            races = _race(_here, "Gray-Scott", _RACES["Gray-Scott"][:1], 16)
+            costs, memory = _costs(in_this_process, 16, rounds=1), _memory(in_this_process, 16, 10)
+            races = _race(in_this_process, "Gray-Scott", _RACES["Gray-Scott"][:1], 16)
         else:
             costs, memory = _costs(in_new_process, 256, 2), _memory(in_new_process, 96, 10_000)
             races = [row for each in _RACES.items() for row in _race(in_new_process, *each, 128)]
@@ -83,10 +83,6 @@ def run(quick: bool) -> list[Table]:
             memory,
         ),
     ]
-
-
-def _here(module: str, function: str, **arguments: Any) -> Any:
-    return getattr(importlib.import_module(module), function)(**arguments)
 
 
 def _costs(call: Any, n: int, rounds: int) -> list[dict[str, Any]]:

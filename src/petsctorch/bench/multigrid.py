@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._launch import in_new_process, in_this_process
 from petsctorch.bench._table import Table
 
 CASES = ("constant", "log-normal", "channels", "reacting", "growth")
@@ -19,10 +19,11 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
     problems = [case for case in cases if case != "growth"]
     if quick and len(problems) > 1:
         problems = problems[:1]
+    call = in_this_process if quick else in_new_process
     tables = []
     if problems:
         parts = [
-            in_new_process(_RACE, "measure", ranks=ranks, cases=problems, side=16 if quick else 128)
+            call(_RACE, "measure", ranks=ranks, cases=problems, side=16 if quick else 128)
             for ranks in ([1] if quick else [1, 2])
         ]
         times, memory = ([row for part in parts for row in part[at]] for at in range(2))
@@ -47,5 +48,5 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
     if "growth" in cases:
         sides = [8, 16] if quick else [32, 64, 128, 256]
         method = "The constant case from a stencil matrix, on one rank; one run."
-        tables.append(Table("Growth", method, in_new_process(_RACE, "growth", sides=sides)))
+        tables.append(Table("Growth", method, call(_RACE, "growth", sides=sides)))
     return tables

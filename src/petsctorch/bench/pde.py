@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._launch import in_new_process, in_this_process
 from petsctorch.bench._table import Table
 
 _RACE = "petsctorch.bench._pde_race"
@@ -30,7 +30,8 @@ _TIGHTER = {
 
 
 def run(quick: bool) -> list[Table]:
-    rate = in_new_process(_RACE, "explicit_rate", n=64 if quick else 4096)
+    call = in_this_process if quick else in_new_process
+    rate = call(_RACE, "explicit_rate", n=64 if quick else 4096)
     races = [_race(name, quick) for name in _PROBLEMS]
     timings = [{key: row[key] for key in _TIMINGS} for row in races]
     details = [{key: row[key] for key in row if key not in _TIMINGS[1:]} for row in races]
@@ -69,7 +70,7 @@ def run(quick: bool) -> list[Table]:
 def _race(name: str, quick: bool) -> dict[str, Any]:
     n, quick_n, rounds = _PROBLEMS[name]
     if quick:
-        return in_new_process(_RACE, "race", name=name, n=quick_n, steps=2, rounds=1)
+        return in_this_process(_RACE, "race", name=name, n=quick_n, steps=2, rounds=1)
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, PETSCTORCH_CACHE=empty),

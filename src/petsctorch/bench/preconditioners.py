@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from petsctorch.bench._launch import in_new_process
+from petsctorch.bench._launch import in_new_process, in_this_process
 from petsctorch.bench._table import Table
 
 Row = dict[str, Any]
@@ -11,8 +11,9 @@ Row = dict[str, Any]
 
 def run(quick: bool) -> list[Table]:
     side = 8 if quick else 64
+    call = in_this_process if quick else in_new_process
     parts = [
-        in_new_process(__name__, "measure", ranks=ranks, side=side, quick=quick)
+        call(__name__, "measure", ranks=ranks, side=side, quick=quick)
         for ranks in ([1] if quick else [1, 2])
     ]
     times, memory, poisson = ([row for part in parts for row in part[at]] for at in range(3))
