@@ -17,9 +17,11 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
-    finished = python(code_of(page), cwd=tmp_path, check=not IS_COMPLEX)
+    forked = page.name != "README.md"  # A reader's first program does its own imports.
+    finished = python(code_of(page), cwd=tmp_path, check=not IS_COMPLEX, forked=forked)
     if finished.returncode:  # The pages use real doubles, so a refusal must name the scalars.
-        assert "complex128" in finished.stderr.splitlines()[-1]
+        last = finished.stderr.splitlines()[-1]
+        assert "complex128" in last or "Multigrid needs a PETSc with real" in finished.stderr
     else:
         assert "Traceback" not in finished.stderr
 

@@ -1,15 +1,16 @@
 import json
 import math
 import re
+import sys
 
 import pytest
 from support.build import IS_COMPLEX, needs_real_petsc
-from support.launch import ROOT, petsctorch, python
+from support.launch import ROOT, launch, petsctorch, python
 
 NAMES = [
     path.stem.replace("_", "-") for path in sorted(ROOT.glob("src/petsctorch/bench/[a-z]*.py"))
 ]
-NEED_REALS = "gradients", "low-rank", "pde", "scale", "simulation", "views"
+NEED_REALS = "gradients", "low-rank", "multigrid", "pde", "scale", "simulation", "views"
 # The tables and columns that say how right a result is, and their bounds at the quick sizes.
 ACCURACY = {
     "gradients": (1, "error", 1e-4),
@@ -18,17 +19,30 @@ ACCURACY = {
     "simulation": (-1, "largest_difference", 1e-8),
     "stiff-cells": (0, "error", 2e-2),
 }
+# The command would import torch anew for each of the others, so a fork does its part.
+BY_THE_COMMAND = "claw-memory", "claw-step", "dmda-cost", "grid", "memory-sampling", "simulation"
+
+
+def quick_tables(name, folder):
+    if name in BY_THE_COMMAND:
+        finished = petsctorch("bench", name, "--quick", "--json", cwd=folder)
+        return json.loads(finished.stdout)["benchmarks"][name]
+    task = [f"petsctorch.bench.{name.replace('-', '_')}", "run", {"quick": True}, "result.json"]
+    serve = sys.executable, "-m", "petsctorch.bench._launch", json.dumps(task)
+    launch(*serve, cwd=folder, forked=True)
+    refusal, tables = json.loads((folder / "result.json").read_text())
+    assert refusal is None
+    return tables
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_benchmark_runs_and_gives_figures(name, tmp_path):
-    is_refused = IS_COMPLEX and name in NEED_REALS
-    finished = petsctorch("bench", name, "--quick", "--json", cwd=tmp_path, check=not is_refused)
-    if is_refused:
+    if IS_COMPLEX and name in NEED_REALS:
+        finished = petsctorch("bench", name, "--quick", cwd=tmp_path, check=False)
         assert finished.returncode == 1
         assert re.search("cannot run here: .* real doubles", finished.stderr)
         return
-    tables = json.loads(finished.stdout)["benchmarks"][name]
+    tables = quick_tables(name, tmp_path)
     assert tables
     assert all(table["rows"] and table["method"] for table in tables)
     rows = [row for table in tables for row in table["rows"]]

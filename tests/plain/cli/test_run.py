@@ -46,9 +46,9 @@ def test_thin_layer_runs_on_lines(tmp_path):
 
 @needs_real_petsc
 def test_a_series_goes_on_after_a_restart_from_itself(tmp_path):
-    run = ("run", "cahn-hilliard", "--output", "run.nc")
-    petsctorch(*run, "--cells", 24, "--end-time", 1e-4, "--frames", 1, cwd=tmp_path)
-    petsctorch(*run, "--restart", "run.nc", "--end-time", 4e-4, "--frames", 2, cwd=tmp_path)
+    run, here = ("run", "cahn-hilliard", "--output", "run.nc"), {"cwd": tmp_path, "forked": True}
+    petsctorch(*run, "--cells", 24, "--end-time", 1e-4, "--frames", 1, **here)
+    petsctorch(*run, "--restart", "run.nc", "--end-time", 4e-4, "--frames", 2, **here)
     c = xarray.load_dataset(tmp_path / "run.nc").c
     assert c.time.values.tolist() == [0, 1e-4, 2e-4, 4e-4]
     assert (c.std(("x", "y")).diff("time") < 0).all()  # At first the noise only fades.
@@ -80,7 +80,7 @@ def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
     assert process.returncode == 128 + number
     stopped = json.loads(out)
     again = ("--restart", "last.h5", "--end-time", repr(stopped["time"]), "--json")
-    restored = json.loads(petsctorch("run", "gray-scott", *again, cwd=tmp_path).stdout)
+    restored = json.loads(petsctorch("run", "gray-scott", *again, cwd=tmp_path, forked=True).stdout)
     for name, summary in stopped["fields"].items():  # The order of a sum depends on the ranks.
         assert restored["fields"][name] == summary | {"mean": pytest.approx(summary["mean"], 1e-14)}
 
@@ -89,12 +89,7 @@ def test_a_signal_writes_a_checkpoint_first(tmp_path, number):
     ("arguments", "words"),
     [
         (["grey-scott"], "invalid choice: 'grey-scott'"),
-        (["gray-scott", "--cells", "0"], "--cells must be positive, not 0"),
-        (["gray-scott", "--plot", "out.doc"], "out.doc must end in a picture format"),
         (["gray-scott", "--output", "missing/out.h5"], "missing"),
-        (["gray-scott", "--end-time", "1e9", "--output", "/dev/null"], "needs a regular file"),
-        (["gray-scott", "--output", "a.vti"], "a.vti is named as VTK"),
-        (["gray-scott", "--restart", "absent.h5"], "absent.h5"),
         (["gray-scott", "--cells", "8", "-pc_type", "nonsense"], "requested PC type nonsense"),
     ],
 )

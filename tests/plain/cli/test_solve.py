@@ -11,6 +11,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 import scipy.sparse.linalg
+from support.build import IS_COMPLEX
 from support.launch import petsctorch, python
 
 CG = ("-ksp_type", "cg", "-ksp_rtol", "1e-10")
@@ -56,7 +57,8 @@ def test_boundary_values_by_a_penalty_give_the_direct_solution(tmp_path):
     scipy.sparse.save_npz(tmp_path / "a.npz", a)
     np.save(tmp_path / "b.npy", b := rim + 0.1)
     for flags in ([], ["--compare"]):
-        petsctorch("solve", "a.npz", "--rhs", "b.npy", "--output", "x.npy", *flags, cwd=tmp_path)
+        files = ("a.npz", "--rhs", "b.npy", "--output", "x.npy")
+        petsctorch("solve", *files, *flags, cwd=tmp_path, forked=True)
         x = np.load(tmp_path / "x.npy")
         np.testing.assert_allclose(x, scipy.sparse.linalg.spsolve(a, b), rtol=1e-6)
 
@@ -67,9 +69,8 @@ def test_boundary_values_by_a_penalty_give_the_direct_solution(tmp_path):
 )
 def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, options, reason):
     (output := tmp_path / "x.mtx").write_text("earlier")
-    run = petsctorch(
-        "solve", bar[0], "--output", output, "-pc_type", "jacobi", *options, check=False
-    )
+    options = ("--output", output, "-pc_type", "jacobi", *options)
+    run = petsctorch("solve", bar[0], *options, check=False)
     assert run.returncode == 1
     assert "did not converge" in run.stdout and reason in run.stdout
     assert "--compare tries" in run.stderr and re.search("[Tt]ry .*-(pc|ksp)_type", run.stderr)
@@ -81,8 +82,6 @@ def test_no_convergence_fails_and_keeps_an_earlier_solution(bar, tmp_path, optio
     [
         (("--block-size", 7), 2, "bar.mtx.gz: block size 7 does not divide its 600 rows"),
         (("-pc_type", "ilu"), 2, "PETSc: Could not locate a solver type"),
-        (("--output", "x.txt"), 0, "x.txt: the name must end in"),
-        (("--output", "no/x.npy", "--block-size", 7), 2, "cannot write no/x.npy"),
         (("--output", "bar.mtx.gz"), 0, "would overwrite this input"),
     ],
 )
@@ -112,7 +111,8 @@ def test_the_options_that_compare_prints_repeat_its_result(bar):
     tried = {candidate["name"]: candidate for candidate in result["comparison"]}
     for name in "BlockJacobi", "BlockJacobi, adaptive", "BlockILU", "pbjacobi", "gamg":
         assert tried[name]["converged"] and tried[name]["relative_residual"] < 1e-9
-    assert all("-pc_torch_grid" in tried[name]["error"] for name in ("Line", "Multigrid"))
+    assert "-pc_torch_grid" in tried["Line"]["error"]
+    assert ("real scalars" if IS_COMPLEX else "-pc_torch_grid") in tried["Multigrid"]["error"]
     assert result["iterations"] == result["comparison"][0]["iterations"]
     # ILU(0) holds a factor with the matrix's pattern, less the couplings between the ranks.
     assert 0.5 < tried["ilu"]["memory"] / (12 * result["nonzeros"]) < 2

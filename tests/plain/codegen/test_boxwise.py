@@ -64,9 +64,8 @@ def test_narrower_vectors(cpu):
             torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
         """
     features = "+avx,+avx2,+fma" if cpu == "haswell" else ""
-    python(
-        code, Path(__file__).parents[2], env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    )
+    env = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    python(code, Path(__file__).parents[2], env=env, forked=True)
 
 
 def mean_of_two():

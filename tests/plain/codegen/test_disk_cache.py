@@ -126,7 +126,7 @@ def test_the_library_runs_without_petsc_and_compiles_once(folder):
         """
     stamps = []
     for _ in range(2):
-        assert python(code).stdout == "6.0\n"
+        assert python(code, forked=True).stdout == "6.0\n"
         stamps.append({path: path.stat().st_mtime_ns for path in folder.iterdir()})
     assert len(stamps[0]) == 3  # The third looks for failed blocks.
     assert stamps[0] == stamps[1]

@@ -64,7 +64,8 @@ def test_narrower_vectors_give_the_same_integration(cpu):
         print(VECTOR_BYTES, float((found - y ** torch.e ** -1).abs().max()) < 1e-8)
         """
     features = "+avx,+avx2,+fma" if cpu == "haswell" else ""
-    printed = python(code, env={"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}).stdout
+    env = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    printed = python(code, env=env, forked=True).stdout
     assert printed.split() == ["32" if features else "16", "True"]
 
 

@@ -77,7 +77,7 @@ def test_a_command_stops_before_its_work(tmp_path, command):
 @needs_real_petsc
 def test_an_independent_task_prints_its_own_result():
     options = ("--cells", 4, "--end-time", 0, "--json")
-    finished = petsctorch("run", "gray-scott", *options, env=LAST_TASK | INDEPENDENT)
+    finished = petsctorch("run", "gray-scott", *options, env=LAST_TASK | INDEPENDENT, forked=True)
     assert len(json.loads(finished.stdout)["ranks"]) == 1
 
 
