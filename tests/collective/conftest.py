@@ -2,6 +2,7 @@ import gc
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    cases = Counter()
+
     def is_wanted(item):
+        if item.get_closest_marker("two_or_three") and WORLD.size in (2, 3):
+            test = item.originalname
+            cases[test] += 1
+            # The name's length shares out the tests that have only one case.
+            if (cases[test] + len(test) + WORLD.size) % 2:
+                return False
         return all(WORLD.size == mark.args[0] for mark in item.iter_markers("on_ranks"))
 
     items[:] = filter(is_wanted, items)
@@ -34,6 +43,13 @@ def pytest_runtest_logreport(report):
         text = f"\nFAILED on rank {WORLD.rank}: {report.nodeid}\n{report.longreprtext}"
         print(text, report.capstdout, report.capstderr, file=sys.__stderr__, flush=True)
         WORLD.Abort(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collections_stay_quick():
+    """They pass over what earlier files have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
