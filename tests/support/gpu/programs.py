@@ -120,6 +120,31 @@ def graph_of_steps(t):
         given.copy_(t.put(turn * x))
         step()
         t.close(out, torch.block_diag(*blocks.inverse()) @ matrix @ (turn * x) + 1)
+    if t.compares:
+        _graphs_come_and_go(t)
+
+
+def _graph_of_product(matrix, x, out):
+    from petsctorch.codegen.triton.replay import replayed
+
+    (step,) = replayed([lambda: out.copy_(matrix @ x)], lambda: 0, x)
+    step(), step()
+    return step
+
+
+def _graphs_come_and_go(t):
+    """As Multigrid's do with its set-ups: memory stays flat, and those that are left still work."""
+    matrix, x = t.random(300, 300), t.random(300)
+    there = t.put(matrix), t.put(x), t.put(x)
+    graphs, reserved = [_graph_of_product(*there) for _ in range(2)], []
+    for _ in range(8):
+        graphs = [graphs[1], _graph_of_product(*there)]
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2], reserved
+    torch.cuda.empty_cache()
+    there[1].mul_(2)
+    graphs[0]()
+    t.close(there[2], 2 * matrix @ x, "single")
 
 
 CHECKS_IN_FLOAT64 = (expression, reaction, strided_views, norms, graph_of_steps)

@@ -16,7 +16,8 @@ class Replayer:
     """Runs launches as they are at first, and from a graph once the same key comes again.
 
     The key must cover every address that they use. They must not wait for the device, nor depend
-    on anything else on the host. If a capture fails, they run as they are from then on.
+    on anything else on the host, nor keep what they allocate: all graphs share that memory, and so
+    must not run at once. If a capture fails, they run as they are from then on.
     """
 
     _can_capture = True
@@ -84,15 +85,23 @@ def _side_stream(device: int) -> Any:
     return torch.cuda.Stream(device)
 
 
+# Each device's first graph keeps alive the pool from which all allocate. Pools of their own would
+# pile up until the cache is emptied; and as a graph ends, torch frees the work space of cuBLAS, to
+# which the other graphs still write.
+_first_graphs: dict[int, Any] = {}
+
+
 def _captured(launches: Callable[[], None]) -> Any:
     # torch.cuda.graph would wait for the device and empty the allocator's cache. A capture runs
     # nothing, so its stream needs no ordering; but it cannot be the default stream.
-    graph = torch.cuda.CUDAGraph()
-    with _no_collection(), torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+    graph, device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
+    pool = _first_graphs[device].pool() if device in _first_graphs else None
+    with _no_collection(), torch.cuda.stream(_side_stream(device)):
         # Threads of MPI may call CUDA meanwhile.
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             launches()
         finally:
             graph.capture_end()
+    _first_graphs.setdefault(device, graph)
     return graph
