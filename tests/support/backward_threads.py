@@ -75,6 +75,9 @@ def main():
         solves["trajectory"] = lambda: pt.trajectory(decay, 0.5, [0.1], dt=0.02)
     for name, solve in solves.items():
         torch.autograd.set_multithreading_enabled(True)  # As it is in a new process.
+        with torch.no_grad():  # A reentrant checkpoint would call it again in the backward pass.
+            solve()
+        assert runs_on_main(k * 1, k)[0], name
         is_on_main, found = runs_on_main(result := solve(), k)
         with ThreadPoolExecutor(1) as pool:
             elsewhere = pool.submit(gradient, result.real.sum(), k)

@@ -17,17 +17,21 @@ Node = TypeVar("Node", bound=type[torch.autograd.Function])
 _turn = threading.RLock()
 
 
-def calls_mpi(node: Node) -> Node:
-    """Decorate an autograd Function whose backward pass calls MPI or PETSc.
+def keep_backward_passes_here() -> None:
+    """Have this thread run all of its own `backward()` calls from now on.
 
-    From its first use on, a thread runs all of its own `backward()` calls itself. That includes
-    the hooks and checkpoints of other nodes, which may call MPI too.
+    That includes the hooks and checkpoints of other nodes, which may call MPI too.
     """
+    torch.autograd.set_multithreading_enabled(False)  # A setting of this thread alone.
+
+
+def calls_mpi(node: Node) -> Node:
+    """Decorate an autograd Function whose backward pass calls MPI or PETSc."""
     forward, backward = node.forward, node.backward
 
     @functools.wraps(forward)
     def forward_here(*arguments: Any) -> Any:
-        torch.autograd.set_multithreading_enabled(False)  # A setting of this thread alone.
+        keep_backward_passes_here()
         return forward(*arguments)
 
     @functools.wraps(backward)

@@ -10,6 +10,7 @@ from mpi4py import MPI
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from petsctorch.bridge.mpi_thread import keep_backward_passes_here
 from petsctorch.codegen.tracing.weights import Losses, described, is_stale
 from petsctorch.grid.field import Field
 from petsctorch.models.arguments import evaluated, real_tensor
@@ -59,6 +60,7 @@ class Problem:
             model.grid,
             model.grid.comm,
         )
+        keep_backward_passes_here()  # With autograd off too, as when a checkpoint will call again.
         self.may_follow, self.is_followed = torch.is_grad_enabled(), False
         shape, species = model.grid.shape, len(model.species)
         with failing_together(self.comm):
