@@ -11,6 +11,8 @@ from support.two_hosts.hosts import ADDRESSES
 
 HERE = Path(__file__).parent
 _SECONDS_TO_WAIT = 120
+# Starting a job takes far fewer.
+_BYTES_OF_SHARED_WORK = 500_000
 
 
 def _stored(path, dataset):
@@ -81,7 +83,10 @@ def claw(hosts):
     program = HERE / "acoustics.py"
     hosts.run(program, "serial", east=1, west=0)
     for mode in "whole", "local":
-        hosts.run("-m", "petsctorch", "claw", f"--{mode}", program, mode)
+        before = hosts.bytes_carried()
+        output = hosts.run("-m", "petsctorch", "claw", f"--{mode}", program, mode)
+        carried = hosts.bytes_carried() - before
+        assert carried > _BYTES_OF_SHARED_WORK, f"--{mode} sent only {carried} bytes:\n{output}"
         for frame in "fort.q0000", "fort.q0002":
             found, expected = ((hosts.folder / f / frame).read_text() for f in (mode, "serial"))
             assert found.split() == expected.split(), f"{frame} differs under --{mode}"
