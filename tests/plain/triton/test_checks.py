@@ -27,7 +27,8 @@ def gpu_check(*options, **settings):
 
 
 def results_of(*options, **settings):
-    finished = gpu_check(*options, timeout=580, **settings)
+    # The suite keeps all cores busy, so more processes would only repeat the imports.
+    finished = gpu_check(*options, "--processes=1", timeout=580, **settings)
     assert finished.stdout, finished.stderr
     report = json.loads(finished.stdout)
     assert report["passed"] == (finished.returncode == 0)

@@ -61,9 +61,9 @@ WITHOUT_A_GPU = """if True:
     from support.gpu import claw_checks, costs, runner, solves
     from support.gpu.placed_vecs import following_vecs
 
-    for name in solves.SOLVES:
+    for name, solve in solves.SOLVES.items():
         if name != "stiff_cells":  # It is plain torch, with 30,000 operators.
-            solves.require_the_hosts_results(name, "cuda", following_vecs(with_twins=True))
+            solves.require_the_hosts_results(name, solve, "cuda", following_vecs(with_twins=True))
     with solves.forced("torch"):
         cases = {"Burgers": costs.Case("ClawSolver", "burgers_2D", 4)}
         race = claw_checks.race_with_the_host(ELSEWHERE, cases, 1)
@@ -77,6 +77,8 @@ MOST = {
     "Newton, ReactionDiffusion": (120, 20),
     "Newton, PDE": (85, 21),
     "Multigrid, a set-up": (160, 36),
+    "Multigrid, first by points": (37, 0),
+    "Multigrid, first by lines": (95, 0),
     "Multigrid, by points": (3, 0),
     "Multigrid, by lines": (3, 0),
     "PyClaw, split": (15, 1),

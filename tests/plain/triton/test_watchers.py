@@ -103,6 +103,8 @@ def test_a_check_that_crashes_or_hangs_loses_no_other():
     worker = Worker()
     limits = {"deadline": time.monotonic() + 99, "longest": 5}
     run_all([worker], ("builtins", "eval"), jobs, lambda _, result: told.append(result), **limits)
+    late = {"deadline": time.monotonic() + 0.1, "longest": 5}  # It is unfinished, and not failed.
+    run_all([worker], ("builtins", "eval"), jobs[2:], lambda _, result: told.append(result), **late)
     worker.end()
     assert [result.get("reason", "").strip().split("\n")[-1] for result in told] == [
         "its process ended with code 7",

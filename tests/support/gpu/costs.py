@@ -3,6 +3,7 @@
 Run as a module from `tests`, this prints the table of docs/gpu-petsc.md; with -v, item by item.
 """
 
+import functools
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -68,22 +69,25 @@ def _newton_step(build, sizes, step):
     return Cost(*(long - short for short, long in zip(*costs, strict=True)))
 
 
-def _multigrid(sizes, *, sets_up=False, **settings):
+@functools.cache
+def _multigrid(sizes, **settings):
+    """Return the costs of a third set-up, and of the three cycles after it."""
     grid, terms = pt.Grid(sizes), elliptic.diffusion(np.ones(sizes[::-1]))
     with following_vecs(with_twins=True) as device:
         matrix = pt.StencilMatrix(grid, owned_stencil(terms, grid), device="cuda")
         pc, (x, b) = elliptic.multigrid(matrix, **settings).pc, matrix.createVecs()
         b.set(1.0)
 
-        def work():
-            if sets_up:
-                matrix.assemble()
-                pc.setUp()
-            else:
-                pc.apply(b, x)
+        def set_up():
+            matrix.assemble()
+            pc.setUp()
             return (1,)
 
-        return [_counted(device, work) for _ in range(3)][-1]
+        def cycle():
+            pc.apply(b, x)
+            return (1,)
+
+        return [_counted(device, work) for work in (cycle, set_up, set_up, *[cycle] * 3)][2:]
 
 
 def _pyclaw_step(kind, is_split):
@@ -102,9 +106,11 @@ def _pyclaw_step(kind, is_split):
 COSTS = {
     "Newton, ReactionDiffusion": lambda: _newton_step(solves.reaction_on, (48, 48), 1e-3),
     "Newton, PDE": lambda: _newton_step(solves.pde_on, (36, 36, 36), 1e-4),
-    "Multigrid, a set-up": lambda: _multigrid((32, 32, 32), sets_up=True),
-    "Multigrid, by points": lambda: _multigrid((32, 32, 32)),
-    "Multigrid, by lines": lambda: _multigrid((64, 64), smoother="lines"),
+    "Multigrid, a set-up": lambda: _multigrid((32, 32, 32))[0],
+    "Multigrid, first by points": lambda: _multigrid((32, 32, 32))[1],
+    "Multigrid, first by lines": lambda: _multigrid((64, 64), smoother="lines")[1],
+    "Multigrid, by points": lambda: _multigrid((32, 32, 32))[-1],
+    "Multigrid, by lines": lambda: _multigrid((64, 64), smoother="lines")[-1],
     "PyClaw, split": lambda: _pyclaw_step("ClawSolver", True),
     "PyClaw, unsplit": lambda: _pyclaw_step("ClawSolver", False),
     "PyClaw, SharpClaw": lambda: _pyclaw_step("SharpClawSolver", True),

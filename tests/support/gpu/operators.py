@@ -1,5 +1,7 @@
 """Check the block operators against dense algebra."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -125,6 +127,7 @@ def narrow_lines(t):
 
 
 def periodic_lines(t):
+    t = dataclasses.replace(t, count=t.count // 5)  # The interpreter is slow on their joins.
     lower, upper = (t.random(3, _line_count(t)) / 8 for _ in range(2))
     _lines(t, lower, upper, transposes=[True], columns=2, periodic=True)
 

@@ -16,6 +16,7 @@ _ANSWERS = {
     devices.aij_type_for: lambda device: "aij",
     devices.device_of: lambda thing: torch.device("cuda", 0),
     streams._two_streams: lambda device: None,
+    staging.host_buffer: lambda count, dtype, device: torch.empty(count, dtype=dtype),
     staging.wait_for: lambda device: None,
     tensor._gpu_address: lambda vec, mode: 0,
 }
@@ -23,7 +24,7 @@ _ANSWERS = {
 
 @contextlib.contextmanager
 def following_vecs(**options):
-    """As `following_devices`, with the tensors of all Vecs on the device. For one rank."""
+    """As `following_devices`, with the tensors of all Vecs on the device."""
     exported = tensor.from_dlpack
     with contextlib.ExitStack() as stack:
         for function, answer in _ANSWERS.items():

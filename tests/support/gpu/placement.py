@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from petsctorch.codegen.backends import forced
 from petsctorch.codegen.triton import launch, replay
@@ -23,6 +22,10 @@ from petsctorch.kernels import interception
 DEVICE = torch.device("cuda", 0)
 _ANSWERS = {"device": DEVICE, "is_cuda": True, "is_cpu": False}
 _MAY_MIX = {"copy_", "to", "expand_as", "view_as", "grad", "backward"}
+# These take a host tensor with no axes for a number. Others, such as stack, do not.
+_TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "pow", "rpow", "where"}
+_TAKE_NUMBERS |= {"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "maximum", "minimum"}
+_TAKE_NUMBERS |= {"fill", "masked_fill", "getitem", "setitem"}
 _NO_WORK = ("empty", "new_empty", "lift_fresh", "_unsafe_view", "is_same_size", "set_", "resize_")
 # The host needs their results, or the sizes of those.
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_linalg_check_errors"}
@@ -30,7 +33,13 @@ _WAITING |= {"repeat_interleave", "_unique2", "unique_consecutive", "bincount", 
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    found = []
+    for value in values if isinstance(values, list | tuple) else (values,):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
 
 
 def _storage(tensor):
@@ -121,7 +130,7 @@ class _Calls(TorchFunctionMode):
         if name == "__get__":
             asked = function.__self__.__name__
             return _ANSWERS[asked] if asked in _ANSWERS and _is_placed(args[0]) else function(*args)
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors((*args, *kwargs.values()))
         is_there = any(map(_is_placed, inputs))
         wanted = False if name == "cpu" else _destination(kwargs.get("device"))
         if name == "to" and len(args) > 1 and _destination(args[1]) is not None:
@@ -159,7 +168,9 @@ class _Calls(TorchFunctionMode):
             # Indices may lie on the host, and a slice takes values from anywhere.
             exempt = inputs if not indices else indices if _is_placed(args[0]) else []
             inputs = [tensor for tensor in inputs if not any(tensor is e for e in exempt)]
-        mixed = any(tensor.ndim and not _is_placed(tensor) for tensor in inputs)
+        takes_numbers = name.strip("_") in _TAKE_NUMBERS
+        mixed = any((each.ndim or not takes_numbers) and not _is_placed(each) for each in inputs)
+        mixed |= name.endswith("_") and not name.endswith("__") and not _is_placed(inputs[0])
         assert not mixed, f"{name} is given tensors on both the host and the device"
 
 
@@ -174,13 +185,18 @@ def _is_idle(name, inputs):
 class _Operators(TorchDispatchMode):
     """Sees what a call comes to, and the operators of a backward pass."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Or torch would import its compiler, which takes seconds.
+
     def __init__(self, device):
         super().__init__()
         self._device = device
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         device, name = self._device, operator.overloadpacket.__name__
-        work, inputs = functools.partial(operator, *args, **kwargs or {}), _tensors((args, kwargs))
+        work = functools.partial(operator, *args, **kwargs or {})
+        inputs = _tensors((*args, *work.keywords.values()))
         is_there = any(map(_is_placed, inputs))
         if not (is_there or device.wanted):
             with torch._C.DisableTorchFunction():

@@ -6,10 +6,13 @@ does neither, so any address that is both read and written must be safe in every
 
 import contextlib
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder
 
 from petsctorch.codegen.triton.launch import Kernel
@@ -63,6 +66,20 @@ def _tensors(arguments):
             assert not isinstance(argument, float), "Triton would round a float to 32 bits"
 
 
+_patch_language, _patched = interpreter._patch_lang, set()
+
+
+def _patch_language_once(function):
+    """The interpreter would do so for each call within a kernel, which takes most of its time."""
+    modules = frozenset(
+        each for each in function.__globals__.values() if each is tl or each is tl.core
+    )
+    if modules not in _patched:
+        _patched.add(modules)
+        _patch_language(function)
+    return SimpleNamespace(restore=lambda: None)
+
+
 @contextlib.contextmanager
 def watching():
     """Make each launch raise AssertionError on a race or on an access out of bounds."""
@@ -93,5 +110,6 @@ def watching():
         noting("create_atomic_rmw", ADD, 1, 3),
         mock.patch.object(InterpreterBuilder, "create_barrier", barrier),
         mock.patch.object(Kernel, "run", watched),
+        mock.patch.object(interpreter, "_patch_lang", _patch_language_once),
     ):
         yield

@@ -17,10 +17,9 @@ from petsctorch.runtime.atomic import replacing
 _VERSION = 1
 
 
-def record(path, names):
+def record(path, solves):
     """Run those solves on the host, and return how many kernels they have."""
     from petsctorch.codegen.triton import boxwise
-    from support.gpu import solves
     from support.gpu.placed_vecs import following_vecs
 
     runner, seen, arrays, listed = boxwise.runner, set(), {}, {}
@@ -49,11 +48,11 @@ def record(path, names):
 
         return noted
 
-    for name in names:
+    for name, solve in solves.items():
         listed[name] = kernels = []
         patch = mock.patch.object(boxwise, "runner", recording)
         with patch, following_vecs(with_twins=True) as device:
-            solves.SOLVES[name]("cuda")
+            solve("cuda")
     index = {"version": _VERSION, "solves": {name: own for name, own in listed.items() if own}}
     with replacing(path) as partial, open(partial, "wb") as file:
         np.savez_compressed(file, index=json.dumps(index), **arrays)

@@ -63,12 +63,19 @@ def kernel_jobs(mode, sizes=None, recorded=None):
     return listed
 
 
-def petsc_jobs(mode):
-    """List the whole solves, and for a GPU the checks of PETSc's side. This starts MPI."""
+def _solves():
+    """Return each whole solve's stage and function. This starts MPI."""
     start_petsc([])
+    from support.gpu.rare_solves import RARE_SOLVES
     from support.gpu.solves import SOLVES
 
-    listed = [Job(mode, name, FIRST, "solve", (name,)) for name in SOLVES]
+    by_stage = (FIRST, SOLVES), (REST, RARE_SOLVES)
+    return {name: (stage, solve) for stage, some in by_stage for name, solve in some.items()}
+
+
+def petsc_jobs(mode):
+    """List the whole solves, and for a GPU the checks of PETSc's side."""
+    listed = [Job(mode, name, stage, "solve", (name,)) for name, (stage, _) in _solves().items()]
     if mode != "cuda":
         return listed
     from support.gpu.petsc_checks import CHECKS
@@ -79,12 +86,9 @@ def petsc_jobs(mode):
 
 
 def record(path, only):
-    start_petsc([])
-    from support.gpu.solves import SOLVES
-
     # The sweeps have checks of their own.
-    names = [name for name in SOLVES if re.search(only, name) and not name.startswith("pyclaw")]
-    return recording.record(path, names)
+    wanted = {name: solve for name, (_, solve) in _solves().items() if "pyclaw" not in name}
+    return recording.record(path, {n: solve for n, solve in wanted.items() if re.search(only, n)})
 
 
 @contextlib.contextmanager
@@ -144,7 +148,7 @@ def _kernel(mode, found, module, name, dtype, n, *more):
 
 
 def _solve(mode, found, name):
-    start_petsc([])
+    _, solve = _solves()[name]
     from support.gpu import solves
     from support.gpu.placed_vecs import following_vecs
 
@@ -158,7 +162,7 @@ def _solve(mode, found, name):
 
         compile_only = compiler_for(mode, found["binaries"])
         device, context = "cuda", following_vecs(with_twins=True, on_launch=compile_only)
-    solves.require_the_hosts_results(name, device, context)
+    solves.require_the_hosts_results(name, solve, device, context)
 
 
 def _petsc(_, found, name):

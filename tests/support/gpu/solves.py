@@ -15,26 +15,26 @@ from support import elliptic
 from support.stencils import owned_stencil
 
 
-def _on_host(values):
+def on_host(values):
     return np.array(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
 
 
-def _rough(sizes, **more):
+def rough(sizes, **more):
     permeability = np.exp(np.random.default_rng(0).normal(0, 0.3, sizes[::-1]))
     terms = elliptic.diffusion(permeability, **more)
     return terms | {(0,) * len(sizes): terms[(0,) * len(sizes)] + 1e-2}
 
 
 def _flowing(sizes):
-    return elliptic.with_advection(_rough(sizes, periodic=True), (0.7, -0.4))
+    return elliptic.with_advection(rough(sizes, periodic=True), (0.7, -0.4))
 
 
 def _reacting(sizes):
-    terms, centre = {at: v[..., None] * [1.0, 5.0] for at, v in _rough(sizes).items()}, (0, 0)
+    terms, centre = {at: v[..., None] * [1.0, 5.0] for at, v in rough(sizes).items()}, (0, 0)
     return terms | {centre: terms[centre][..., None] * np.eye(2) + [[30, -10], [-30, 10]]}
 
 
-def _multigrid(sizes, make, words, device, *, dof=1, assembled=False, periodic=False, **settings):
+def by_multigrid(sizes, make, words, device, *, dof=1, assembled=False, periodic=False, **settings):
     """Three cycles, of which a GPU replays the last, and then one more after another set-up."""
     grid = pt.Grid(sizes, periodic=periodic)
     stencil = pt.StencilMatrix(grid, owned_stencil(make(sizes), grid), dof=dof, device=device)
@@ -80,7 +80,7 @@ def reaction_on(device, sizes=(5, 4), options=""):
 
 
 def _state(model):
-    return [_on_host(model.state.array)]
+    return [on_host(model.state.array)]
 
 
 @torch.no_grad()
@@ -95,7 +95,7 @@ def _gradient(build, solve, device):
     initial = torch.as_tensor(model.state.array).clone().requires_grad_()
     result = solve(model, initial)
     by = torch.autograd.grad(result.square().sum(), (k, initial), materialize_grads=True)
-    return list(map(_on_host, (result, *by)))
+    return list(map(on_host, (result, *by)))
 
 
 def _trajectory(model, initial):
@@ -108,14 +108,14 @@ def _stencil_gradient(device):
     k = torch.ones(grid.shape, dtype=SCALAR, device=device).cumsum(0).requires_grad_()
     centre = 3 + pt.with_ghosts(grid, k)[2:, :-2]
     x = pt.solve_stencil(grid, {(0, 0): centre, (0, 1): -1.0}, torch.ones_like(k).cumsum(1))
-    return list(map(_on_host, (x, *torch.autograd.grad(x.abs().square().sum(), k))))
+    return list(map(on_host, (x, *torch.autograd.grad(x.abs().square().sum(), k))))
 
 
 def _stiff_cells(device):
     k = torch.tensor([1.0, 30.0], dtype=torch.float64, device=device, requires_grad=True)
     start = torch.ones((2, 1), dtype=torch.float64, device=device)
     y = pt.integrate_cells(lambda y, k: -k[..., None] * y * y, start, 0.01, parameters={"k": k})
-    return list(map(_on_host, (y, *torch.autograd.grad(y.sum(), k))))
+    return list(map(on_host, (y, *torch.autograd.grad(y.sum(), k))))
 
 
 def _pyclaw(kind, is_split, device):
@@ -135,20 +135,20 @@ def _pyclaw(kind, is_split, device):
 _BY_MULTIGRID = "-ts_type beuler -pc_type python -pc_python_type petsctorch.Multigrid"
 _OF_REALS = {
     "pde_implicit": partial(_in_time, pde_on, ""),
-    "multigrid_merged": partial(_multigrid, (5, 4, 6), _rough, "merged", assembled=True),
+    "multigrid_merged": partial(by_multigrid, (5, 4, 6), rough, "merged", assembled=True),
     "reaction_diffusion": partial(_in_time, reaction_on, ""),
     "pde_trajectory": partial(_gradient, pde_on, _trajectory),
-    "multigrid_points": partial(_multigrid, (9, 6), _rough, "interpolated"),
-    "multigrid_lines": partial(_multigrid, (7, 2), _rough, "by lines", smoother="lines"),
-    "multigrid_system": partial(_multigrid, (5, 4), _reacting, "block Jacobi", dof=2),
+    "multigrid_points": partial(by_multigrid, (9, 6), rough, "interpolated"),
+    "multigrid_lines": partial(by_multigrid, (7, 2), rough, "by lines", smoother="lines"),
+    "multigrid_system": partial(by_multigrid, (5, 4), _reacting, "block Jacobi", dof=2),
     "pde_steady_state": partial(_gradient, pde_on, pt.steady_state),
     "reaction_trajectory": partial(_gradient, reaction_on, _trajectory),
     "pde_explicit": partial(_in_time, pde_on, "-ts_type rk"),
     "pde_multigrid": partial(_in_time, pde_on, _BY_MULTIGRID),
     "multigrid_rings": partial(
-        _multigrid, (7, 4), _flowing, "by lines", periodic=True, smoother="lines"
+        by_multigrid, (7, 4), _flowing, "by lines", periodic=True, smoother="lines"
     ),
-    "multigrid_ilu": partial(_multigrid, (7, 6), _rough, "ILU", smoother="ilu"),
+    "multigrid_ilu": partial(by_multigrid, (7, 6), rough, "ILU", smoother="ilu"),
 }
 SOLVES = ({} if SCALAR.is_complex else _OF_REALS) | {
     "stencil_gradient": _stencil_gradient,
@@ -160,15 +160,15 @@ SOLVES = ({} if SCALAR.is_complex else _OF_REALS) | {
 # A device gets other preconditioners, so a solve agrees only to its tolerances. Multigrid stores
 # float32, in which a last bit may differ, and SharpClaw's weights amplify one.
 _TOLERANCES = {"pde": 1e-5, "reaction": 1e-5, "multigrid": 1e-5, "pyclaw_sharp": 1e-8}
-_TOLERANCES |= {"stencil": 1e-8, "stiff": 1e-8, "pyclaw": 1e-12}
+_TOLERANCES |= {"stencil": 1e-8, "stiff": 1e-8, "pyclaw": 1e-12, "pyclaw_implicit_source": 1e-8}
 
 
-def require_the_hosts_results(name, device, context):
+def require_the_hosts_results(name, solve, device, context):
     """Solve on `device` within `context`."""
     with context:
-        found = SOLVES[name](device)
+        found = solve(device)
     with forced("torch"):  # The oracle of the CPU's kernels too, which would have to be compiled.
-        expected = SOLVES[name]("cpu")
+        expected = solve("cpu")
     tolerance = _TOLERANCES.get(name, _TOLERANCES[name.partition("_")[0]])
     for ours, theirs in zip(found, expected, strict=True):
         assert np.isfinite(theirs).all()

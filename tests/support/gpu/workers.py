@@ -66,7 +66,7 @@ class Worker:
 def run_all(workers, function, jobs, tell, *, deadline, longest):
     """Start `function`, a (module, name), on the jobs in order, and `tell` each job and result.
 
-    `tell` is called at once, by one thread at a time. Jobs that the deadline prevents are not told.
+    `tell` is called at once, by one thread at a time. Jobs that the deadline ends are not told.
     """
     waiting, turn = list(jobs)[::-1], threading.Lock()
 
@@ -79,6 +79,8 @@ def run_all(workers, function, jobs, tell, *, deadline, longest):
             try:
                 result = worker.call(min(left, longest), *function, job)
             except Lost as error:
+                if time.monotonic() >= deadline:
+                    return
                 result = {"outcome": "failed", "reason": str(error)}
             with turn:
                 tell(job, result)
