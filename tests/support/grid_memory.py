@@ -53,7 +53,11 @@ def check_estimate(case):
     ratios = []
     for make, expected in (plain, estimate.plain), (light, estimate.light):
         # MPI enlarges buffers of its own now and then, and keeps them.
-        measured = comm.allreduce(min(growth(make, case) for _ in range(3)), MPI.MAX)
+        least = growth(make, case)
+        for _ in range(2):
+            if comm.allreduce(least, MPI.MAX) > 1.03 * expected:
+                least = min(least, growth(make, case))
+        measured = comm.allreduce(least, MPI.MAX)
         assert expected == pytest.approx(measured, rel=0.1), make.__name__
         ratios.append(expected / measured)
     return ratios

@@ -29,6 +29,7 @@ OWNERS = {
     "freed": "freed but not returned",
     "unexplained": "unexplained",
 }
+DROPPED = "(dropped)"  # The variable of an object that is garbage.
 _LARGEST_OBJECTS = 12
 _MOST_SHAPES = 3
 # A preconditioner may lead to its matrix, and a matrix to fields, but not the other way.
@@ -69,7 +70,8 @@ def _census(
         "gpu_reserved": reserved,
     }
     trimmed = _trim() if trim else None
-    owners, estimated, objects, dmdas = _held_by_objects(frame, account, watch)
+    search = Search()
+    owners, estimated, objects, dmdas = _held_by_objects(search, frame, account, watch)
     missing = set()
     if account:
         owners.update(account.rss_of)
@@ -100,6 +102,7 @@ def _census(
         "owners": {owner: entry(owner) for owner in OWNERS},
         "objects": _largest(objects),
         "dmdas": dmdas | {"made": watch.dmdas_made if watch else None},
+        "notes": list(search.notes),
     }
 
 
@@ -110,10 +113,9 @@ def _trim() -> int:
 
 
 def _held_by_objects(
-    frame: FrameType | None, account: ImportAccount | None, watch: PetscWatch | None
+    search: Search, frame: FrameType | None, account: ImportAccount | None, watch: PetscWatch | None
 ) -> tuple[Counter[str], set[str], list[tuple[str, str, int]], dict[str, int]]:
     """Return bytes by owner, the owners that are estimates, the objects, and the live DMDAs."""
-    search = Search()
     entries = [e for e in ledger.entries() if e.allocator in ("numpy", "torch")]
     entries = [e for owner in _LEDGER_ORDER for e in entries if e.owner == owner]
     declared = [(entry, list(search.follow([("", entry.holder)]))) for entry in entries]

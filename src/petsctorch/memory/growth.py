@@ -10,6 +10,13 @@ from petsctorch.memory.trend import Level, Trend, steady_growth
 
 _MOST_SOURCES = 8
 _LEAST_SHARE = 0.02
+# A trace sees a whole number of steps, and slows them.
+_ERROR_OF_TRACE = 2
+
+
+def accounts_for(traced: float, expected: float) -> bool:
+    """Say whether a trace has seen the growth, and not just a small list that grows beside it."""
+    return traced > expected / _ERROR_OF_TRACE
 
 
 def growth_of_rank(
@@ -19,17 +26,21 @@ def growth_of_rank(
     levels = [Level(*(record[name] for name in Level._fields)) for record in kinds["level"]]
     if (trend := steady_growth(levels)) is None:
         return None
+    traces = _telling_traces(kinds["kept"], trend)
     lines: Counter[tuple[str, int]] = Counter()
     phases: Counter[str | None] = Counter()
-    for trace in kinds["kept"]:
-        if trace["seconds"] > trend.first.seconds:
-            for line in trace["lines"]:
-                lines[tuple(line["place"])] += line["bytes"]
-                phases[line["phase"]] += line["bytes"]
+    for line in (line for trace in traces for line in trace["lines"]):
+        lines[tuple(line["place"])] += line["bytes"]
+        phases[line["phase"]] += line["bytes"]
+    # A trace cannot tell which lines' memory is written to, which matters if most is not.
+    rate = trend.allocated if trend.allocated > 2 * trend.rate else trend.rate
+    # The sampled rate is the better one, but only lines that add up to it may share it out.
+    expected = rate * sum(trace.get("span", 0) for trace in traces)
+    whole = lines.total() if accounts_for(lines.total(), expected) else expected
 
     def rates(sizes: Counter[Any]) -> list[tuple[Any, int]]:
-        shares = [(key, n / sizes.total()) for key, n in sizes.most_common(_MOST_SOURCES)]
-        return [(key, round(share * trend.rate)) for key, share in shares if share > _LEAST_SHARE]
+        shares = [(key, n / whole) for key, n in sizes.most_common(_MOST_SOURCES)]
+        return [(key, round(share * rate)) for key, share in shares if share > _LEAST_SHARE]
 
     censuses = _censuses_across(kinds["census"], trend)
     return {
@@ -44,6 +55,17 @@ def growth_of_rank(
         "objects": _piled_up(*censuses) if censuses else [],
         "censuses": [census["seconds"] for census in censuses],
     }
+
+
+def _telling_traces(traces: list[Record], trend: Trend) -> list[Record]:
+    """Return the traces of the growth; if some have seen where it comes from, only those."""
+
+    def has_seen_it(trace: Record) -> bool:
+        traced = sum(line["bytes"] for line in trace["lines"])
+        return accounts_for(traced, trend.rate * trace.get("span", 0))
+
+    traces = [trace for trace in traces if trace["seconds"] > trend.first.seconds]
+    return list(filter(has_seen_it, traces)) or traces
 
 
 def _censuses_across(censuses: list[Record], trend: Trend) -> list[Record]:
@@ -83,7 +105,8 @@ def _piled_up(early: Record, late: Record) -> list[dict[str, Any]]:
 def growth_of_node(ranks: list[dict[str, Any]]) -> dict[str, Any]:
     """Return a node's memory, and how soon its ranks would fill it if they grew on."""
     memory = ranks[0]["node_memory"]
-    rate = sum(rank["steady_growth"]["rate"] for rank in ranks if rank["steady_growth"])
+    growths = filter(None, (rank["steady_growth"] for rank in ranks))
+    rate = sum(growth["rate"] for growth in growths if growth["measure"] != "mapped")
     in_use = sum(
         ((rank["steady_growth"] or rank)["rss"] or 0) - (rank["counted_elsewhere"] or 0)
         for rank in ranks

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from petsctorch.memory import probes
+from petsctorch.memory.growth import accounts_for
 from petsctorch.memory.imports import ImportAccount
 from petsctorch.memory.journal import Journal
 from petsctorch.memory.keeping import KeepingTrace
@@ -35,16 +36,16 @@ class GrowthWatch:
         self._journal, self._account = journal, account
         self._levels: list[Level] = []
         self._lowest: tuple[int, ...] = ()
-        self._next_sample = self._next_trend = self._next_trace = self._traced = self._rate = 0.0
+        self._next_sample = self._next_trend = self._next_trace = self._spent = self._rate = 0.0
         self._trend: Trend | None = None
         self._trace: KeepingTrace | None = None
         self._last_traced = self._found_at = self._cost_of_finding = 0.0
         os.register_at_fork(after_in_child=self._abandon_trace)
 
     def worked(self) -> float:
-        """Return the seconds so far, without those of imports, compiling and tracing."""
-        tracing = self._traced + (trace.cost if (trace := self._trace) else 0)
-        return self._journal.seconds() - self._account.seconds - tracing
+        """Return the seconds so far, without those of imports, compiling, tracing and censuses."""
+        spent = self._spent + (trace.cost if (trace := self._trace) else 0)
+        return self._journal.seconds() - self._account.seconds - spent
 
     def sample(self) -> bool:
         """Measure the rank, and say whether `tend` has work."""
@@ -77,9 +78,13 @@ class GrowthWatch:
             self._journal.write("level", **level._asdict())
             self._lowest = ()
 
-    def paused(self) -> AbstractContextManager[None]:
-        """Keep the report's own work out of a trace."""
-        return self._trace.paused() if self._trace else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep the report's own work out of a trace, and out of the time that rates are per."""
+        start = self.worked()
+        with self._trace.paused() if self._trace else contextlib.nullcontext():
+            yield
+        self._spent += self.worked() - start
 
     @property
     def is_measuring(self) -> bool:
@@ -118,14 +123,15 @@ class GrowthWatch:
         if (trace := self._trace) is None:
             return
         self._abandon_trace()
-        self._traced += trace.cost
+        self._spent += trace.cost
         kept = sorted(trace.kept().items(), key=lambda item: -item[1])[:_MOST_ORIGINS]
-        expected = self._rate * (trace.stopped - trace.started - trace.cost) / 2
+        span = max(0, trace.stopped - trace.started - trace.cost) / 2
         self._last_traced = self._journal.seconds()
-        if sum(nbytes for _, nbytes in kept) > max(0, expected / 4):
+        if accounts_for(sum(nbytes for _, nbytes in kept), self._rate * span):
             self._found_at, self._cost_of_finding = self._last_traced, trace.cost
         lines = [{"place": place, "phase": phase, "bytes": n} for (place, phase), n in kept]
-        self._journal.write("kept", lines=lines, cost=trace.cost)
+        threads = threading.active_count() > 2  # The main one, and the one that samples.
+        self._journal.write("kept", lines=lines, span=span, threads=threads, cost=trace.cost)
 
     def _abandon_trace(self) -> None:
         if self._trace:

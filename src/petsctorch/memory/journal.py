@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from petsctorch.memory import holding_gil
+
 VERSION = 2
 Record = dict[str, Any]
 _KINDS = (
@@ -34,8 +36,7 @@ class Journal:
     def write(self, kind: str, **figures: Any) -> None:
         """Append one record. A full disk loses the record, not the user's run."""
         line = json.dumps({"kind": kind, "seconds": round(self.seconds(), 4), **figures})
-        with contextlib.suppress(OSError):
-            os.write(self._file, f"{line}\n".encode())
+        holding_gil.write(self._file, f"{line}\n".encode())
 
 
 def read_journal(path: Path) -> list[Record]:

@@ -117,6 +117,7 @@ class KeepingTrace:
         self.is_running = self.is_measuring = False
         self.cost = 0.0
         self._budget = budget
+        self._paused_nanoseconds = 0
         self._rises = Rises()
         self._passed_over: CodeType | None = None
         self._calls: list[_Call] = []
@@ -143,9 +144,13 @@ class KeepingTrace:
 
     def stop(self) -> None:
         if self.is_running:
-            self.is_running, self.stopped = False, time.monotonic()
+            self.is_running, self.stopped = False, self._nanoseconds() / 1e9
             if sys.gettrace() == self._on_call:
                 sys.settrace(self._other)
+
+    def _nanoseconds(self) -> int:
+        """Read a clock that stands still during pauses."""
+        return time.monotonic_ns() - self._paused_nanoseconds
 
     def kept(self) -> dict[Origin, int]:
         """Return the bytes of the trace's first half that outlived its second."""
@@ -160,9 +165,11 @@ class KeepingTrace:
         self.is_measuring, tracer = True, sys.gettrace()
         sys.settrace(None)
         self._charge(probes.allocated() - self._allocated[0])
+        start = time.monotonic_ns()
         try:
             yield
         finally:
+            self._paused_nanoseconds += time.monotonic_ns() - start
             sys.settrace(tracer if self.is_running else self._other)
             self._allocated[0] = probes.allocated()
             self.is_measuring = False
@@ -222,7 +229,7 @@ class KeepingTrace:
         self._net[call.place] += change
         if change > 0:
             origin = call.place, self._phase
-            call.of_line.append(self._rises.add(origin, change, time.monotonic_ns()))
+            call.of_line.append(self._rises.add(origin, change, self._nanoseconds()))
         elif change < 0:
             rebound, moved = map(call.rises_of, call.names())
             self._rises.undo(-change, self._released, rebound + call.of_line, moved)

@@ -5,6 +5,7 @@ killed rank never does; it misses a spike within a line; and it miscounts increm
 """
 
 import builtins
+import functools
 import inspect
 import os
 import sys
@@ -13,10 +14,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from petsctorch.memory import probes, workers
+from petsctorch.memory.listing import Lines, Listing
 from petsctorch.memory.recorder import Recorder
 
 _RUNS_ANNOUNCED = 3
-_POOLS = {"multiprocessing.pool", "concurrent.futures.process"}
 
 
 class LineProfile:
@@ -28,6 +29,7 @@ class LineProfile:
         self._unseen, self._is_worker = set(names), False
         self._chosen: dict[CodeType, bool] = {}
         self._lines: dict[tuple[CodeType, int], dict[str, int]] = {}
+        self._listings: dict[CodeType, Listing] = {}
         setattr(builtins, "profile", self._decorate)  # noqa: B010
         recorder.account.after_import["memory_profiler"] = self._replace_decorator
         recorder.growth.line_profile = self._on_call
@@ -48,11 +50,15 @@ class LineProfile:
     def _replace_decorator(self, module: Any) -> None:
         module.profile = self._decorate
 
-    def _decorate(self, func: Any = None, *_: object, **__: object) -> Any:
+    def _decorate(
+        self, func: Any = None, stream: Any = None, precision: int = 1, *_: object, **__: object
+    ) -> Any:
         if func is None:
-            return self._decorate
+            return functools.partial(self._decorate, stream=stream, precision=precision)
         if (code := getattr(inspect.unwrap(func), "__code__", None)) and not self._is_worker:
             self._chosen[code] = True
+            if stream is not None:
+                self._listings[code] = Listing(code, stream, precision)
             self._recorder.growth.end_trace()
             sys.settrace(self._on_call)
         return func
@@ -75,6 +81,8 @@ class LineProfile:
         if not chosen:
             return None
         line, rss, peak = 0, 0, 0
+        listing = self._listings.get(code)
+        of_call: Lines = {}
 
         def on_line(frame: FrameType, event: str, _: object) -> Any:
             nonlocal line, rss, peak
@@ -84,10 +92,15 @@ class LineProfile:
                 now_peak = status.get("VmHWM") or probes.peak_rss()
                 own = now - self._recorder.rss_of_censuses  # One may have run within the line.
                 if line:
-                    self._record(code, line, own - rss, now_peak if now_peak > peak else now)
+                    highest = now_peak if now_peak > peak else now
+                    self._record(code, line, own - rss, highest)
+                    if listing:
+                        listing.add(of_call, line, own - rss, highest)
                 line, rss, peak = frame.f_lineno, own, now_peak
                 if event == "line":
                     self._announce(code, line)
+                elif listing:
+                    listing.write(of_call)
             return frame.f_trace  # A trace of growth may have wrapped this function meanwhile.
 
         return on_line
@@ -119,8 +132,6 @@ class LineProfile:
             self._write(code, line)
         idle = {code for code, chosen in self._chosen.items() if chosen}
         idle -= {code for code, _ in self._lines}
-        if idle and _POOLS & sys.modules.keys():
-            names = ", ".join(sorted(code.co_qualname for code in idle))
-            self._journal.write("note", text=f"a pool's workers are not measured: {names}")
-        for name in sorted(self._unseen):
-            self._journal.write("note", text=f"no function named {name} was called")
+        for name in sorted({code.co_qualname for code in idle} | self._unseen):
+            text = f"no function named {name} was called, except perhaps in a thread or a worker"
+            self._journal.write("note", text=text, if_on_all_ranks=True)

@@ -8,11 +8,12 @@ PETSc must not run meanwhile, so call it from the thread that uses PETSc, with `
 The list's records are private to PETSc, and are read only where `is_traced()`.
 """
 
+import array
 import ctypes
 import functools
+import itertools
 import struct
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +31,8 @@ _MARK = ctypes.create_string_buffer(b"petsctorch")
 # Structures are smaller than this. What is larger holds numbers, and is not searched.
 _LARGEST_STRUCTURE = 8192
 _SMALLEST_OBJECT = 512
+# A census adds to the peak that it reports, so it holds few allocations as Python objects.
+_BATCH = 512
 
 _KINDS = ("Vec", "Mat", "DM", "PC", "KSP", "SNES", "TS", "Tao")
 _KIND_MADE_BY = {f"{kind}Create".encode(): kind for kind in _KINDS}
@@ -119,19 +122,19 @@ def next_allocation() -> int:
     return _newest_record()[1] if is_traced() else 0
 
 
-def _allocations(first: int) -> list[tuple[int, int, int]]:
+def _allocations(first: int) -> np.ndarray:
     """Return the address, size and maker of each allocation from number `first`, oldest first."""
     length, link = _layout()
     layout = struct.Struct(f"{_RECORD.format}{link - _RECORD.size}xP")
-    found = []
+    found = array.array("L")
     address, _ = _newest_record()
     while address:
         size, _, number, _, _, maker, older = layout.unpack(ctypes.string_at(address, layout.size))
         if 0 <= number < first:
             break
-        found.append((address + length, size, maker))
+        found.extend((address + length, size, maker))
         address = older
-    return found[::-1]
+    return np.frombuffer(found, np.uintp).reshape(-1, 3)[::-1]
 
 
 @functools.cache
@@ -145,54 +148,60 @@ def _is_object(address: int, kind: str) -> bool:
     return class_id.value == ctypes.c_int.in_dll(petsc, f"{kind.upper()}_CLASSID").value
 
 
-def _pointers(allocations: list[tuple[int, int, int]]) -> dict[int, list[int]]:
-    """Return, by position in the list, the allocations that each one points to."""
-    searched = [n for n, (_, size, _) in enumerate(allocations) if size <= _LARGEST_STRUCTURE]
-    contents = [ctypes.string_at(*allocations[n][:2]) for n in searched]
-    words = np.frombuffer(b"".join(contents), np.uintp)
-    ends = np.cumsum([len(content) // _POINTER.size for content in contents])
-    starts = np.array([address for address, _, _ in allocations], np.uintp)
-    order = np.argsort(starts)
-    likely = np.flatnonzero((words >= starts.min()) & (words <= starts.max()))
-    targets = order[np.searchsorted(starts, words[likely], sorter=order)]
-    exact = starts[targets] == words[likely]
-    sources = np.searchsorted(ends, likely[exact], side="right")
-    edges = defaultdict(list)
-    for source, target in zip(sources.tolist(), targets[exact].tolist(), strict=True):
-        edges[searched[source]].append(target)
-    return edges
+def _batches(allocations: np.ndarray) -> Iterator[list[list[int]]]:
+    return (allocations[n : n + _BATCH].tolist() for n in range(0, len(allocations), _BATCH))
+
+
+def _numbered(allocations: np.ndarray) -> Iterator[tuple[int, list[int]]]:
+    return enumerate(itertools.chain.from_iterable(_batches(allocations)))
+
+
+def _pointers(allocations: np.ndarray) -> tuple[Sequence[int], Sequence[int]]:
+    """Return what each allocation points to, by position, as a CSR matrix's offsets and columns."""
+    order = np.argsort(allocations[:, 0])
+    starts = allocations[order, 0]
+    offsets, targets = array.array("q", [0]), array.array("i")
+    for batch in _batches(allocations):
+        contents = [ctypes.string_at(at, n if n <= _LARGEST_STRUCTURE else 0) for at, n, _ in batch]
+        words = np.frombuffer(b"".join(contents), np.uintp)
+        ends = np.cumsum([len(content) // _POINTER.size for content in contents])
+        likely = np.flatnonzero((words >= starts[0]) & (words <= starts[-1]))
+        nearest = np.searchsorted(starts, words[likely])
+        exact = starts[nearest] == words[likely]
+        offsets.extend((len(targets) + np.searchsorted(likely[exact], ends)).tolist())
+        targets.extend(order[nearest[exact]].tolist())
+    return offsets, targets
 
 
 def read_heap(first: int = 0) -> Heap:
     """Share out the allocations from number `first` on among the live objects."""
     allocations = _allocations(first)
-    if not allocations:
+    if not len(allocations):
         return Heap([], 0, [])
     objects = {
         n: HeapObject(kind, address)
-        for n, (address, size, maker) in enumerate(allocations)
+        for n, (address, size, maker) in _numbered(allocations)
         if size >= _SMALLEST_OBJECT and (kind := _kind_made_by(maker)) and _is_object(address, kind)
     }
-    edges = _pointers(allocations)
-    holder, queue = dict(objects), list(objects)
+    offsets, targets = _pointers(allocations)
+    loose = HeapObject("", 0)
+    holder = [objects.get(n, loose) for n in range(len(allocations))]
+    queue = array.array("i", objects)
     for source in queue:
-        for target in edges.get(source, ()):
-            if target not in holder:
+        for target in targets[offsets[source] : offsets[source + 1]]:
+            if holder[target] is loose:
                 holder[target] = holder[source]
                 queue.append(target)
             elif target in objects:
                 holder[source].points_to.add(objects[target])
 
-    loose, overhead = 0, _layout()[0] + 16
-    for n, (address, size, _) in enumerate(allocations):
-        nbytes = probes.resident(address, size) + overhead
-        if n in holder:
-            holder[n].nbytes += nbytes
-        else:
-            loose += nbytes
+    ranges, overhead = [], _layout()[0] + 16
+    for n, (address, size, _) in _numbered(allocations):
+        holder[n].nbytes += probes.resident(address, size) + overhead
+        if size > _SMALLEST_OBJECT:
+            ranges.append((address, address + size))
     _join_parts(objects.values())
-    ranges = [(start, start + size) for start, size, _ in allocations if size > _SMALLEST_OBJECT]
-    return Heap(list(objects.values()), loose, ranges)
+    return Heap(list(objects.values()), loose.nbytes, ranges)
 
 
 def _join_parts(oldest_first: Iterable[HeapObject]) -> None:

@@ -1,4 +1,4 @@
-"""Sort PETSc's objects under a report's owners, and describe the largest. Not collective."""
+"""Sort PETSc's objects under a report's owners, and describe them. Not collective."""
 
 import ctypes
 import gc
@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from petsctorch.memory import petsc_heap
+from petsctorch.memory.census import DROPPED
 from petsctorch.memory.estimate import dmda_bytes
 from petsctorch.memory.petsc_heap import HeapObject
 from petsctorch.memory.petsc_hooks import running_petsc
 from petsctorch.runtime import libpetsc
 
 _OWNER_OF_KIND = {"DM": "dmdas", "Mat": "mats", "Vec": "vecs"}
-_DESCRIBED = 200
 
 
 @dataclass
@@ -45,8 +45,8 @@ def petsc_owners(wrappers: list[tuple[str, Any]], first_allocation: int) -> Pets
         lineage = one.lineage()
         result.owners["garbage" if one in dropped else _owner(lineage)] += one.nbytes
         totals[lineage[-1]] += one.nbytes
-    for whole, nbytes in totals.most_common(_DESCRIBED):
-        name = "(dropped)" if whole in dropped else names.get(whole.handle, "")
+    for whole, nbytes in totals.items():
+        name = DROPPED if whole in dropped else names.get(whole.handle, "")
         result.objects.append((name, _describe(whole), nbytes))
 
     alike = defaultdict(list)

@@ -8,6 +8,8 @@ import resource
 import sys
 from typing import Any
 
+from petsctorch.memory import holding_gil
+
 _KIB = 1024
 _FIGURE = re.compile(rb"\n(\w+):\s+(\d+) kB")
 _WORTH_ASKING = 1 << 16
@@ -45,9 +47,8 @@ def proc_figures(name: str, process: int | str = "self") -> dict[str, int]:
 def mapped_and_rss() -> tuple[int, int]:
     """Return the size of the address space, and of its resident part. Takes microseconds."""
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            mapped, resident = file.read(256).split()[:2]
-    except OSError:
+        mapped, resident = holding_gil.read_start(b"/proc/self/statm").split()[:2]
+    except ValueError:
         import psutil
 
         sizes = psutil.Process().memory_info()

@@ -28,6 +28,7 @@ _SHARE_OF_TIME_FOR_CENSUSES = 0.003
 # There can be only a few, since each is a fraction of all growth so far.
 _LEAP, _SMALLEST_LEAP = 0.4, 24 << 20
 _SMALLEST_GROWTH = 2 << 20
+_SHARE_FOR_LEAKS, _FREE_SECONDS = 0.01, 0.2
 _LINE_SECONDS = 0.04
 # A short run needs more samples for its trend.
 _SHORTEST_WAIT, _SHARE_OF_RUN_PER_WAIT = 0.01, 0.01
@@ -50,6 +51,8 @@ class Recorder:
         self._fullest = self._allocated_at_census = 0
         self._census_seconds = self._thread_seconds = 0.0
         self._in_census = self._in_handler = self._stopped = False
+        self._unexplained = 0
+        self._to_repeat: tuple[int, float] | None = None  # A census's RSS, and its time.
         self.account.watch()
         signal.signal(_CENSUS_SIGNAL, self._between_steps)
         threading.Thread(target=self._follow_peak, daemon=True).start()
@@ -71,18 +74,30 @@ class Recorder:
     def census(self, frame: FrameType | None, *, trim: bool = False) -> dict[str, Any]:
         """Take a census in the main thread, and record it."""
         start, rss = time.thread_time(), probes.rss()
-        self._in_census = True
+        self._in_census, again = True, self._should_repeat()
         try:
             with self.growth.paused():
                 census = take_census(frame, self.account, self.petsc, trim=trim)
-                self.journal.write("census", **census, place=users_line(frame))
+                self.journal.write("census", **census, place=users_line(frame), again=again)
         finally:
             self._in_census = False
             self.rss_of_censuses += probes.rss() - rss
             self._census_seconds += time.thread_time() - start
         self._fullest = max(self._fullest, census["rss"])
         self._allocated_at_census = probes.allocated()
+        # A census often comes just as a call returns a large array, which no variable holds yet.
+        before, self._unexplained = self._unexplained, census["owners"]["unexplained"]["bytes"]
+        is_early = self._unexplained - before > _SMALLEST_LEAP and not again
+        self._to_repeat = (census["rss"], self.journal.seconds()) if is_early else None
         return census
+
+    def _should_repeat(self) -> bool:
+        """Say whether the rank has moved on from a census that explained little, at that size."""
+        if (early := self._to_repeat) is None:
+            return False
+        rss, seconds = early
+        is_later = self.journal.seconds() - seconds > _SHORTEST_WAIT
+        return is_later and not self._stopped and abs(probes.rss() - rss) < 0.01 * rss
 
     def census_if_fuller(self, frame: FrameType | None) -> None:
         """Take a census if the rank has outgrown the last one and there is time for it."""
@@ -90,10 +105,14 @@ class Recorder:
             self._census_without_harm(frame, trim=False)
 
     def _census_if_grown(self, frame: FrameType | None) -> None:
-        if abs(probes.allocated() - self._allocated_at_census) > _SMALLEST_GROWTH:
+        # Many small objects make a census slow, and the other ranks wait for it.
+        has_time = self._census_seconds < _SHARE_FOR_LEAKS * self.growth.worked() + _FREE_SECONDS
+        if has_time and abs(probes.allocated() - self._allocated_at_census) > _SMALLEST_GROWTH:
             self._census_without_harm(frame, trim=False)
 
     def _is_due(self, rss: int) -> bool:
+        if self._should_repeat():
+            return True
         if self._census_seconds < _SHARE_OF_TIME_FOR_CENSUSES * self.journal.seconds():
             return rss > _GROWTH_FOR_CENSUS * self._fullest
         known = max(self._fullest, self.account.taken["rss"])

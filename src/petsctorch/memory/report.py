@@ -17,6 +17,9 @@ Report = dict[str, Any]
 
 FORMAT = "petsctorch memory report"
 NOT_WATCHED = "This run was recorded in format 1, which does not show steady growth."
+_OTHER_THREADS = (
+    "other threads ran too: memory that they keep is charged to the main thread's lines"
+)
 FIGURES = {
     "peak_rss": "peak RSS",
     "rss": "RSS",
@@ -38,7 +41,6 @@ def build_report(journals: list[list[Record]], command: list[str]) -> Report:
     ranks = [_rank(number, records) for number, records in enumerate(journals)]
     peaks = {rank["rank"]: rank["peak_rss"] for rank in ranks if rank["peak_rss"]}
     worst = max(peaks, key=peaks.__getitem__, default=0)
-    notes = {r["text"]: None for records in journals for r in records if r["kind"] == "note"}
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -49,8 +51,25 @@ def build_report(journals: list[list[Record]], command: list[str]) -> Report:
         "ranks": ranks,
         "nodes": _nodes(ranks),
         "functions": _functions(journals),
-        "notes": list(notes),
+        "notes": _notes(journals, ranks),
     }
+
+
+def _notes(journals: list[list[Record]], ranks: list[dict[str, Any]]) -> list[str]:
+    """Return each remark once. That a function never ran is true only if all ranks say so."""
+    notes: list[str] = []
+    votes: Counter[str] = Counter()
+    for records, rank in zip(journals, ranks, strict=True):
+        for record in records:
+            if record["kind"] == "census":
+                notes += record.get("notes", [])
+            elif record["kind"] == "kept" and record.get("threads") and rank["steady_growth"]:
+                notes.append(_OTHER_THREADS)
+            elif record["kind"] == "note":
+                votes[record["text"]] += 1
+                if not record.get("if_on_all_ranks") or votes[record["text"]] == len(journals):
+                    notes.append(record["text"])
+    return list(dict.fromkeys(notes))
 
 
 def report_from_folder(folder: Path) -> Report:
@@ -184,6 +203,8 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
 
 
 def _fullest(censuses: list[Record]) -> Record | None:
+    pairs = itertools.zip_longest(censuses, censuses[1:], fillvalue={})
+    censuses = [census for census, following in pairs if not following.get("again")]
     return max(reversed(censuses), key=lambda census: census["rss"], default=None)
 
 

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from petsctorch.memory.census import OWNERS
+from petsctorch.memory.census import DROPPED, OWNERS
 from petsctorch.memory.report import FIGURES, Report
 from petsctorch.memory.units import format_size
 
@@ -189,7 +189,10 @@ def objects_section(title: str, objects: list[dict[str, Any]], *, signed: bool =
         for one in objects[:MOST_ROWS]
         if one["bytes"] >= NOTICEABLE
     ]
-    return Section(title, ["size>", "count>", "object", "variable"], rows)
+    section = Section(title, ["size>", "count>", "object", "variable"], rows)
+    if any(row[-1] == DROPPED for row in rows):
+        section.notes.append(f"{DROPPED} objects stay until destroy() or PETSc.garbage_cleanup().")
+    return section
 
 
 def rank_sections(rank: Rank) -> list[Section]:

@@ -20,6 +20,7 @@ _LEAST_SHARE_OF_RUN = 0.05
 _LEAST_GROWTH, _LEAST_SHARE_OF_RSS = 4 << 20, 0.01
 # Against the mean rise from one part to the next.
 _SLOWEST_RISE, _FASTEST_RISE = 0.3, 2.5
+_UNWRITTEN_SHARE = 0.8
 
 
 class Level(NamedTuple):
@@ -35,12 +36,13 @@ class Level(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """A steady rise of `measure`, which is "rss" or "allocated", in bytes a second."""
+    """A steady rise of `measure`, which is "rss", "allocated" or "mapped", in bytes a second."""
 
     measure: str
     rate: float
     first: Level
     last: Level
+    allocated: float  # The rate of the allocated bytes, written to or not; 0 if it is uneven.
 
 
 def steady_growth(levels: Sequence[Level]) -> Trend | None:
@@ -96,9 +98,15 @@ def _trend(loop: Sequence[Level], share: float) -> Trend | None:
     allocated, rss = rate("allocated"), rate("rss")
     # Writing to an array made earlier raises RSS too, but cannot go on.
     if rss and (taken := max(allocated, rate("mapped"))):
-        return Trend("rss", min(rss, taken), levels[0], levels[-1])
+        return Trend("rss", min(rss, taken), levels[0], levels[-1], allocated)
     # While malloc reuses what a spike has freed, only the allocated bytes rise.
-    return Trend("allocated", allocated, levels[0], levels[-1]) if allocated else None
+    if not allocated:
+        return None
+    floors = {measure: _floors(levels, measure) for measure in ("rss", "mapped", "allocated")}
+    grown = {measure: lowest[-1] - lowest[0] for measure, lowest in floors.items()}
+    is_unwritten = grown["mapped"] - grown["rss"] > _UNWRITTEN_SHARE * grown["allocated"]
+    measure = "mapped" if is_unwritten else "allocated"
+    return Trend(measure, allocated, levels[0], levels[-1], allocated)
 
 
 def _steady_rate(levels: Sequence[Level], measure: str, earlier_floor: int | None) -> float:

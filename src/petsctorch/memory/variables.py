@@ -110,6 +110,7 @@ class Search:
     def __init__(self) -> None:
         self.petsc_objects: Variables = []
         self.names: dict[int, str] = {}
+        self.notes: dict[str, None] = {}  # On where a limit has ended the search.
         self._seen: dict[int, Any] = {}
         self._ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
         self._tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
@@ -148,11 +149,18 @@ class Search:
             if depth < _DEEPEST:
                 attributes = _attributes(name, value) if name and is_exact else []
                 queue.extend((path, part, depth + 1, True) for path, part in attributes)
-                parts = (part for part in _parts(value) if not issubclass(type(part), _LEAVES))
+                parts = [part for part in _parts(value) if not issubclass(type(part), _LEAVES)]
                 queue.extend((name, part, depth + 1, False) for part in parts)
+                if name and len(parts) > _MOST_ITEMS:
+                    self._note_limit(f"{_MOST_ITEMS:,} items of {name}")
         # Last, so that a tensor that a variable holds goes by that variable's name.
         for name, tensor in graphs:
             yield from self._saved_by_autograd(name, tensor)
+        if len(self._seen) >= _MOST_VISITS:
+            self._note_limit(f"{_MOST_VISITS:,} Python objects")
+
+    def _note_limit(self, limit: str) -> None:
+        self.notes[f"a census stopped at {limit}, so its counts and sizes may be too low"] = None
 
     def _saved_by_autograd(self, name: str, tensor: Any) -> Iterator[Array]:
         """Yield what the graph behind a tensor keeps for a backward pass."""
@@ -205,12 +213,12 @@ def _attributes(name: str, value: Any) -> Variables:
 def _parts(value: Any) -> Iterable[Any]:
     kind = type(value)
     if kind is dict or kind in _SEQUENCES:
-        return list(itertools.islice(value.values() if kind is dict else value, _MOST_ITEMS))
+        return list(itertools.islice(value.values() if kind is dict else value, _MOST_ITEMS + 1))
     if kind is types.FunctionType:
         return [*(value.__closure__ or ()), value.__defaults__]
     if str(kind.__module__).startswith(_NOT_ENTERED):
         return ()
-    return gc.get_referents(value)[:_MOST_ITEMS]
+    return gc.get_referents(value)[: _MOST_ITEMS + 1]
 
 
 def _storage(name: str, tensor: Any, remark: str = "") -> Iterator[Array]:

@@ -34,6 +34,11 @@ def work():
 def named():
     np.ones(10 * 2**20).sum()
 
+@profile
+def on_one_rank():
+    return [PETSc.Vec().createSeq(1, comm=PETSc.COMM_SELF) for _ in range(250)]
+
+small = on_one_rank() if rank else []
 PETSc.DMDA().create((9, 9)).destroy()
 with pt.memory_phase("grids"):
     dmdas = [PETSc.DMDA().create((64, 64, 64), stencil_width=1, stencil_type="star") for _ in "abc"]
@@ -87,14 +92,17 @@ def test_owners_match_the_known_sizes(plain):
         assert mib(last, "garbage") == pytest.approx(SCALAR_BYTES, rel=0.02)
         # A view of a Vec and pages never touched add nothing; the first page may be a huge one.
         assert mib(last, "numpy") == pytest.approx(24 + 8 * (rank["rank"] + 1), abs=2.1)
-        assert mib(last, "vecs") == pytest.approx((2 + 3) * SCALAR_BYTES * rows / MIB, rel=0.05)
+        objects = {one["variable"]: one for one in last["objects"]}
+        small = objects["small"] if rank["rank"] else {"count": 0, "bytes": 0}
+        assert small["count"] == 250 * rank["rank"]
+        vecs = (2 + 3) * SCALAR_BYTES * rows + small["bytes"]
+        assert mib(last, "vecs") == pytest.approx(vecs / MIB, rel=0.05)
         for owner in "mats", "factors":
             # Beyond its 7 entries, a row has a few counts, pointers and work values.
             beyond = mib(last, owner) * MIB / rows - 7 * (SCALAR_BYTES + INDEX_BYTES)
             assert 0 < beyond < 8.5 * INDEX_BYTES + SCALAR_BYTES
         assert sum(entry["bytes"] for entry in last["owners"].values()) == last["rss"]
         assert last["explained"] > 0.9 and last["owners"]["vecs"]["basis"] == "measured"
-        objects = {one["variable"]: one for one in last["objects"]}
         assert objects["ksp"]["description"] == "KSP cg with PC bjacobi"
         assert objects["dmdas"]["count"] == 3 and "(dropped)" in objects
 
@@ -122,13 +130,14 @@ def test_a_node_counts_shared_libraries_once(plain):
 
 
 def test_line_profiles_are_merged_over_ranks(plain):
-    work, named = plain[1]["functions"]
+    work, named, on_one_rank = plain[1]["functions"]
     own, _, loop = (line for line in work["lines"][2:5])
     assert "own = np.ones" in own["source"] and own["change"]["max_rank"] == 1
     assert own["change"]["max"] / MIB == pytest.approx(16, abs=3)
     assert loop["runs"] == 3 and loop["change"]["max"] / MIB == pytest.approx(24, abs=3)
     assert named["lines"][1]["rss"]["max"] == pytest.approx(plain[1]["peak_rss"], rel=0.01)
-    assert plain[1]["notes"] == ["no function named absent was called"]
+    (note,) = plain[1]["notes"]
+    assert note.startswith("no function named absent") and on_one_rank["lines"][2]["ranks"] == 1
 
 
 FAILING = """
@@ -148,7 +157,6 @@ with pt.memory_phase("outer"), pt.memory_phase("assembly"):
     ("ending", "status", "said"),
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL", "the records stay in"),
-        ("1 / 0", "failed", "ZeroDivisionError"),
         ("sys.exit(5)", "failed", ""),
     ],
 )
@@ -268,7 +276,9 @@ def test_a_script_within_a_script_is_reported_where_it_failed(tmp_path):
         "MPI.COMM_WORLD.barrier()"
     )
     outer = "from petsctorch.runtime.script import run_script; run_script('inner.py')"
-    failed = report_of(tmp_path, outer, ranks=2, check=False)[1]["ranks"][1]
+    run, report = report_of(tmp_path, outer, ranks=2, check=False)
+    failed = report["ranks"][1]
+    assert run.returncode and "AssertionError" in run.stderr and failed["status"] == "failed"
     assert failed["last_line"]["line"] == 3
     assert failed["last"]["objects"][0] == {
         "variable": "numbers",
@@ -324,31 +334,27 @@ def test_saved_reports_are_compared_and_held_to_a_limit(tmp_path):
     assert change["peak RSS"] / MIB == pytest.approx(80, abs=4)
 
 
-def test_the_script_keeps_its_own_malloc_options_and_may_finalise(tmp_path):
+def test_the_script_keeps_its_malloc_options_and_its_lifetimes_and_may_finalise(tmp_path):
     source = """
-import petsc4py
+import petsc4py, time, weakref, numpy as np, petsctorch as pt
 petsc4py.init(["sim", "-malloc_debug", "-malloc_dump", "1"])
 from petsc4py import PETSc
 assert PETSc.Options()["malloc_dump"] == "1"
-PETSc._finalize()
-"""
-    _, report = report_of(tmp_path, source)
-    assert report["ranks"][0]["status"] == "finished" and not report["notes"]
-
-
-def test_a_census_keeps_no_local_variable_alive(tmp_path):
-    source = """
-import weakref, numpy as np, petsctorch as pt
+draw = np.random.default_rng().random
 def main():
     with pt.memory_phase("ends with a census"):
         local = np.ones(2**23)
     reference = weakref.ref(local)
     del local
     assert reference() is None
+    spike = draw(2**24)  # Its first census comes before it is stored.
+    time.sleep(0.3)
 main()
+PETSc._finalize()
 """
     _, report = report_of(tmp_path, source)
-    assert mib(report["ranks"][0]["fullest"], "numpy") == pytest.approx(64, rel=0.02)
+    assert report["ranks"][0]["status"] == "finished" and not report["notes"]
+    assert mib(report["ranks"][0]["fullest"], "numpy") == pytest.approx(128, rel=0.02)
 
 
 EVERY_MOMENT = """

@@ -14,7 +14,6 @@ import torch
 from support.build import SCALAR_BYTES
 from support.launch import launch
 from support.memory_reports import MIB, report_of
-from torch.utils.checkpoint import checkpoint
 
 from petsctorch.memory import comparison, outputs
 from petsctorch.memory.census import take_census
@@ -43,7 +42,6 @@ def main():
     vecs = []
     with pt.memory_phase("set-up"):
         np.ones(20 * 2**20).sum()
-    start = time.monotonic()
     for step in range(80):
         work = np.ones(2**19)
         if PETSc.COMM_WORLD.rank == 0:
@@ -54,7 +52,7 @@ def main():
         with pt.memory_phase("output $1.0$"):
             vecs.append(u.copy())
         del work
-        time.sleep(max(0, start + step / 40 - time.monotonic()))
+        time.sleep(0.02)
 
 if PETSc.COMM_WORLD.rank == 0:
     larger = np.ones(2**22)
@@ -75,8 +73,8 @@ def test_a_leak_below_the_peak_on_one_rank_is_traced_to_its_lines_and_phases(lea
     assert calm["steady_growth"] is None and report["worst_rank"] == 0
     assert growth["rss"] < leaky["peak_rss"] - 20 * MIB
     (solve,) = (phase for phase in leaky["phases"] if phase["name"] == "solve")
-    rate = 80 * 1.5 * MIB / (solve["end"] - solve["start"])
-    assert growth["rate"] == pytest.approx(rate, rel=0.25)
+    # A step takes at least its sleep, and at most its share of the time with the report's work.
+    assert 0.8 * 80 / (solve["end"] - solve["start"]) < growth["rate"] / (1.5 * MIB) < 1.1 / 0.02
     lines = {line["source"]: line["rate"] / growth["rate"] for line in growth["lines"]}
     shares = {"vecs.append(u.copy())": 2 / 3, "saved = before + 1": 1 / 3}
     assert lines == pytest.approx(shares, abs=0.08)
@@ -134,15 +132,36 @@ for step in range(100):
     assert report["ranks"][0]["steady_growth"] is None and "Steady" not in run.stdout
 
 
+def test_a_loop_of_calls_that_hold_the_gil_is_judged_and_other_threads_are_noted(tmp_path):
+    source = """import ctypes, threading, time
+threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+kept, solve = [], ctypes.PyDLL(None).usleep
+for step in range(16):
+    solve(60_000)
+    kept.append(b"x" * 2**21)
+"""
+    report = report_of(tmp_path, source)[1]
+    growth = report["ranks"][0]["steady_growth"]
+    assert 0.8 * 16 / report["ranks"][0]["seconds"] < growth["rate"] / (2 * MIB) < 1.2 / 0.06
+    assert growth["lines"][0]["line"] == 6 and "other threads ran too" in report["notes"][0]
+
+
+def test_a_census_says_where_it_stopped_counting():
+    history = [np.ones(1) for _ in range(10_001)]
+    notes = take_census(sys._getframe())["notes"]
+    assert f"stopped at {len(history) - 1:,} items of history in test_" in " ".join(notes)
+
+
 def test_a_census_finds_what_autograd_keeps_and_computes_nothing_again():
     calls, weight = [], torch.ones(2**18, requires_grad=True)
-    total = checkpoint(lambda w: calls.append(1) or w.exp().sum(), weight, use_reentrant=False)
+    with torch.autograd.graph.saved_tensors_hooks(id, calls.append):  # As a checkpoint does.
+        total = weight.exp().sum()
     for step in range(5):
         total = total + (weight + step).tanh().sum()
     (total.detach() + weight.tanh().sum()).backward()
     objects = take_census(sys._getframe())["objects"]
     kept = next(one for one in objects if one["variable"].startswith("total in"))
-    assert (kept["count"], kept["bytes"], calls) == (5, 5 * MIB, [1])
+    assert (kept["count"], kept["bytes"], calls) == (5, 5 * MIB, [])
     assert kept["description"] == "tensor (262144,) saved by autograd"
 
 
@@ -198,13 +217,13 @@ def test_tracing_changes_nothing_that_a_program_can_see():
 
 
 POOL = """
-import multiprocessing
+import multiprocessing, sys
 
 @profile
 def square(number):
     return number * number
 
-@profile(precision=3)
+@profile(stream=sys.stderr, precision=3)
 def main():
     for method in "spawn", "forkserver", "fork":
         with multiprocessing.get_context(method).Pool(1) as pool:
@@ -220,7 +239,10 @@ def test_a_bare_profile_works_in_every_kind_of_pool(tmp_path):
     run, report = report_of(tmp_path, POOL)
     assert run.stdout.count("[4, 9]") == 3 and "Error" not in run.stderr
     assert [function["name"] for function in report["functions"]] == ["main"]
-    assert report["notes"] == ["a pool's workers are not measured: square"]
+    (note,) = report["notes"]
+    assert note == "no function named square was called, except perhaps in a thread or a worker"
+    listed = re.search(r"\n +12 +(\d+\.\d{3}) MiB +\S+ MiB +3 +print\(method", run.stderr)
+    assert float(listed[1]) == pytest.approx(report["peak_rss"] / MIB, abs=3)
 
 
 DMDA_AND_VECS = """

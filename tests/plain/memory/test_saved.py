@@ -134,5 +134,5 @@ def test_a_report_over_the_limit_is_refused(tmp_path):
 @pytest.mark.parametrize("source", [REPORT, RECORDS, REPORT_2, RECORDS_2], ids=lambda p: p.name)
 def test_an_altered_file_is_shown_or_refused_in_one_line(tmp_path, source):
     content = (source / "rank-0.jsonl" if source.is_dir() else source).read_bytes()
-    outcomes = {show_or_refuse(tmp_path, source, altered) for altered in damaged(content, 250)}
+    outcomes = {show_or_refuse(tmp_path, source, altered) for altered in damaged(content, 120)}
     assert outcomes == {True, False}

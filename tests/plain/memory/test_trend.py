@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from petsctorch.memory import growth_sections
+from petsctorch.memory.growth import growth_of_node, growth_of_rank
 from petsctorch.memory.rises import Rises
 from petsctorch.memory.trend import Level, steady_growth
 
@@ -82,6 +84,49 @@ def test_filling_an_array_made_earlier_is_no_leak_but_reusing_freed_heap_is():
     assert steady_growth(levels_of(LEAK, seed=0, mapped=500 * MIB)) is None
     hidden = [level._replace(rss=0, mapped=0) for level in levels_of(LEAK, seed=0)]
     assert steady_growth(hidden).measure == "allocated"
+
+
+def rank_with(levels, *traces):
+    """Return a report's rank, given the MiB a second that each trace saw at each line."""
+    kept = [
+        [{"place": ["sim.py", line], "phase": None, "bytes": n * MIB} for line, n in trace.items()]
+        for trace in traces
+    ]
+    kinds = {
+        "level": [level._asdict() for level in levels],
+        "kept": [{"seconds": 9, "span": 1, "lines": lines} for lines in kept],
+        "census": [],
+    }
+    growth = growth_of_rank(kinds, lambda place: {"file": place[0], "line": place[1], "source": ""})
+    return {"rank": 0, "steady_growth": growth, "node_memory": 2**34, "counted_elsewhere": 0}
+
+
+@pytest.mark.parametrize(
+    ("traces", "rates", "is_named"),
+    [
+        ([{1: 0.01}], {}, False),
+        ([{1: 4}], {1: 4}, False),
+        ([{1: 4}, {1: 3, 2: 12}], {1: 4, 2: 16}, True),
+    ],
+    ids=["a small list", "a part", "all at last"],
+)
+def test_lines_share_the_rate_only_if_they_add_up_to_it(traces, rates, is_named):
+    rank = rank_with(levels_of(LEAK, seed=0), *traces)
+    lines = {line["line"]: line["rate"] / MIB for line in rank["steady_growth"]["lines"]}
+    assert lines == pytest.approx(rates, rel=0.1)
+    (headline,) = growth_sections.headlines({"ranks": [rank], "nodes": []})
+    assert ("most of all at sim.py" in headline) == is_named
+
+
+def test_memory_that_is_never_written_fills_no_node():
+    levels = levels_of(LEAK, seed=0)
+    rank = rank_with([level._replace(rss=level.rss // 5) for level in levels], {1: 16, 2: 4})
+    assert rank["steady_growth"]["lines"][0]["rate"] / MIB == pytest.approx(16, rel=0.1)
+    assert growth_of_node([rank])["growth_rate"] / MIB == pytest.approx(4, rel=0.1)
+    assert "allocated bytes" in growth_sections.rank_sections(rank)[0].notes[0]
+    rank = rank_with([level._replace(rss=0) for level in levels])
+    assert rank["steady_growth"]["measure"] == "mapped"
+    assert growth_of_node([rank])["seconds_until_full"] is None
 
 
 def test_a_fall_undoes_what_was_released_or_else_the_rise_of_its_size():
