@@ -120,6 +120,7 @@ def poisson(side: int) -> list[Row]:
     from petsc4py import PETSc
 
     from petsctorch.bench import _reacting_step as step
+    from petsctorch.bridge.scalars import SCALAR
     from petsctorch.grid.grid import Grid
     from petsctorch.solvers.mat.stencil.matrix import StencilMatrix
 
@@ -129,7 +130,8 @@ def poisson(side: int) -> list[Row]:
     matrices["DMDA"].setValuesCSR(*matrices["AIJ"].getValuesCSR())
     matrices["DMDA"].assemble()
     geometric = f"-pc_type mg -pc_mg_galerkin -pc_mg_levels {side.bit_length() - 2}"
-    entrants = [step.ours(name, "stencil") for name in ("Multigrid", "Line")]
+    ours = ["Line"] if SCALAR.is_complex else ["Multigrid", "Line"]
+    entrants = [step.ours(name, "stencil") for name in ours]
     entrants.append(step.Entrant("Jacobi", "-pc_type jacobi", "stencil"))
     left_out = ("pbjacobi", "ILU(2)")
     entrants += [e for e in step.stock_entrants() if e.matrix == "AIJ" and e.name not in left_out]

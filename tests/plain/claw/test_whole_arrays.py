@@ -266,3 +266,10 @@ def test_check_names_what_differs_from_one_rank(tmp_path):
     assert done.stderr.count("--check: at set-up") == 1
     assert "problem_data['cells'] is 10 on rank 0, not 20" in done.stderr
     assert "q[0] differs in 10 cell(s): cell (10,) has 0.0, not 0.5" in done.stderr
+
+
+def test_a_script_that_fails_its_check_on_one_rank_ends_the_job(tmp_path):
+    """The other rank is in MPI_Init by then, where MPICH's launcher would leave it."""
+    failed = run_claw(tmp_path, "1 / 0", "--check", ranks=2, check=False, timeout=60)
+    assert failed.returncode == 1
+    assert "on one rank the script fails" in failed.stderr and "ZeroDivisionError" in failed.stderr
