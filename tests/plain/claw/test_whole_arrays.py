@@ -270,6 +270,6 @@ def test_check_names_what_differs_from_one_rank(tmp_path):
 
 def test_a_script_that_fails_its_check_on_one_rank_ends_the_job(tmp_path):
     """The other rank is in MPI_Init by then, where MPICH's launcher would leave it."""
-    failed = run_claw(tmp_path, "1 / 0", "--check", ranks=2, check=False, timeout=60)
+    failed = run_claw(tmp_path, "1 / 0", "--check", check=False)
     assert failed.returncode == 1
     assert "on one rank the script fails" in failed.stderr and "ZeroDivisionError" in failed.stderr
