@@ -9,8 +9,13 @@ from support.launch import ROOT, python
 pytestmark = pytest.mark.triton
 
 MODEL = """if True:
-    import sys, warnings, torch, petsctorch as pt
+    import contextlib, os, sys, torch, petsctorch as pt
     from petsc4py import PETSc
+    from support.gpu.races import watching
+
+    stack = contextlib.ExitStack()
+    if os.environ["TRITON_INTERPRET"] == "1":
+        stack.enter_context(watching())
 
     if PETSc.ScalarType is not PETSc.RealType:
         sys.exit(print("complex"))
@@ -47,7 +52,8 @@ MODEL = """if True:
 
 @pytest.mark.parametrize("interpret", [1, 0], ids=["interpreted", "Triton fails"])
 def test_a_model_is_solved_and_names_the_cell_of_a_nan(interpret):
-    run = python(MODEL, env={"PETSCTORCH_KERNELS": "triton", "TRITON_INTERPRET": interpret})
+    settings = {"PETSCTORCH_KERNELS": "triton", "TRITON_INTERPRET": interpret}
+    run = python(MODEL, env=settings, cwd=ROOT / "tests", forked=True)
     if run.stdout == "complex\n":
         pytest.skip("needs real scalars")
     assert run.stdout.startswith("1.000\nthe reaction is not finite in cell (2,)")
@@ -89,7 +95,7 @@ MOST = {
 
 @needs_real_petsc
 def test_whole_solves_keep_to_the_device_with_few_launches_and_waits():
-    found = json.loads(python(WITHOUT_A_GPU, cwd=ROOT / "tests").stdout)
+    found = json.loads(python(WITHOUT_A_GPU, cwd=ROOT / "tests", forked=True).stdout)
     assert found.keys() == MOST.keys()
     for name, (launches, waits) in found.items():
         assert 0 < launches <= MOST[name][0] and waits <= MOST[name][1], (name, launches, waits)

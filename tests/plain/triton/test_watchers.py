@@ -41,7 +41,9 @@ for programs, shift, barrier in [(1, 0, True), (1, 0, False), (2, 0, True), (1, 
 def test_races_and_stray_reads_are_caught(tmp_path):
     (tmp_path / "planted.py").write_text(PLANTED)
     settings = {"TRITON_INTERPRET": 1, "PYTHONPATH": ROOT / "tests"}
-    assert python("import planted", cwd=tmp_path, env=settings).stdout.splitlines() == [
+    assert python(
+        "import planted", cwd=tmp_path, env=settings, forked=True
+    ).stdout.splitlines() == [
         "safe",
         "reverse: threads of a program race",
         "reverse: programs race",
@@ -55,7 +57,9 @@ def test_mixed_devices_are_caught():
         assert (device[host] * 2).is_cuda
         assert (device.cpu() + host).is_cpu
         assert host.to(device.device).is_cuda and host.is_cpu
-        for fault in (lambda: host + device, lambda: host[device], device[1:].numpy):
+        faults = [lambda: host + device, lambda: host[device], device[1:].numpy]
+        faults += [lambda: torch.stack([host[0], device[0]]), lambda: host[0].add_(device[0])]
+        for fault in faults:
             with pytest.raises(AssertionError, match=r"both the host|NumPy"):
                 fault()
 

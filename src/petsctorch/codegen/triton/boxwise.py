@@ -24,9 +24,8 @@ def runner(program: Program, plan: Plan, box: Box, constants: torch.Tensor) -> R
         nonlocal is_first
         more = [flags] * (FLAG in program.outputs)
         with compiling("a function for the GPU") if is_first else contextlib.nullcontext():
-            programs = programs_for(count, CELLS_IN_A_PROGRAM)
+            programs, is_first = programs_for(count, CELLS_IN_A_PROGRAM), False
             kernel(programs, constants, table, *map(argument, arguments), *more, count)
-        is_first = False
         return False
 
     def run(arguments: Sequence[Argument], flags: torch.Tensor | None) -> bool:
