@@ -28,7 +28,7 @@ _SHARE_OF_TIME_FOR_CENSUSES = 0.003
 # There can be only a few, since each is a fraction of all growth so far.
 _LEAP, _SMALLEST_LEAP = 0.4, 24 << 20
 _SMALLEST_GROWTH = 2 << 20
-_SHARE_FOR_LEAKS, _FREE_SECONDS = 0.01, 0.2
+_SHARE_FOR_LEAKS, _FREE_SECONDS = 0.005, 0.3
 _LINE_SECONDS = 0.04
 # A short run needs more samples for its trend.
 _SHORTEST_WAIT, _SHARE_OF_RUN_PER_WAIT = 0.01, 0.01
@@ -49,7 +49,7 @@ class Recorder:
         self.process = os.getpid()
         self.rss_of_censuses = 0
         self._fullest = self._allocated_at_census = 0
-        self._census_seconds = self._thread_seconds = 0.0
+        self._census_seconds = self._leak_seconds = self._thread_seconds = 0.0
         self._in_census = self._in_handler = self._stopped = False
         self._unexplained = 0
         self._to_repeat: tuple[int, float] | None = None  # A census's RSS, and its time.
@@ -73,12 +73,13 @@ class Recorder:
 
     def census(self, frame: FrameType | None, *, trim: bool = False) -> dict[str, Any]:
         """Take a census in the main thread, and record it."""
-        start, rss = time.thread_time(), probes.rss()
+        start, rss, began = time.thread_time(), probes.rss(), self.journal.seconds()
         self._in_census, again = True, self._should_repeat()
         try:
             with self.growth.paused():
                 census = take_census(frame, self.account, self.petsc, trim=trim)
-                self.journal.write("census", **census, place=users_line(frame), again=again)
+                place = users_line(frame)
+                self.journal.write("census", **census, place=place, began=began, again=again)
         finally:
             self._in_census = False
             self.rss_of_censuses += probes.rss() - rss
@@ -106,9 +107,11 @@ class Recorder:
 
     def _census_if_grown(self, frame: FrameType | None) -> None:
         # Many small objects make a census slow, and the other ranks wait for it.
-        has_time = self._census_seconds < _SHARE_FOR_LEAKS * self.growth.worked() + _FREE_SECONDS
+        has_time = self._leak_seconds < _SHARE_FOR_LEAKS * self.growth.worked() + _FREE_SECONDS
         if has_time and abs(probes.allocated() - self._allocated_at_census) > _SMALLEST_GROWTH:
+            start = time.thread_time()
             self._census_without_harm(frame, trim=False)
+            self._leak_seconds += time.thread_time() - start
 
     def _is_due(self, rss: int) -> bool:
         if self._should_repeat():
@@ -128,7 +131,7 @@ class Recorder:
         try:
             self.census(frame, trim=trim)
         except Exception as error:  # It runs in the midst of the user's code.
-            self._fullest = probes.rss()
+            self._fullest, self._to_repeat = probes.rss(), None
             self.journal.write("note", text=f"a census failed: {error!r}")
 
     def _follow_peak(self) -> None:

@@ -155,8 +155,9 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
         if record.get("rss") and record["kind"] in ("sample", "census", "shares", "phase")
     ]
     if ended is not None and kinds["census"]:
-        sized = [record for record in sized if record["seconds"] < kinds["census"][-1]["seconds"]]
-        sized.append(kinds["census"][-1])
+        # Nor does what the last census hands back to the system.
+        final = kinds["census"][-1]
+        sized = [r for r in sized if r["seconds"] < final.get("began", final["seconds"])] + [final]
     elif sized and kinds["exit"]:
         # A rank that set a new peak after its last sample died on the way up.
         known = max(record.get("peak_rss") or record["rss"] for record in sized)
@@ -203,8 +204,8 @@ def _rank(number: int, records: list[Record]) -> dict[str, Any]:
 
 
 def _fullest(censuses: list[Record]) -> Record | None:
-    pairs = itertools.zip_longest(censuses, censuses[1:], fillvalue={})
-    censuses = [census for census, following in pairs if not following.get("again")]
+    repeated = {n - 1 for n, census in enumerate(censuses) if census.get("again")}
+    censuses = [census for n, census in enumerate(censuses) if n not in repeated]
     return max(reversed(censuses), key=lambda census: census["rss"], default=None)
 
 

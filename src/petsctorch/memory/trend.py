@@ -118,7 +118,9 @@ def _steady_rate(levels: Sequence[Level], measure: str, earlier_floor: int | Non
         return 0
     mean, halves = grown / (_PARTS - 1), _floors(levels, measure, 2 * _PARTS)
     rises = [later - earlier for earlier, later in itertools.pairwise(floors)]
-    is_even = all(_SLOWEST_RISE * mean <= rise <= _FASTEST_RISE * mean for rise in rises)
+    # In the middle, the loop may have stalled once: for output, or for another rank's census.
+    slowest = min(rises[0], max(rises[1:-1]), rises[-1])
+    is_even = slowest >= _SLOWEST_RISE * mean and all(0 <= r <= _FASTEST_RISE * mean for r in rises)
     has_levelled_off = halves[-1] - min(halves[-3:]) < _SLOWEST_RISE * mean
     is_tooth_of_saw = earlier_floor is not None and earlier_floor > floors[0] + grown / 2
     if not is_even or has_levelled_off or is_tooth_of_saw:

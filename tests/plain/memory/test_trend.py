@@ -40,6 +40,7 @@ LEAK = (10, lambda share: 200 * share)
         ([(40, lambda share: 400 * max(0, share - 0.7))], 10),
         ([(20, lambda share: 300 * min(1, 10 * share) + 100 * share)], 5),
         ([(20, lambda share: 200 * share + 40 * (20 * share % 1))], 10),
+        ([(10, lambda share: 250 * (min(share, 0.4) + max(0, share - 0.6)))], 20),
     ],
     ids=[
         "below a spike",
@@ -49,6 +50,7 @@ LEAK = (10, lambda share: 200 * share)
         "late",
         "warmed up",
         "on a saw",
+        "stalled",
     ],
 )
 def test_a_leak_is_found_with_its_rate(stages, rate):
@@ -68,12 +70,13 @@ def test_a_leak_is_found_with_its_rate(stages, rate):
         [(10, lambda share: 200 * (2 * share % 1))],
         [(10, lambda share: 200 * (3.9 * share % 1))],
         [(10, lambda share: 100 * (1 - math.cos(5 * math.pi * share)))],
+        [(10, lambda share: 100 * ((share > 0.3) + (share > 0.7)))],
         [LEAK, (15, lambda _: 200)],
         [(1, lambda _, size=size: size) for size in range(0, 500, 50)],
     ],
     ids=[
         *("flat", "warm-up", "long warm-up", "saturation", "one step", "two teeth", "saw"),
-        *("waves", "set-up in a loop", "line after line"),
+        *("waves", "two steps", "set-up in a loop", "line after line"),
     ],
 )
 def test_other_shapes_raise_no_alarm(stages):
