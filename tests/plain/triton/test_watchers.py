@@ -41,9 +41,7 @@ for programs, shift, barrier in [(1, 0, True), (1, 0, False), (2, 0, True), (1, 
 def test_races_and_stray_reads_are_caught(tmp_path):
     (tmp_path / "planted.py").write_text(PLANTED)
     settings = {"TRITON_INTERPRET": 1, "PYTHONPATH": ROOT / "tests"}
-    assert python(
-        "import planted", cwd=tmp_path, env=settings, forked=True
-    ).stdout.splitlines() == [
+    assert python("import planted", cwd=tmp_path, env=settings).stdout.splitlines() == [
         "safe",
         "reverse: threads of a program race",
         "reverse: programs race",

@@ -36,9 +36,9 @@ def _inspected(compiled, arguments, constants):
     name = f"{compiled.name} {constants}"
     found["shared_bytes"] = compiled.metadata.shared
     assert found["shared_bytes"] <= _SHARED_BYTES, f"{name} needs too much shared memory: {found}"
-    # CUDA's sine keeps a table on the stack, for huge arguments.
+    # CUDA's sine and cosine keep a table on the stack, for huge arguments.
     if (
-        "math.sin" not in code
+        not re.search(r"math\.(sin|cos)", code)
         and constants.get("N", constants.get("R", 0)) <= _LARGEST_WITHOUT_SPILLS
     ):
         assert not found["spilled_bytes"], f"{name} spills registers: {found}"
