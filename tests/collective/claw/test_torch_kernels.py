@@ -317,7 +317,9 @@ def test_numpy_callbacks_work_beside_a_device_with_one_warning():
 @on_one_rank
 def test_gauges_and_an_implicit_source_follow_the_state_to_the_device(kind, diffusion):
     def run(**settings):
-        source = pyclaw.ImplicitSource(lambda q, aux: -q * aux**2, diffusion=diffusion, rtol=1e-5)
+        # The default, ILU, would go row by row in plain torch.
+        given = {"diffusion": diffusion, "options": diffusion and {"pc_type": "jacobi"}}
+        source = pyclaw.ImplicitSource(lambda q, aux: -q * aux**2, rtol=1e-5, **given)
         settings |= {"implicit_source": source}
         solver, solution = problem(pyclaw, "advection_color_1D", kind, **settings)
         solution.state.keep_gauges = True

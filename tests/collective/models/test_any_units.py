@@ -4,6 +4,7 @@ A slow one runs once: on one rank if its cells are all alike, unless all ranks m
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.turns import in_turns
 import petsctorch as pt
 
 pytestmark = needs_real_petsc
+on_one_rank, on_two_ranks = (partial(pytest.param, marks=pytest.mark.on_ranks(n)) for n in (1, 2))
 
 
 def model_of(reaction, cells=6, **arguments):
@@ -42,6 +44,7 @@ def test_a_large_species_does_not_hide_a_small_one(b0, atol):
     np.testing.assert_allclose(model.state.array / [2.5e19, b0 / 11], 1, rtol=1e-4)
 
 
+@pytest.mark.two_or_three
 def test_a_large_region_does_not_hide_a_small_one():
     def start(x):
         return torch.where(along(x) < 0.5, 2.5e19, 100.0)
@@ -73,6 +76,7 @@ def test_a_front_in_tiny_units_is_scipys():
     np.testing.assert_allclose(whole(model)[:, 0] / 1e-12, expected, atol=1e-3)
 
 
+@pytest.mark.two_or_three
 def test_a_thin_film_keeps_its_mass_for_hours():
     def step(x):
         return (along(x) < 5e-8).double()
@@ -123,6 +127,7 @@ def test_a_transient_below_the_clocks_last_digit():
     np.testing.assert_allclose(model.state.array, 1, rtol=1e-6)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("end", [-1.0, -2.0, -3.0, 0.0])
 def test_no_time_is_taken_for_a_sentinel(end):
     model = model_of(torch.ones_like, time=-5.0)
@@ -131,8 +136,7 @@ def test_no_time_is_taken_for_a_sentinel(end):
     np.testing.assert_allclose(model.state.array, end + 5)
 
 
-@pytest.mark.on_ranks(2)
-@pytest.mark.parametrize("seed", in_turns(range(6)))
+@pytest.mark.parametrize("seed", [on_two_ranks(1), on_one_rank(4)])
 def test_units_and_the_clock_change_no_result(seed):
     def solved(second, metre, amounts, start):
         def reaction(y, t):
@@ -161,6 +165,7 @@ def test_units_and_the_clock_change_no_result(seed):
     np.testing.assert_allclose(found, solved(1.0, 1.0, [1.0] * 3, 0.0), rtol=1e-6)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("seed", [0.0, 1e-40])
 @pytest.mark.parametrize("compile", [True, False])
 def test_a_source_that_lasts_two_per_cent_is_seen(seed, compile):
@@ -180,9 +185,9 @@ def test_a_smooth_pulse_and_a_travelling_one_are_seen():
     np.testing.assert_allclose(model.state.array / [2, 1.2], 1, rtol=1e-4)
 
 
-@pytest.mark.on_ranks(2)
 @pytest.mark.parametrize(
-    "options", ["", *in_turns(f"-ts_type {kind}" for kind in ("bdf", "rosw", "rk"))]
+    "options",
+    [on_two_ranks(""), *(on_one_rank(f"-ts_type {kind}") for kind in ("bdf", "rosw", "rk"))],
 )
 def test_a_flux_for_a_while_is_seen(options):
     inflow = pt.Neumann(lambda x, t: during(t, 2, 4)[0])
@@ -191,6 +196,7 @@ def test_a_flux_for_a_while_is_seen(options):
     assert whole(model).mean() == pytest.approx(2, rel=1e-6)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("arguments", [{"switch_times": [6.1, 6.101, 99]}, {"max_step": 2.0**-8}])
 def test_a_short_event_is_seen_on_request(arguments):
     length = 0.001 if "switch_times" in arguments else 0.004
@@ -251,8 +257,8 @@ SINKS = {
 }
 
 
-@pytest.mark.on_ranks(2)
-@pytest.mark.parametrize("name", in_turns(SINKS))
+@pytest.mark.on_ranks(1)  # test_pde.py has one run out on two ranks.
+@pytest.mark.parametrize("name", SINKS)
 def test_a_reactant_runs_out_and_its_product_gets_all_of_it(name):
     def reaction(y):
         return SINKS[name](y[..., :1]) * y.new_tensor([-1, 1])
@@ -295,7 +301,7 @@ def test_a_rate_that_jumps_where_the_state_stays_is_named():
     assert model.time == pytest.approx(1.4, abs=1e-3)
 
 
-@pytest.mark.on_ranks(2)
+@pytest.mark.on_ranks(1)
 def test_a_gradual_switch_from_nothing_is_quick():
     def ramp(x, t):
         return (1 + math.tanh((t - 5) / 0.2)) / 2

@@ -61,6 +61,7 @@ def test_splitting_is_second_order(comm, make):
     assert np.log2(error(20) / error(40)) == pytest.approx(2, abs=0.2)
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 def test_time_alone_is_second_order(comm):
     def result(steps):
@@ -78,6 +79,7 @@ def test_time_alone_is_second_order(comm):
     )
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("make", [classic, sharpclaw])
 @needs_real_petsc
 def test_stiffness_leaves_the_step_at_the_courant_limit(make):
@@ -129,6 +131,7 @@ def at_rest(source, value=1.0):
     return solution.state.q
 
 
+@pytest.mark.two_or_three
 def test_a_source_reads_its_closure_and_parameters_in_every_run():
     rate = [1.5]
     # The second term is invisible in the cell that is traced.
@@ -143,6 +146,7 @@ def test_a_source_reads_its_closure_and_parameters_in_every_run():
     np.testing.assert_allclose(at_rest(source, 1e-20) / 1e-20, np.exp(-6), rtol=1e-5)
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 def test_a_source_reads_its_diffusion_in_every_run():
     def amplitude():
@@ -158,6 +162,7 @@ def test_a_source_reads_its_diffusion_in_every_run():
     assert amplitude() / without == pytest.approx(np.exp(-0.1 * 4 * np.pi**2 / 4), rel=0.05)
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_another_solver_for_the_diffusion_draws_no_warning():

@@ -95,6 +95,7 @@ def test_what_cannot_change_says_so():
         decaying().solve(1.0, on_step=lambda model: model.state.array.fill(np.nan))
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("place", ["reaction", "boundary", "preconditioner", "on_step"])
 def test_ctrl_c_on_one_rank_interrupts_all(comm, place):
     pressed = []
@@ -150,6 +151,7 @@ def test_monitors_get_the_users_time_state_and_grid(comm, shared_path):
     np.testing.assert_array_equal(stored, comm.allgather(model.state.array[-1])[-1])
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     ("options", "idle"),
     [
@@ -168,6 +170,7 @@ def test_an_option_that_does_nothing_says_so(options, idle):
         decaying().solve(0.01)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     ("options", "time", "steps"),
     [
@@ -186,6 +189,7 @@ def test_options_about_time_are_in_the_users_time(options, time, steps):
     np.testing.assert_allclose(model.state.array, time)
 
 
+@pytest.mark.two_or_three
 def test_tolerances_in_the_database_are_in_the_users_units():
     def steps(options, **arguments):
         return decaying(initial=1e12, options=options).solve(5.0, **arguments).steps

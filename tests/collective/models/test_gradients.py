@@ -238,7 +238,6 @@ def test_ranks_agree_on_a_grid_so_large_that_a_plain_solve_is_rough_in_its_stage
     assert gradient(WORLD) == pytest.approx(gradient(MPI.COMM_SELF), rel=1e-8)
 
 
-@two_ranks
 @pytest.mark.parametrize(
     "how", [pytest.param("closed over", marks=one_rank), pytest.param("parameter", marks=two_ranks)]
 )

@@ -33,6 +33,7 @@ def opened(path, comm):
     return found
 
 
+@pytest.mark.two_or_three
 def test_frames_are_the_solution_at_their_times_across_a_restart(shared_path, comm):
     path, times, model = shared_path / "run.nc", [0.1 * k for k in range(8)], wave()
     with pytest.warns(UserWarning, match="go up to 0.7, but this solve ends at 0.3"):
@@ -84,6 +85,7 @@ def test_bad_output_is_refused_before_the_solve(shared_path):
     assert model.time == 0 and not list(shared_path.iterdir())
 
 
+@pytest.mark.two_or_three
 def test_the_state_by_name_as_an_array_and_as_a_figure(comm):
     model = wave()
     state, y = model.state, model.coordinates()[..., 1].numpy()

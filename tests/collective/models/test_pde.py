@@ -36,6 +36,7 @@ def diffusing(u, d):
     return d.laplacian(u)
 
 
+@pytest.mark.two_or_three
 def test_totals_change_by_what_the_conditions_let_in():
     def rate(y, d, x):
         u, v = y.unbind(-1)
@@ -66,6 +67,7 @@ def test_totals_change_by_what_the_conditions_let_in():
     np.testing.assert_allclose(model.state.array[outside], start[outside], rtol=1e-14)
 
 
+@pytest.mark.two_or_three
 def test_it_equals_reaction_diffusion():
     def reaction(y):
         return torch.stack([-y[..., 0] * y[..., 1], y[..., 0]], dim=-1)
@@ -89,6 +91,7 @@ def test_it_equals_reaction_diffusion():
     np.testing.assert_allclose(*slopes, rtol=1e-5)
 
 
+@pytest.mark.two_or_three
 def test_layers_meet_in_series_but_a_front_enters_empty_cells():
     def layered(x):
         return torch.where(x[..., 0] < 0.5, 1.0, 1e-3)
@@ -103,6 +106,7 @@ def test_layers_meet_in_series_but_a_front_enters_empty_cells():
     assert whole(front)[4] > 0.1
 
 
+@pytest.mark.two_or_three
 def test_a_limited_pulse_makes_no_extremes_and_leaves_by_an_open_face():
     def carried(scheme, outlet):
         model = line(
@@ -190,6 +194,7 @@ def test_a_transfer_may_change_between_solves():
         assert whole(model)[0, 0] == pytest.approx(0.5 + 1 / transfer)
 
 
+@pytest.mark.two_or_three
 def test_a_robin_inlet_admits_the_velocity_times_its_value():
     model = line(
         lambda c, d: d.diffusion(0.01, c) - d.advection(0.5, c),
@@ -233,6 +238,7 @@ def test_boundary_rows_on_vertices_may_be_algebraic():
     np.testing.assert_allclose(model.state.array, 0.6 + model.coordinates() ** 2, rtol=1e-6)
 
 
+@pytest.mark.two_or_three
 def test_new_values_take_effect_and_compile_nothing():
     closed_over = [2.0]
 
@@ -299,6 +305,7 @@ def test_a_reactant_runs_out(sink):
     assert model.state.array.min() > -1e-12
 
 
+@pytest.mark.two_or_three
 def test_what_cannot_be_traced_runs_eagerly_with_one_warning():
     model = line(lambda u, d: d.laplacian(torch.lgamma(u)), initial=lambda x: 3 + x, compile=True)
     with warnings.catch_warnings(record=True) as caught:
@@ -309,6 +316,7 @@ def test_what_cannot_be_traced_runs_eagerly_with_one_warning():
     assert totals(model)[0] == pytest.approx(3.5) and whole(model)[0] > 3.05
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("compile", [True, False])
 def test_a_nan_names_its_cell(compile):
     def rate(u, d, x, t):

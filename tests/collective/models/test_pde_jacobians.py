@@ -187,6 +187,7 @@ def test_the_graph_of_any_nesting_equals_eager_torch_on_one_rank(seed):
     assert_close(found[1], found[2], 1e-5)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("periodic", [True, False])
 def test_the_core_of_a_large_grid_reads_the_vec_itself(periodic, monkeypatch):
     def model():

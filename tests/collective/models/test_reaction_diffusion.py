@@ -88,6 +88,7 @@ def test_space_is_second_order(dim, cells, by_cell):
     assert math.log2(coarse / fine) == pytest.approx(2, abs=0.15)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("scheme", ["implicit", "imex"])
 def test_totals_change_by_the_inflow_alone(comm, scheme):
     def exchange(y):
@@ -108,6 +109,7 @@ def test_totals_change_by_the_inflow_alone(comm, scheme):
     assert whole(model).sum() / 63 - before == pytest.approx(0.25 * 0.5, abs=1e-13)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(("scheme", "compile"), [("implicit", 1), ("implicit", 0), ("imex", 1)])
 def test_time_position_and_parameters_reach_the_reaction(scheme, compile):
     def exact(x, t):
@@ -151,6 +153,7 @@ def gray_scott_by_scipy():
     return solve_ivp(rates, (0, 10), start.ravel(), rtol=1e-11, atol=1e-13).y[:, -1]
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     "options",
     [
@@ -182,6 +185,7 @@ def test_every_kind_of_solver_gives_the_solution(gray_scott_by_scipy, options):
     assert PETSc.Options().getAll() == before
 
 
+@pytest.mark.two_or_three
 def test_a_stalled_quasi_newton_solve_is_not_taken_for_converged():
     models = [gray_scott.build(32, options=options) for options in ("", "-snes_type qn")]
     for model in models:
@@ -197,6 +201,7 @@ def test_newton_converges_at_once_on_a_linear_problem():
     assert statistics.nonlinear_iterations == 5 * (statistics.steps + statistics.rejected_steps)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     ("sizes", "periodic"), [((32, 16), False), ((33, 17), False), ((32, 16), (True, False))]
 )
@@ -241,6 +246,7 @@ def decaying(reaction, **options):
     return pt.ReactionDiffusion(pt.Grid(9), reaction, species=2, diffusion=0, initial=1, **options)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("options", ["", "-ts_type rk", "-ts_type euler", "-ts_type beuler"])
 def test_a_nan_names_its_cell_and_keeps_the_last_good_state(options):
     def reaction(y, t, x):

@@ -58,6 +58,7 @@ def test_newton_is_right_in_any_units(unit, pace):
     assert statistics.steps == 0 and statistics.nonlinear_iterations < 8 and model.time == 0
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     "options",
     [
@@ -101,6 +102,7 @@ def test_beyond_the_fold_all_ranks_fail_and_keep_their_state():
     np.testing.assert_allclose(whole(model), bratu_by_scipy(3.0), atol=1e-8, rtol=0)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("capacity", [None, 0.0])
 def test_between_closed_walls_the_total_stays(capacity, capfd):
     model = rod(initial=3.0, capacity=capacity)
@@ -131,6 +133,7 @@ def test_a_part_that_a_mask_cuts_off_keeps_its_own_total():
     np.testing.assert_allclose(whole(model), [2] * 11 + [0.5] + [17.5 / 23] * 11, rtol=1e-7)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("scheme", ["implicit", "imex"])
 def test_a_reaction_keeps_what_it_conserves_in_units_far_apart(scheme):
     def binding(y):
@@ -181,6 +184,7 @@ def test_cycles_as_newton_steps_end_within_the_tolerance(rtol):
     assert abs(whole(model) - expected).max() <= rtol * expected.max()
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("way", ["", "-snes_max_it 30", "-snes_type newtontr", "in time"])
 def test_multigrid_leaves_masked_cells_as_they_are(way, monkeypatch):
     def costs(*arguments, **settings):

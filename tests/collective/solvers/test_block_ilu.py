@@ -59,6 +59,7 @@ def star_matrix(side, size, coupling, seed=0):
     return scipy.sparse.block_diag(blocks).toarray() - np.kron(graph, coupling)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(
     blocks=st.integers(3, 14),
@@ -78,6 +79,7 @@ def test_it_equals_petscs_ilu_on_baij(backend, blocks, size, kind, diagonal_coup
     assert_same(ours, petsc_ilu(distributed(dense, size, "baij", empty_rank=seed % 3 == 0)))
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", ["aij", "baij"])
 @pytest.mark.parametrize(
@@ -133,6 +135,7 @@ def test_colours_give_the_ilu_of_the_red_black_matrix(shared_path, comm, backend
     assert "in 2 colours" in view_of(pc, shared_path)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(
     sizes=st.lists(st.integers(3, 5), min_size=1, max_size=3),
@@ -155,6 +158,7 @@ def test_a_stencil_matrix_is_read_as_its_aij_twin(backend, sizes, periodic, corn
     assert_same(block_ilu(mat, backend, block_size=1), petsc_ilu(mat.to_aij()))
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("size", [2, 5])
 @given(
     sizes=st.lists(st.integers(3, 8), min_size=1, max_size=3),
@@ -231,6 +235,7 @@ def test_a_block_size_of_its_own():
         assert message in str(raised.value.__cause__)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_narrow_storage_is_smaller_and_spares_hard_blocks(shared_path, backend):
     dense = star_matrix(12, 3, np.eye(3) + 0.1)

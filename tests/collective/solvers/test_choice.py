@@ -52,6 +52,7 @@ def test_stiffness_is_that_of_the_slow_mixture_in_any_units(comm):
     assert surveyed(stencil_of(mat), comm).stiffness == pytest.approx((6, 100), rel=1e-3)
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 @pytest.mark.parametrize(
     ("coefficients", "method", "chosen"),
@@ -86,6 +87,7 @@ def test_options_keep_their_meaning(viewed, options, method, is_chosen, words):
     assert f"type: {method}" in text and ("chose" in text) == is_chosen and words in text
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_flow_through_very_uneven_rock_needs_no_option(viewed, is_closed):
@@ -126,6 +128,7 @@ def test_an_indefinite_matrix_falls_back_on_gmres(viewed):
     np.testing.assert_allclose(strict, expected[grid.slices], atol=1e-7)
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 def test_the_choice_follows_a_step_that_grows_and_shrinks():
     mat, names = pt.StencilMatrix(pt.Grid((LARGE, LARGE)), step(1, 1)), []

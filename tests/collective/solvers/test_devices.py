@@ -40,6 +40,7 @@ def stencil_matrix(device=None, **options):
     return pt.StencilMatrix(grid, owned, dof=DOF, device=device)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("assembled", [False, True])
 @pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_a_staged_apply_gives_the_same_numbers(name, assembled, shared_path):
@@ -82,6 +83,7 @@ def test_staging_keeps_its_buffers():
     assert len(addresses) == 1
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("assembled", [False, True])
 @pytest.mark.parametrize("name", PRECONDITIONERS)
 def test_a_solve_makes_every_tensor_on_the_device_of_its_matrix(name, assembled):
@@ -119,6 +121,7 @@ def test_staged_lines_work_where_ranks_own_no_whole_planes():
     np.testing.assert_array_equal(applied(staged, x), applied(direct, x))
 
 
+@pytest.mark.two_or_three
 @needs_real_petsc
 def test_a_model_with_its_state_in_a_tensor_gives_the_same_result(shared_path):
     def solved(device):

@@ -119,6 +119,7 @@ def gradient_of_a_drift(options):
     return torch.autograd.grad(x.real.sum(), centre)[0]
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     "options",
     [

@@ -74,6 +74,7 @@ def applied(pc, seed=0, transpose=False):
     return gathered(x), gathered(y)
 
 
+@pytest.mark.two_or_three
 @every_pc
 @pytest.mark.parametrize("precision", ["full", "single", "adaptive"])
 def test_it_solves_from_prefixed_options_alone(name, precision):
@@ -119,6 +120,7 @@ def test_it_follows_a_changed_matrix_and_a_second_set_from_options(name):
     np.testing.assert_allclose(applied(ksp.pc)[1], expected, rtol=1e-12)
 
 
+@pytest.mark.two_or_three
 @every_pc
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_a_bad_block_on_one_rank_fails_all_until_it_is_mended(comm, capfd, name, value):
@@ -160,6 +162,7 @@ def test_an_error_in_an_apply_leaves_the_solver_usable(comm, name, monkeypatch):
     assert_solves(ksp)
 
 
+@pytest.mark.two_or_three
 @every_pc
 @pytest.mark.parametrize(
     ("outer", "prefixes"),
@@ -210,6 +213,7 @@ def test_line_names_the_option_that_a_subdomain_lacks():
     assert "-sub_pc_torch_grid" in str(caught.value.__cause__)
 
 
+@pytest.mark.two_or_three
 @every_pc
 def test_it_works_inside_newton_and_time_stepping(name):
     mat, dmda = new_matrix()

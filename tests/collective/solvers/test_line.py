@@ -158,6 +158,7 @@ def test_several_right_hand_sides(axis):
         assert (results.getColumnVector(column) - one).norm() < 1e-13
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("assembled", [False, True])
 @pytest.mark.parametrize(
     ("weights", "axis"), [([9, 1, 1], "x"), ([1, 9, 1], "y"), ([1, 1, 2], "z"), ([1, 1, 1], "x")]

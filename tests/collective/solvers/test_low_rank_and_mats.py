@@ -65,6 +65,7 @@ def test_cg_needs_fewer_iterations_as_the_tolerance_falls():
     assert iterations[2] <= 4
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("kind", ["blocks", "low rank"])
 def test_operators_act_as_mats(comm, kind):
     mat = pt.as_mat(operator_of_kind(comm, kind))

@@ -78,6 +78,7 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_it_needs_few_iterations(name):
     make, most = PROBLEMS[name]
@@ -148,6 +149,7 @@ def test_iterations_do_not_grow_with_the_grid():
     assert counts[1] <= counts[0] + 1
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("periodic", [False, True, (False, True)])
 @pytest.mark.parametrize("is_told", [True, False])
 @pytest.mark.parametrize(("smoother", "most"), [("lines", 11), ("points", 14)])
@@ -190,6 +192,7 @@ def test_boundary_rows_and_masked_cells_may_have_any_scale(scale, side):
     np.testing.assert_allclose(gathered(x), expected, atol=1e-6)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("rate", [1.0, 1e7])
 def test_reactions_of_any_speed_keep_their_equilibrium(rate):
     shape, exchange = (23, 26), np.array([[1.0, -3.0], [-1.0, 3.0]])
@@ -245,6 +248,7 @@ def test_any_stencil_gives_the_serial_cycle_and_its_transpose(comm, seed):
     np.testing.assert_allclose(results[0], results[-1], rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(("sizes", "periodic"), [((5, 14), False), ((6, 11), True)])
 @pytest.mark.parametrize("cycle", ["v", "w"])
 def test_the_cycle_is_symmetric_and_never_overshoots(monkeypatch, sizes, periodic, cycle):
@@ -301,6 +305,7 @@ def test_rows_in_natural_order_need_only_the_sizes(comm):
         assert words in str(caught.value.__cause__)
 
 
+@pytest.mark.two_or_three
 def test_new_values_keep_the_levels_until_they_need_others():
     grid, x = unevenly(CUBE[::-1], 2), noise(math.prod(CUBE))
     matrix = matrix_of(diffusion(np.ones(CUBE)), grid)

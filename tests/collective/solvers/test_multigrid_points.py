@@ -103,6 +103,7 @@ def test_any_split_gives_the_serial_cycle_and_its_transpose(comm, name):
     )
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("axis", ["auto", "y"])
 @pytest.mark.parametrize("sizes", [(19, 17, 22), (31, 37)])
 def test_a_wave_gives_what_one_kernel_after_another_does(monkeypatch, sizes, axis):
@@ -189,6 +190,7 @@ def test_ilu_smooths_on_any_split_and_has_a_transpose(name):
         assert iterations(ksp) <= 14
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("unit", [1e-60, 1e60])
 @pytest.mark.parametrize("method", ["cg", "fgmres", "gmres"])
 def test_only_flexible_methods_get_float32_vectors_and_lose_nothing_by_them(method, unit):

@@ -49,6 +49,7 @@ def test_modified_ilu_does_not_claim_to_solve_a_periodic_laplacian():
     assert ksp.getConvergedReason() == -11
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("dof", [1, 2])
 @pytest.mark.parametrize("path", ["star", "stencil", "overlap", "aij", "torch", "colours"])
 def test_modified_ilu(monkeypatch, path, dof):
@@ -83,6 +84,7 @@ def test_ties_by_a_penalty_do_not_add_up_to_a_failure():
         assert not fails(distributed(dense), pt.BlockILU(), backend)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

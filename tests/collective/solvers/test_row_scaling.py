@@ -93,6 +93,7 @@ def test_boundary_values_by_a_penalty(options):
         assert_solves(*with_penalty(penalty), options)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("options", GENERAL)
 @pytest.mark.parametrize("kind", ["random", "a few tiny", "half tiny", "all tiny"])
 def test_scaled_rows(kind, options):
@@ -177,6 +178,7 @@ STENCIL_SOLVERS = [
 ]
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("options", [*STENCIL_SOLVERS, *SYMMETRIC[:2]])
 def test_a_stencil_with_a_penalty(options):
     for penalty in PENALTIES[::2]:
@@ -184,6 +186,7 @@ def test_a_stencil_with_a_penalty(options):
         assert_stencil_solves(whole, with_penalty(penalty)[1].reshape(SIDE, SIDE, 1), options)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("options", STENCIL_SOLVERS)
 @pytest.mark.parametrize("kind", ["random", "a few tiny", "half tiny", "all tiny"])
 def test_a_stencil_with_scaled_rows(kind, options):

@@ -46,6 +46,7 @@ def assert_same(action, sparse, dense):
     np.testing.assert_allclose(found.array, expected.array, rtol=1e-11, atol=1e-12)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(
     ("sizes", "periodic", "dof"),
@@ -68,6 +69,7 @@ def test_it_acts_as_its_dense_twin(sizes, periodic, dof, backend):
     assert stencil_of(sparse).nbytes < 0.6 * dense.nbytes
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

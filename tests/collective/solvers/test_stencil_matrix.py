@@ -61,6 +61,7 @@ def test_any_stencil_equals_its_dense_matrix(backend, arguments, dof, seed):
         np.testing.assert_allclose(block, dense[rows, rows], atol=1e-12)
 
 
+@pytest.mark.two_or_three
 @pytest.mark.parametrize(("sizes", "dof"), [((1500, 9), 2), ((23, 9), 5), ((14, 4, 3), 9)])
 def test_rows_long_enough_for_the_fused_sweep_agree_with_aij(sizes, dof):
     grid = pt.Grid(sizes, periodic=(True, False, True)[: len(sizes)])
