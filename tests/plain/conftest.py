@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ SLOW_FIRST = ("plain/triton/", "plain/cli/", "plain/claw/", "plain/test_", "plai
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [part not in item.nodeid for part in SLOW_FIRST])
+    gc.freeze()  # Collections then pass over what was imported.
 
 
 @pytest.hookimpl(wrapper=True)
