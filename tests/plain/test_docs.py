@@ -21,7 +21,7 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     finished = python(code_of(page), cwd=tmp_path, check=not IS_COMPLEX, forked=forked)
     if finished.returncode:  # The pages use real doubles, so a refusal must name the scalars.
         last = finished.stderr.splitlines()[-1]
-        assert "complex128" in last or "Multigrid needs a PETSc with real" in finished.stderr
+        assert "complex128" in last or "real scalars, not torch.complex128" in finished.stderr
     else:
         assert "Traceback" not in finished.stderr
 

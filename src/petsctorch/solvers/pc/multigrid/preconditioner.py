@@ -79,7 +79,7 @@ class Multigrid(Preconditioner):
     @torch.inference_mode(False)  # Or the levels could not be written outside that mode.
     def _factor(self, pc: PETSc.PC, mat: PETSc.Mat, *, same_pattern: bool) -> None:
         if SCALAR.is_complex:
-            raise TypeError("Multigrid needs a PETSc with real scalars; try Line or BlockILU")
+            raise TypeError(f"Multigrid needs real scalars, not {SCALAR}; try Line or BlockILU")
         entries = mat if stencil_of(mat) else with_sparse_rows(mat, self._name)
         if not same_pattern:
             self.destroy(pc)
