@@ -1,5 +1,6 @@
 """Two tiers: `collective` runs under mpiexec; `plain` never starts MPI, so it may start mpiexec."""
 
+import gc
 import os
 
 from hypothesis import HealthCheck, Phase, settings
@@ -23,3 +24,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Both tiers freeze what they import, which Triton would report as leaks.
