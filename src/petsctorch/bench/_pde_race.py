@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from petsc4py import PETSc
 
 from petsctorch.bench import _pde_by_hand as by_hand
 from petsctorch.bench import _pde_models as rates
@@ -81,6 +82,8 @@ class _Problem:
         halfway = (self._start + self.model.state.array) / 2
         step, seconds = self.step_at(halfway, halfway), {}
         for name in _STOCK:
+            if name == "hypre" and not PETSc.Sys.hasExternalPackage(name):
+                continue
             with self.solver(name) as solver, contextlib.suppress(ArithmeticError):
                 solver.solve(step)
                 seconds[name] = solver.seconds
