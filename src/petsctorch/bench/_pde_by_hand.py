@@ -77,7 +77,7 @@ def cavity(state: np.ndarray, lid: float, grashof: float) -> Linearised:
     blocks[2][:2] = shear + _diagonal(upwind_x @ omega), turn + _diagonal(upwind_y @ omega)
     blocks[3][:2] = _diagonal(upwind_x @ heat), _diagonal(upwind_y @ heat)
     jacobian = sp.block_array(blocks, format="coo")
-    rows, columns = (4 * (index % n**2) + index // n**2 for index in jacobian.coords)
+    rows, columns = (4 * (index % n**2) + index // n**2 for index in (jacobian.row, jacobian.col))
     return residual.T.ravel(), sp.csr_array((jacobian.data, (rows, columns)))
 
 

@@ -20,7 +20,7 @@ from petsctorch.memory.trend import Level, Trend, steady_growth
 # Levels are written ever more rarely, so that a journal of days stays small.
 _SHARE_OF_RUN_PER_LEVEL = 0.005
 _SHARE_OF_TIME_FOR_SAMPLES, _SHARE_OF_TIME_FOR_TRENDS = 0.02, 0.003
-_SHORTEST_TRACE_SECONDS = 0.15
+_SHORTEST_TRACE_SECONDS = 0.3  # It sees whole steps of a loop, so a few would skew the shares.
 _SHARE_OF_TIME_FOR_TRACES = 0.005
 # Until a trace has found the lines, the next may cost this much more, in seconds.
 _FIRST_BUDGET = 1.0
