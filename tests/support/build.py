@@ -13,6 +13,7 @@ SCALAR_BYTES = 16 if IS_COMPLEX else 8
 INDEX_BYTES = 8 if "#define PETSC_USE_64BIT_INDICES" in _HEADER.read_text() else 4
 # How -ksp_view names full and narrow storage.
 WIDE, SINGLE = ("complex128", "complex64") if IS_COMPLEX else ("float64", "float32")
+TIME_STEP = "-ts_dt" if petsc4py.__version__.startswith("3.24.") else "-ts_time_step"
 
 PRECONDITIONERS = ("BlockJacobi", "LowRank", "Line", "BlockILU", *["Multigrid"] * (not IS_COMPLEX))
 

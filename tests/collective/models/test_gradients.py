@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
-from support.build import needs_real_petsc
+from support.build import TIME_STEP, needs_real_petsc
 from support.turns import in_turns
 
 import petsctorch as pt
@@ -12,7 +12,7 @@ import petsctorch as pt
 pytestmark = [needs_real_petsc, pytest.mark.filterwarnings("error")]
 WORLD, SHAPE = MPI.COMM_WORLD, (4, 7)
 one_rank, two_ranks = pytest.mark.on_ranks(1), pytest.mark.on_ranks(2)
-FIXED = "-ts_adapt_type none -ts_time_step 0.05 "
+FIXED = f"-ts_adapt_type none {TIME_STEP} 0.05 "
 
 
 def uneven_grid(comm):

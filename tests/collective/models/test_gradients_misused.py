@@ -10,7 +10,7 @@ import pytest
 import torch
 from mpi4py import MPI
 from petsc4py import PETSc
-from support.build import needs_real_petsc
+from support.build import TIME_STEP, needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.codegen.cpu import machine
@@ -18,7 +18,7 @@ from petsctorch.models.gradients import tape
 
 pytestmark = [needs_real_petsc, pytest.mark.filterwarnings("error")]
 WORLD, CELLS = MPI.COMM_WORLD, 7
-EULER = "-ts_type beuler -ts_time_step 0.5 -pc_type jacobi "
+EULER = f"-ts_type beuler {TIME_STEP} 0.5 -pc_type jacobi "
 one_rank, two_ranks = pytest.mark.on_ranks(1), pytest.mark.on_ranks(2)
 
 
@@ -204,7 +204,7 @@ def test_a_jump_is_named_and_a_kink_is_not():
     k, start = wanting(1.0), wanting(1.0)
     with pytest.warns(UserWarning, match="the rate jumps"):
         total(
-            vessel(lambda u: 1 + k * (u > 1.2), "-ts_type rk -ts_rk_type 1fe -ts_time_step 0.5"),
+            vessel(lambda u: 1 + k * (u > 1.2), f"-ts_type rk -ts_rk_type 1fe {TIME_STEP} 0.5"),
             start,
         ).backward()
     total(vessel(lambda u: 1 + k * torch.where(u > 1.7, u - 1.7, 0)), start).backward()
@@ -285,7 +285,7 @@ def test_a_fit_can_start_from_zero(term):
         return d.diffusion(0.1, u) + (d.shift(u, -1) - u if "beyond" in term else 0)
 
     boundaries = pt.Robin(start, 2.0) if transfer else pt.Dirichlet(2.0)
-    options = "-ts_type rk -ts_rk_type 1fe -ts_time_step 1"
+    options = f"-ts_type rk -ts_rk_type 1fe {TIME_STEP} 1"
     model = pt.PDE(pt.Grid(CELLS), rate, species=1, boundaries=boundaries, options=options)
 
     def loss():

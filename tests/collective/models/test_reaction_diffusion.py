@@ -7,7 +7,7 @@ import pytest
 import torch
 from petsc4py import PETSc
 from scipy.integrate import solve_ivp
-from support.build import needs_real_petsc
+from support.build import TIME_STEP, needs_real_petsc
 
 import petsctorch as pt
 from petsctorch.models.cases import gray_scott
@@ -15,7 +15,7 @@ from petsctorch.models.cases import gray_scott
 pytestmark = needs_real_petsc
 
 TIGHT = {"ksp_rtol": 1e-13, "snes_rtol": 1e-13, "snes_atol": 1e-13, "snes_stol": 1e-14}
-STEP = "-ts_time_step 0.25" if PETSc.Sys.getVersion() >= (3, 25) else "-ts_dt 0.25"
+STEP = f"{TIME_STEP} 0.25"
 STEADY = {"ts_type": "beuler", "ksp_type": "gmres", "ksp_gmres_restart": 300, "pc_type": "jacobi"}
 
 
