@@ -8,9 +8,8 @@ E also holds the errors of earlier pivots, which add up along a line. So each un
 count of roundings on, and the next pivot magnifies that by |(W E)ᵢᵢ|. That is exact for blocks of
 one row. In larger ones the unknowns mix, so the count is passed on without growth.
 
-Where rows differ in scale, pivoting inside the block can add far more error than that. Then the
-trace of W S tells: it is n − 1 if S is singular, whatever error made W finite. Such an
-error in an earlier pivot is not carried on.
+Pivoting inside the block can add more error than that. Then the trace of W S tells: it is n − 1 if
+S is singular, whatever error made W finite. Such an error in an earlier pivot is not carried on.
 """
 
 import functools
@@ -19,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.lapack import inv_ex
+from petsctorch.kernels.pivot_order import invert
 
 MOST_TRACE_ERROR = 0.1
 # A count that may not grow must not shrink at every dip of the couplings either.
@@ -63,7 +62,7 @@ def is_regular(inverses: Tensor, blocks: Tensor) -> Tensor:
 def singular_among(blocks: Tensor, doubtful: Tensor) -> Tensor:
     """Return the mask `doubtful`, less the (count, n, n) blocks that pass once inverted."""
     chosen = blocks[doubtful]
-    inverses, info = inv_ex(chosen)
+    inverses, info = invert(chosen)
     return doubtful.masked_scatter(doubtful, (info != 0) | ~is_regular(inverses, chosen))
 
 

@@ -1,8 +1,11 @@
 """A pivot that is zero but for rounding fails every preconditioner, however it is scaled."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from petsc4py import PETSc
+from support.build import IS_COMPLEX
 from support.matrices import distributed
 from support.stencils import owned_stencil
 
@@ -107,3 +110,25 @@ def test_one_singular_block(name, settings):
             dense[-8:, -8:] = singular + shift * np.eye(8)
             mat = distributed(units[:, None] * dense / units, 8)
             assert fails(mat, getattr(pt, name)(**settings)) == (shift == 0)
+
+
+@pytest.mark.two_or_three
+@pytest.mark.parametrize(
+    "name", ["BlockJacobi", "BlockILU", "Line", *([] if IS_COMPLEX else ["Multigrid"])]
+)
+def test_a_preconditioner_is_the_same_in_any_units(name):
+    stiff = np.array([[-0.04, 1e6, 8e-10], [0.04, -1e6 - 5e-10, -8e-10], [0, 5e-10, 0]])
+    grid, results = pt.Grid((16, 12)), []
+    for units in map(np.array, [(1, 1, 1), *permutations([1e19, 1, 1e-3])]):
+        centre = units[:, None] * (4.0001 * np.eye(3) - stiff) / units
+        stencil = dict.fromkeys([(1, 0), (-1, 0), (0, 1), (0, -1)], -1.0)
+        stencil[0, 0] = np.tile(centre, (*grid.shape, 1, 1))
+        mat, pc = pt.StencilMatrix(grid, stencil, dof=3), PETSc.PC()
+        pc.createPython(getattr(pt, name)()).setOperators(mat)
+        x, b = mat.createVecs()
+        b.array.reshape(-1, 3)[:] = units
+        pc.apply(b, x)
+        results.append(x.array.reshape(-1, 3) / units)
+    # In some units Multigrid's levels fit float32.
+    atol = (1e-5 if name == "Multigrid" else 1e-13) * abs(results[0]).max()
+    np.testing.assert_allclose(results[1:], results[:1] * 6, rtol=0, atol=atol)

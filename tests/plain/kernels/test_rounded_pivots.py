@@ -1,5 +1,7 @@
 """What is singular but for rounding fails, and what is only badly scaled or stiff does not."""
 
+from itertools import permutations
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -71,22 +73,24 @@ def test_single_precision_has_its_own_threshold():
 
 @pytest.mark.parametrize("precision", ["full", "single", "adaptive"])
 def test_stiff_chemistry_with_a_tiny_shift_is_solved(precision):
-    units = torch.tensor([1e19, 1, 1e-3], dtype=DOUBLE)
-    blocks = units[:, None] * (1e-11 * torch.eye(3, dtype=DOUBLE) - STIFF) / units
-    b = units * torch.rand(2, 3, dtype=DOUBLE)
+    units = torch.tensor([*permutations([1e19, 1, 1e-3])] * 2, dtype=DOUBLE)
+    shifted = 1e-11 * torch.eye(3, dtype=DOUBLE) - STIFF.repeat_interleave(6, 0)
+    blocks = units[..., None] * shifted / units[:, None]
+    b = units * torch.rand(12, 3, dtype=DOUBLE)
     operators = [BlockDiagonal(blocks, factor=f, precision=precision) for f in ("lu", "inverse")]
     for operator in operators:  # The mass is what the shift alone determines.
         assert_close(
             (operator.solve(b) / units).sum(1), 1e11 * (b / units).sum(1), rtol=0.01, atol=0
         )
-    along = blocks[:, None].expand(2, 300, 3, 3)
+    along = blocks[:, None].expand(12, 300, 3, 3)
     for diffusion in (1e-12, 1e-6, 1.0):
         diagonal = along + 2 * diffusion * torch.eye(3, dtype=DOUBLE)
         line = BlockTridiagonal(
             -diffusion, diagonal, -diffusion, periodic=True, precision=precision
         )
-        x = line.solve(b[:, None].expand(2, 300, 3))
-        assert_close((x / units).sum(2).mean(1), 1e11 * (b / units).sum(1), rtol=0.02, atol=0)
+        x = line.solve(b[:, None].expand(12, 300, 3))
+        mass = (x.mean(1) / units).sum(1)
+        assert_close(mass, 1e11 * (b / units).sum(1), rtol=0.02, atol=0)
 
 
 def diffusion_lines(length, n, periodic, contrast=10.0):
@@ -108,10 +112,9 @@ def test_lines_that_lose_nothing_fail_until_they_are_shifted(length, n, contrast
     lower, diagonal, upper = diffusion_lines(length, n, periodic, contrast)
     for decades in (0, 19):
         rows, columns = scales(2, 20, length, n, 1, decades=decades)
-        # Rows of unlike scale within a block change its pivoting, whose error is only partly seen.
-        for shift, failing, own in ((0, 20, rows[:, :, :1]), (1e-11 * contrast, 0, rows)):
+        for shift, failing in ((0, 20), (1e-11 * contrast, 0)):
             blocks = zip((1, 0, -1), (lower, diagonal + shift * torch.eye(n), upper), strict=True)
-            scaled = [own * block * columns.roll(step, 1).mT for step, block in blocks]
+            scaled = [rows * block * columns.roll(step, 1).mT for step, block in blocks]
             assert len(failures(BlockTridiagonal, *scaled, periodic=periodic)) == failing
 
 

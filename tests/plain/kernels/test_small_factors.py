@@ -8,6 +8,7 @@ from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Kind
 from petsctorch.kernels.small import cpu_factors
+from petsctorch.kernels.small.cpu_pivot_order import Workspace, invert_keeping_symmetry
 
 N = 4
 
@@ -98,8 +99,8 @@ def test_cholesky_keeps_to_the_lower_triangle(lanes):
 
 
 def test_an_inverse_keeps_symmetry_and_tells_of_failure(lanes):
-    def invert(code, a, n, pivots, _):
-        return cpu_factors.invert_keeping_symmetry(code, a, n, None if lanes.known else pivots)
+    def invert(code, a, n, *_):
+        return invert_keeping_symmetry(code, a, n, Workspace.of(code, a.kind, N))
 
     a = lanes.blocks
     a[0, 2], a[1, 0, 3], a[2] = a[0, 0], np.inf, a[2] + a[2].T

@@ -39,6 +39,17 @@ def block_factors(t):
     _solves(t, kernels.BlockDiagonal(t.put(definite), factor="cholesky"), definite, 2, [True])
 
 
+def blocks_in_any_units(t):
+    """Powers of two change no digit, so pivots that ignore units give the same solutions."""
+    rows, columns = 2 ** (8 * t.random(2, t.count, t.n, 1)).round().clamp(-20, 20)
+    blocks, x = t.shuffled(t.count), t.random(t.count, t.n, 1)
+    blocks[::2] = t.definite(t.count)[::2].tril()
+    for factor in ("lu", "inverse"):
+        operator = kernels.BlockDiagonal(t.put(rows * blocks * columns.mT), factor=factor)
+        found = operator.solve(t.put(rows * x).flatten()) * t.put(columns).flatten()
+        t.close(found, _dense_solve(blocks, x).flatten())
+
+
 def narrow_blocks(t):
     for factor, precision in [("inverse", "single"), ("inverse", "half"), ("lu", "half")]:
         blocks = t.shuffled(t.count)
@@ -171,4 +182,4 @@ def rounded_pivots_fail(t):
 CHECKS = [block_inverses, block_factors, narrow_blocks, low_rank, lines, narrow_lines]
 CHECKS += [periodic_lines]
 CHECKS_AT_ONE_SIZE = [mixed_sizes_and_formats, low_rank_without_diagonal, singular_line_is_named]
-CHECKS_AT_ONE_SIZE += [rounded_pivots_fail]
+CHECKS_AT_ONE_SIZE += [rounded_pivots_fail, blocks_in_any_units]

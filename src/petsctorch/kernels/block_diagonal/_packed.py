@@ -11,6 +11,7 @@ from torch import Tensor
 from petsctorch.kernels.block_diagonal._protocol import TILES
 from petsctorch.kernels.block_diagonal._tiles import Form, Tiles, below_diagonal, lanes_for
 from petsctorch.kernels.block_layout import Group, Reader, compact
+from petsctorch.kernels.dense import lu_factor_ex
 from petsctorch.kernels.interleaving import deinterleave, interleave
 from petsctorch.kernels.narrow import (
     fixed_point_scale,
@@ -190,12 +191,12 @@ class _PackedGroup:
             else:
                 self._factor_into(blocks, square)
                 condition = 2 * size * block_peak * self._magnitudes(square)[1]
-                magnitudes = factors.values.abs()
-                if self._form == "lu":
-                    magnitudes.masked_fill_(below_diagonal(size, self._device), 0)
-                peak = magnitudes.amax(1)
+                peak = self._peaks(factors)
             wanted.append(self._formats_for(peak, condition))
-            for index, pool in self.pools.items():
+            # Fixed point, which comes last, may change the factors.
+            for index, pool in sorted(self.pools.items(), reverse=True):
+                if self._form == "lu" and pool.scales is not None:
+                    peak = self._bound_multipliers(blocks, factors, peak)
                 members: slice | Tensor = slice(None)
                 if self._formats is not None:
                     members = (self._formats[tile : tile + len(peak)] == index).nonzero()[:, 0]
@@ -208,6 +209,21 @@ class _PackedGroup:
                     target.pivots.copy_(factors.pivots[members])
                 write_narrow(target.values, values, target.steps())
         return failed, torch.cat(wanted)
+
+    def _peaks(self, factors: Tiles) -> Tensor:
+        """Return the largest magnitude in each Cholesky factor, or in each U."""
+        magnitudes = factors.values.abs()
+        if self._form == "lu":
+            magnitudes.masked_fill_(below_diagonal(factors.size, self._device), 0)
+        return magnitudes.amax(1)
+
+    def _bound_multipliers(self, blocks: Tensor, factors: Tiles, peak: Tensor) -> Tensor:
+        """Make |L| at most 1, as fixed point needs, and return the new peaks."""
+        lower = factors.values * below_diagonal(factors.size, self._device)
+        if lower.abs_().max() <= 1:
+            return peak
+        factors.store_lu(*lu_factor_ex(blocks)[:2])
+        return self._peaks(factors)
 
     def _formats_for(self, peak: Tensor, condition: Tensor) -> Tensor:
         """Return the narrowest format that suits all the blocks of each tile."""

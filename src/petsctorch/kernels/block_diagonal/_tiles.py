@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from petsctorch.kernels.interleaving import LANES
+from petsctorch.kernels.interleaving import LANES, interleave
 from petsctorch.kernels.narrow import FIXED_POINT_ONE
 from petsctorch.kernels.pages import allocate
 
@@ -85,6 +85,13 @@ class Tiles:
             pivots=None if self.pivots is None else self.pivots[tiles],
             starts=None if self.starts is None else self.starts[tiles],
         )
+
+    def store_lu(self, factors: Tensor, swaps: Tensor) -> None:
+        """Copy in (count, size, size) factors and their pivots, which are in LAPACK's format."""
+        assert self.pivots is not None
+        order = torch.lu_unpack(factors, swaps, unpack_data=False)[0].real.argmax(1)
+        self.pivots.copy_(interleave(order, self.lanes))
+        self.values.copy_(interleave(factors.flatten(1), self.lanes))
 
     def steps(self) -> Tensor | None:
         """Return the step of each fixed-point value, in a shape that broadcasts; else None."""

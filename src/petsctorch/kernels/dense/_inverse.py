@@ -1,5 +1,6 @@
 """Inverses."""
 
+import torch
 from torch import Tensor
 
 from petsctorch.kernels.dense._product import bmm
@@ -21,6 +22,13 @@ def inverse_ex(A: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[
     """Return `inverse(A)` and `info` (...), non-zero for a failed block, without raising."""
     inverses, info = _INVERSE((A,), (False,), given(out, 2))
     return inverses, info
+
+
+def invert_in_any_units(blocks: Tensor) -> bool:
+    """Overwrite a stack with its inverses, pivoted as in the operators. Say whether all exist."""
+    info = torch.empty(blocks.shape[:-2], dtype=torch.int32, device=blocks.device)
+    INVERSE.pick(blocks, blocks.shape[-1]).invert_in_any_units(blocks, blocks, info)
+    return not info.any()
 
 
 class _Inverse(Routine):

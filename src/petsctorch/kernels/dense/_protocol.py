@@ -41,6 +41,9 @@ class InverseKernels(Protocol):
     def inverse(self, a: Tensor, out: Tensor, info: Tensor) -> None:
         """Invert, with partial pivoting. An inverse that overflows gets an `info` of -1."""
 
+    def invert_in_any_units(self, a: Tensor, out: Tensor, info: Tensor) -> None:
+        """Invert with the pivots of `kernels/pivot_order.py`. A failure's `info` is not 0."""
+
 
 class ProductKernels(Protocol):
     def bmm(self, a: Tensor, b: Tensor, out: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from petsctorch.kernels.coefficients import DIAGONAL_KIND, FULL_KIND, promoted
 from petsctorch.kernels.ilu._protocol import Method
 from petsctorch.kernels.ilu._rows import BlockRows, Pattern, Segment, sorted_pattern
-from petsctorch.kernels.lapack import inv_ex
+from petsctorch.kernels.pivot_order import invert
 from petsctorch.kernels.pivots import judged
 
 NEEDS_LEVELS = True
@@ -100,7 +100,7 @@ def factor(
     for span, done in zip(itertools.pairwise(edges), itertools.pairwise(cuts), strict=True):
         blocks = diagonal[slice(*span)]
         row_sums[slice(*span)] = blocks.abs().sum(1)
-        inverses, info = inv_ex(blocks)
+        inverses, info = invert(blocks)
         failed = info != 0
         if given is not None:
             own = slice(*span)

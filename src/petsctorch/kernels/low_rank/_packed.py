@@ -16,11 +16,11 @@ from torch import Tensor
 
 from petsctorch.kernels.block_layout import compact, members_by_key
 from petsctorch.kernels.interleaving import LANES, interleave
-from petsctorch.kernels.lapack import inv_ex
 from petsctorch.kernels.low_rank._protocol import LOW_RANK
 from petsctorch.kernels.low_rank._tiles import LowRankTiles, Piece
 from petsctorch.kernels.narrow import FIXED_POINT_ONE, narrowest_safe, storage_dtypes
 from petsctorch.kernels.pages import allocate
+from petsctorch.kernels.pivot_order import invert
 from petsctorch.kernels.pivots import limits_for, roundings_of
 
 FAULT = "singular, not finite, or has a zero in its diagonal part"
@@ -136,7 +136,7 @@ def woodbury_core(piece: Piece) -> tuple[Tensor | None, Tensor]:
     scaled = piece.u / piece.diagonal[..., None]
     update = piece.core @ (piece.v.mT @ scaled)
     identity = torch.eye(update.shape[-1], dtype=update.dtype, device=update.device)
-    inverse, info = inv_ex(identity + update)
+    inverse, info = invert(identity + update)
     magnitudes = identity.abs() + piece.core.abs() @ (piece.v.abs().mT @ scaled.abs())
     finite = (piece.diagonal.isfinite() & piece.diagonal.reciprocal().isfinite()).all(1)
     return -inverse @ piece.core, roundings_of(inverse, magnitudes).where(

@@ -8,6 +8,7 @@ import torch
 from petsctorch.kernels.multigrid._lines import Pins
 from petsctorch.kernels.multigrid._operator import Operator
 from petsctorch.kernels.multigrid._planes import HERE, Step, Triple, one_ghost, shape_of
+from petsctorch.kernels.pivot_order import invert
 
 # A point floats if it yields so many times more than its links would allow,
 _MOST_GAIN = 1e11
@@ -94,7 +95,5 @@ class DirectSolver:
 
 def _inverted(matrix: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """Return the inverse, and whether a pivot is zero."""
-    # Rows may have any scale, which would mislead the pivoting.
-    scales = 1 / matrix.abs().amax(1)
-    inverse, info = torch.linalg.inv_ex(matrix * scales[:, None])
-    return inverse * scales, bool(info)
+    inverse, info = invert(matrix[None])
+    return inverse[0], bool(info)

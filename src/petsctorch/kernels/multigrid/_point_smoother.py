@@ -13,7 +13,7 @@ import torch
 
 from petsctorch.codegen.boxwise import Boxwise
 from petsctorch.codegen.program import FLAG
-from petsctorch.kernels.dense import inverse_ex
+from petsctorch.kernels.dense import invert_in_any_units
 from petsctorch.kernels.multigrid._formulas import Kernels, Reader, Results, bind, bind_each
 from petsctorch.kernels.multigrid._operator import Entries, Operator, Pattern, remainder, residual
 from petsctorch.kernels.multigrid._planes import (
@@ -82,10 +82,8 @@ class PointFactors:
             ratio = float(ratios.amax())
             blocks = self._inverses.owned.unflatten(0, (n, n)).permute(2, 3, 4, 0, 1)
             if n > 1:
-                info = torch.empty(blocks.shape[:3], dtype=torch.int32, device=blocks.device)
-                inverse_ex(blocks, out=(blocks, info))
                 # Reactions raise the diagonal, but leave what they conserve to the links.
-                ratio = math.inf if info.any() else max(ratio, 1)
+                ratio = max(ratio, 1) if invert_in_any_units(blocks) else math.inf
         ratio = largest(ratio if math.isfinite(ratio) else math.inf)
         if ratio == math.inf:
             return False

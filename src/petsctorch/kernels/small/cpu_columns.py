@@ -11,16 +11,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Pointer, Tile
-from petsctorch.codegen.cpu.values import INDEX, Index, Kind, Number, Value, joined, maximum, where
-from petsctorch.kernels.small import cpu_factors
-from petsctorch.kernels.small.cpu_pivoting import pivot_row
+from petsctorch.codegen.cpu.values import Index, Kind, Number, Value, joined, maximum, where
+from petsctorch.kernels.small import cpu_pivot_order
+from petsctorch.kernels.small.cpu_pivot_order import Diagonal, Workspace
 
 # Up to this size a kernel should set `code.unrolled`, which keeps blocks in registers.
 LARGEST_UNROLLED = 8
 
 _LINE_BYTES, _PREFETCH_BYTES = 64, 2048
-# Columns change places only for a pivot this many times as large, which is seldom.
-_EXCHANGE_GAIN = 2
 _LARGEST_AS_SCALARS = 3
 
 
@@ -205,41 +203,36 @@ def row_sums(block: Columns) -> Column:
     return sums[0]
 
 
-def invert(block: Columns, out: Columns) -> None:
+def invert(block: Columns, out: Columns, work: Workspace) -> None:
     """Overwrite `block` and `out` with the block's inverse, which is not finite if there is none.
 
     It is Gauss-Jordan elimination on whole columns: with p = a[k, k], step k is, for j ≠ k,
 
         a[k, k] = 1,   a[:, k] /= p,   m = a[k, j],   a[k, j] = 0,   a[:, j] -= m a[:, k].
 
-    On a single block `cpu_factors.invert` is scalar code. That is the faster up to n = 3, but with
-    it ILU's set-up takes 1.1 to 1.3 times as long at n = 5, and about twice as long at n = 32.
+    On a single block `cpu_pivot_order.invert` is scalar code. That is the faster up to n = 3, but
+    with it ILU's set-up takes 1.1 to 1.3 times as long at n = 5, and about twice as long at n = 32.
     """
     code, n, a = block.code, block.n, block.tile
     if n <= _LARGEST_AS_SCALARS:
-        cpu_factors.invert(code, a, n)
+        cpu_pivot_order.invert(code, a, n, work)
         copy(block, out)
         return
-    exchanged_with, any_exchange = code.tile(INDEX, n), code.variable(False)
+    copy(block, out)
+    diagonal = Diagonal(code, a, n)
     for k in code.span(0, n):
-        exchanged_with[k] = best = pivot_row(code, a.transposed(), n, k, _EXCHANGE_GAIN).to(INDEX)
-        with code.when(best.differs(k), likely=False):
-            any_exchange.value = True
-            for j in code.span(k + 1, n):
-                with code.when(best.equals(j)):
-                    block[k], block[j] = block[j], block[k]
+        diagonal.before_step(k)
         scaled = block[k].with_entry(k, 1) * (1 / a[k, k])
         for others in ((k + 1, n), (0, k)):
             for j in code.span(*others):
                 block[j] = block[j].with_entry(k, 0) - scaled * a[k, j]
         block[k] = scaled
+    with code.when(~diagonal.is_safe, likely=False):
+        again = Columns(work.result.pointer, n)
+        copy(block, again)
+        cpu_pivot_order.invert_again(code, n, work._replace(given=out.tile, result=again.tile))
+        copy(again, block)
     copy(block, out)
-    with code.when(any_exchange.value, likely=False):
-        for k in code.span(n - 2, -1, -1):
-            row, w = exchanged_with[k], out.tile
-            for j in code.span(0, n):
-                w[k, j], w[row, j] = w[row, j], w[k, j]
-        copy(out, block)
 
 
 def copy(block: Columns, out: Columns) -> None:

@@ -7,22 +7,28 @@ kind. `pivots` is a vector Tile of the block's width and any dtype. `cholesky` a
 reach entries only as `a[i, j]`, so a Tile with its own `offset` may pack them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Index, Value, where
-from petsctorch.kernels.small.cpu_pivoting import exchange_rows, permute, pivot_row, spelt_out
+from petsctorch.kernels.small.cpu_pivoting import exchange_for_largest, permute, spelt_out
 
 # How a triangle holds its diagonal: as it is, not at all because it is 1, or as reciprocals.
 Diagonal = Literal["stored", "unit", "reciprocal"]
 
 
-def lu(code: Code, a: Tile, n: Index, pivots: Tile) -> Value:
-    """Overwrite A with the L and U of P A = L U, as LAPACK's getrf does.
+def lu(code: Code, a: Tile, n: Index, pivots: Tile, weights: Tile | None = None) -> Value:
+    """Overwrite A with the L and U of P A = L U, as LAPACK's getrf does if there are no `weights`.
 
-    Step k exchanges row k with row `pivots[k]`, counted from 0, and then for i, j > k
+    Step k exchanges row k with row `pivots[k]`, counted from 0. The result is `eliminate`'s.
+    """
+    return eliminate(code, a, n, lambda k: exchange_for_largest(code, a, n, k, pivots, weights))
+
+
+def eliminate(code: Code, a: Tile, n: Index, before_step: Callable[[Index], None]) -> Value:
+    """Overwrite A with L and U. `before_step(k)` may exchange rows, and then for i, j > k
 
         l[i, k] = a[i, k] / a[k, k],    a[i, j] -= l[i, k] a[k, j].
 
@@ -31,8 +37,7 @@ def lu(code: Code, a: Tile, n: Index, pivots: Tile) -> Value:
     """
     info, poison = code.variable(0, a.kind), code.variable(0, a.kind)
     for k in code.span(0, n):
-        pivots[k] = row = pivot_row(code, a, n, k)
-        exchange_rows(code, a, n, k, row, n)
+        before_step(k)
         pivot = a[k, k]
         info.value = where(pivot.equals(0) & info.value.equals(0), k + 1, info.value)
         poison.value += pivot * 0
@@ -108,24 +113,19 @@ def lu_solve(
         substitute(code, a, n, x, True)
 
 
-def invert(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:
-    """Overwrite A with its inverse, by Gauss-Jordan elimination with partial pivoting.
+def invert(code: Code, a: Tile, n: Index, before_step: Callable[[Index], None]) -> Value:
+    """Overwrite A with its inverse, by Gauss-Jordan elimination.
 
-    Step k exchanges rows as `lu` does, and then with p = a[k, k], for i, j ≠ k
+    `before_step(k)` may exchange rows, and then with p = a[k, k], for i, j ≠ k
 
         a[i, j] -= (a[i, k] / p) a[k, j],    a[i, k] /= -p,    a[k, j] /= p,    a[k, k] = 1 / p.
 
-    The exchanges are undone on the columns. Multipliers come from a division, so that equal rows
-    cancel exactly. Returns 0, or NaN where a pivot or its reciprocal is not finite. `pivots` is
-    workspace, which the caller must give if `n` is a Value.
+    The caller must undo the exchanges on the columns. Multipliers come from a division, so that
+    equal rows cancel exactly. Returns 0, or NaN where a pivot or its reciprocal is not finite.
     """
-    if pivots is None:
-        assert isinstance(n, int), "pass pivots=code.tile(a.kind, n), made outside any loop"
-        pivots = code.tile(a.kind, n)
     trouble = code.variable(0, a.kind)
     for k in code.span(0, n):
-        pivots[k] = row = pivot_row(code, a, n, k)
-        exchange_rows(code, a, n, k, row, n)
+        before_step(k)
         pivot = a[k, k]
         for i in _all_but(code, n, k):
             multiplier = a[i, k] / pivot
@@ -137,26 +137,7 @@ def invert(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:
             a[k, j] *= reciprocal
         a[k, k] = reciprocal
         trouble.value += pivot * reciprocal * 0
-    for k in code.span(n - 2, -1, -1):
-        exchange_rows(code, a.transposed(), n, k, pivots[k], n)
     return trouble.value
-
-
-def invert_keeping_symmetry(code: Code, a: Tile, n: Index, pivots: Tile | None = None) -> Value:
-    """`invert`, but a symmetric block's inverse is exactly symmetric, as CG needs it to be."""
-    symmetric = code.variable(True, a.kind.of("bool"))
-    for i in code.span(1, n):
-        for j in code.span(0, i):
-            symmetric.value &= a[i, j].equals(a[j, i])
-    trouble = invert(code, a, n, pivots)
-    with code.when(symmetric.value):
-        for i in code.span(1, n):
-            for j in code.span(0, i):
-                below, above = a[i, j], a[j, i]
-                mean = below * 0.5 + above * 0.5
-                a[i, j] = where(symmetric.value, mean, below)
-                a[j, i] = where(symmetric.value, mean, above)
-    return trouble
 
 
 def _all_but(code: Code, n: Index, k: Index) -> Iterator[Index]:

@@ -11,18 +11,30 @@ from petsctorch.codegen.cpu.memory import Tile
 from petsctorch.codegen.cpu.values import Index, Value, where
 
 
-def pivot_row(code: Code, a: Tile, n: Index, k: Index, gain: float = 1) -> Value:
-    """Return the first row i > k with the largest |a[i, k]|, or k unless that is > gain |a[k, k]|.
+def exchange_for_largest(
+    code: Code, a: Tile, n: Index, k: Index, pivots: Tile, weights: Tile | None = None
+) -> None:
+    """Exchange row k with the first row i ≥ k that has the largest |a[i, k] weights[i, k]|.
 
-    The row is a real of the block's kind, so that its masks fit the block's lanes.
+    `pivots[k]` receives i, and the rows of `weights` follow those of `a`.
     """
-    largest, row = code.variable(abs(a[k, k]) * gain), code.variable(k, a.kind)
-    for i in code.span(k + 1, n):
-        candidate = abs(a[i, k])
+
+    def size(i: Index) -> Value:
+        return abs(a[i, k] if weights is None else a[i, k] * weights[i, k])
+
+    # The row is a real of the block's kind, so that its masks fit the block's lanes.
+    largest, row = code.variable(0, a.kind), code.variable(k, a.kind)
+    if weights is None:  # With them a size may be NaN, which must not win.
+        largest.value = size(k)
+    for i in code.span(k + (weights is None), n):
+        candidate = size(i)
         larger = candidate > largest.value
         largest.value = where(larger, candidate, largest.value)
         row.value = where(larger, i, row.value)
-    return row.value
+    pivots[k] = row.value
+    exchange_rows(code, a, n, k, row.value, n)
+    if weights is not None:
+        exchange_rows(code, weights, n, k, row.value, n)
 
 
 def exchange_rows(code: Code, a: Tile, n: Index, k: Index, row: Value, columns: Index) -> None:

@@ -8,7 +8,11 @@ import triton
 import triton.language as tl
 
 from petsctorch.codegen.triton.launch import padded
+from petsctorch.kernels.pivot_order import MOST_GROWTH, MOST_GUIDE_ERROR, MOST_PASSES
 from petsctorch.kernels.small.triton_vectors import exchanged, indices, pick
+
+_MOST_GROWTH, _MOST_GUIDE_ERROR = tl.constexpr(MOST_GROWTH), tl.constexpr(MOST_GUIDE_ERROR)
+_MOST_PASSES = tl.constexpr(MOST_PASSES)
 
 
 def shape_for(size: int, each_thread: int = 8) -> dict[str, int]:
@@ -64,17 +68,25 @@ def product(a: tl.tensor, b: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.conste
 
 
 @triton.jit
-def factor_lu(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tuple:
-    """Return LU, each row's origin, each step's pivot row, and LAPACK's info; -1 if not finite."""
+def factor_lu(
+    a: tl.tensor, weights: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr
+) -> tl.tuple:
+    """Return LU, each row's origin, each step's pivot row, and LAPACK's info; -1 if not finite.
+
+    A pivot is the largest of its column, times `weights` unless those are None.
+    """
     swaps = tl.zeros((a.shape[0], 1, a.shape[2]), tl.int32)
     origins = swaps + i.to(tl.int32)
     info = tl.zeros((1, 1, a.shape[2]), tl.int32)
     for k in range(N):
         column = pick_column(a, j == k)
-        size = tl.where((i >= k) & (i < N), tl.where(column == column, tl.abs(column), 0), -1)
+        size = column if weights is None else column * pick_column(weights, j == k)
+        size = tl.where((i >= k) & (i < N), tl.where(size == size, tl.abs(size), 0), -1)
         best = size == tl.max(size, 0, keep_dims=True)
         chosen = tl.min(tl.where(best, i.to(tl.int32), N), 0, keep_dims=True)
         a = exchanged(a, i == k, i == chosen)
+        if weights is not None:
+            weights = exchanged(weights, i == k, i == chosen)
         column = exchanged(column, i == k, i == chosen)
         origins = exchanged(origins, i == k, i == chosen)
         swaps = tl.where(i == k, chosen, swaps)
@@ -87,9 +99,10 @@ def factor_lu(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def invert(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tuple:
-    """Return the inverses by pivoted LU, and `factor_lu`'s info, which is also -1 on overflow."""
-    a, origins, _, info = factor_lu(a, i, j, N)
+def inverse_from(
+    a: tl.tensor, origins: tl.tensor, info: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr
+) -> tl.tuple:
+    """Return the inverses from `factor_lu`'s results, and its info, or -1 on overflow."""
     x = ((origins == j) & (j < N)).to(a.dtype)
     for k in range(N):
         x = tl.where(i > k, x - pick_column(a, j == k) * pick(x, i == k), x)
@@ -99,6 +112,30 @@ def invert(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tupl
         solved = pick(x, i == last) / pick(column, i == last)
         x = tl.where(i == last, solved, tl.where(i < last, x - column * solved, x))
     return x, tl.where((info == 0) & not_finite(x), -1, info)
+
+
+@triton.jit
+def invert(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """Return the inverses and their info, then LU and its origins, by `kernels/pivot_order.py`."""
+    weights = tl.zeros_like(a) + (i == j).to(a.dtype)
+    inverse, factors = a, a
+    origins = tl.zeros((a.shape[0], 1, a.shape[2]), tl.int32)
+    info = tl.zeros((1, 1, a.shape[2]), tl.int32)
+    unsafe = info != 0
+    passes = 0
+    while (passes <= _MOST_PASSES) & (passes < N):
+        factors, origins, _, info = factor_lu(a, weights, i, j, N)
+        inverse, info = inverse_from(factors, origins, info, i, j, N)
+        if passes == 0:
+            taken = pick_column(tl.abs(factors * tl.permute(factors, (1, 0, 2))), j < i)
+            unsafe = anywhere((i == j) & (taken > _MOST_GROWTH * tl.abs(a))) | (info != 0)
+        guide = tl.permute(inverse, (1, 0, 2))
+        adds_up = tl.abs(tl.sum(guide * a, 0, keep_dims=True) - 1) < _MOST_GUIDE_ERROR
+        estimate = tl.where(passes == 0, tl.permute(a, (1, 0, 2)) / pick_column(a, i == j), 1)
+        guide = tl.where(anywhere(~adds_up & (j < N)), estimate, guide)
+        weights = tl.where(unsafe, guide, weights)
+        passes = tl.where(tl.max(unsafe.to(tl.int32)) != 0, passes, N) + 1
+    return inverse, info, factors, origins
 
 
 @triton.jit

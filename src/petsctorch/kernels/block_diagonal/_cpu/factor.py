@@ -1,5 +1,7 @@
 """The kernels that invert or factor blocks into packed tiles, with one block in each lane."""
 
+from collections.abc import Callable
+
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Pointer, Tile
@@ -7,7 +9,8 @@ from petsctorch.codegen.cpu.processor import VECTOR_REGISTERS
 from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, where
 from petsctorch.kernels.block_diagonal._tiles import Form
 from petsctorch.kernels.interleaving import LANES
-from petsctorch.kernels.small import cpu_factors
+from petsctorch.kernels.small import cpu_factors, cpu_pivot_order
+from petsctorch.kernels.small.cpu_pivot_order import Workspace, invert_keeping_symmetry
 from petsctorch.kernels.small.cpu_pivoting import permute
 from petsctorch.kernels.small.cpu_pivots import is_regular, limits_of
 from petsctorch.kernels.small.cpu_products import copy, fill, flat, tail
@@ -38,18 +41,19 @@ def factor_tiles(code: Code, form: Form, working: str, known_size: int) -> None:
     n, kind = known_size or size, Kind(working, LANES)
     entries = n * (n + 1) // 2 if form == "cholesky" else n * n
     a, pivots, order = code.tile(kind, n, n), code.tile(kind, n), code.tile(kind, n)
+    work = Workspace.of(code, kind, n)
 
     for tile in code.loop(first, last):
         stored = Tile(values + tile * LANES * entries, kind)
         if form == "product":  # Inverted where it will lie, which saves a copy.
             inverse = Tile(stored.pointer, kind, n)
             _read_tile(blocks, tile, count, inverse, n)
-            verdicts.store(tile * LANES, _invert(code, inverse, n, pivots, a))
+            verdicts.store(tile * LANES, _invert(code, inverse, n, work))
             continue
         read_through(stored.pointer, LANES * entries)
         _read_tile(blocks, tile, count, a, n)
         if form == "lu":
-            verdict = _lu(code, a, n, pivots, order)
+            verdict = _lu(code, a, n, pivots, order, work)
             copy(code, order, Tile(orders + tile * LANES * n, kind), n)
             copy(code, flat(a), stored, entries)
         else:
@@ -67,22 +71,22 @@ def _read_tile(blocks: Pointer, tile: Value, count: Value, a: Tile, n: Index) ->
     Runs(own, [minimum(final, lane) * entries for lane in range(LANES)]).read(flat(a), entries)
 
 
-def _invert(code: Code, a: Tile, n: Index, pivots: Tile, given: Tile) -> Value:
-    copy(code, flat(a), flat(given), n * n)
+def _invert(code: Code, a: Tile, n: Index, work: Workspace) -> Value:
     if isinstance(n, int) and n * n <= VECTOR_REGISTERS:
-        trouble = cpu_factors.invert_keeping_symmetry(code, a, n, pivots)
+        trouble = invert_keeping_symmetry(code, a, n, work)
     else:  # A subroutine leaves the block in memory, and spares moving it at each branch.
-        trouble = code.call(cpu_factors.invert_keeping_symmetry, a, n, pivots, returns=a.kind)
-    return where(trouble.equals(0) & is_regular(code, a, given, n), PASSED, FAILED)
+        trouble = code.call(invert_keeping_symmetry, a, n, work, returns=a.kind)
+    return where(trouble.equals(0) & is_regular(code, a, work.given, n), PASSED, FAILED)
 
 
-def _lu(code: Code, a: Tile, n: Index, pivots: Tile, order: Tile) -> Value:
+def _lu(code: Code, a: Tile, n: Index, pivots: Tile, order: Tile, work: Workspace) -> Value:
     """`order` receives the row of A that each row of P A is."""
-    info = cpu_factors.lu(code, a, n, pivots)
+    info, doubtful = cpu_pivot_order.lu(code, a, n, pivots, work)
     for i in code.span(0, n):
         order[i] = i
     permute(code, order, n, pivots)
-    return where(info.equals(0), _doubt(code, a, n, limits_of(a.kind).cancellation), FAILED)
+    doubtful |= _has_cancelled(code, a, a, n, lambda k: a[k, k])
+    return where(info.equals(0), where(doubtful, DOUBTFUL, PASSED), FAILED)
 
 
 def _cholesky(code: Code, a: Tile, n: Index) -> Value:
@@ -90,19 +94,21 @@ def _cholesky(code: Code, a: Tile, n: Index) -> Value:
     for i in code.span(0, n):
         for j in code.span(i + 1, n):
             sound.value &= a[i, j].is_finite()
-    doubt = _doubt(code, a.transposed(), n, limits_of(a.kind).cancellation ** 0.5)
-    return where(sound.value, doubt, FAILED)
+    doubtful = _has_cancelled(code, a, a.transposed(), n, lambda k: a[k, k] * a[k, k])
+    return where(sound.value, where(doubtful, DOUBTFUL, PASSED), FAILED)
 
 
-def _doubt(code: Code, upper: Tile, n: Index, cancellation: float) -> Value:
-    """Doubt a pivot that is small beside its column of the upper factor, which bounds its error."""
-    doubtful = code.variable(False, upper.kind.of("bool"))
+def _has_cancelled(
+    code: Code, lower: Tile, upper: Tile, n: Index, pivot: Callable[[Index], Value]
+) -> Value:
+    """Say where a pivot is small beside what elimination took from it, which bounds its error."""
+    cancelled = code.variable(False, upper.kind.of("bool"))
     for k in code.span(1, n):
-        column = code.variable(0, upper.kind)
+        taken = code.variable(0, upper.kind)
         for i in code.span(0, k):
-            column.value += abs(upper[i, k])
-        doubtful.value |= column.value > abs(upper[k, k]) * cancellation
-    return where(doubtful.value, DOUBTFUL, PASSED)
+            taken.value += abs(lower[k, i] * upper[i, k])
+        cancelled.value |= taken.value > abs(pivot(k)) * limits_of(upper.kind).cancellation
+    return cancelled.value
 
 
 @traced

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from petsctorch.kernels.block_diagonal._tiles import Form, Tiles
 from petsctorch.kernels.interleaving import deinterleave, interleave
-from petsctorch.kernels.lapack import lu_factor_ex
+from petsctorch.kernels.pivot_order import (
+    has_exchanges,
+    inverse_from,
+    invert,
+    lu_factor,
+    taken_from_pivots,
+)
 from petsctorch.kernels.pivots import is_regular, limits_for, singular_among
 
 
@@ -14,31 +20,37 @@ def pack(blocks: Tensor, tiles: Tiles) -> None:
 
 
 def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
-    cancellation = limits_for(blocks.dtype).cancellation
-    if tiles.form == "cholesky":
-        lower, info = torch.linalg.cholesky_ex(blocks)
-        rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
-        entries = lower[:, rows, columns]
-        pivots, peaks = lower.diagonal(dim1=1, dim2=2).abs() ** 2, blocks.diagonal(dim1=1, dim2=2)
-        lost = (peaks.abs() > cancellation * pivots).any(1)
-        doubtful = as_read(blocks[lost], tiles.form)
-        lost = lost.masked_scatter(lost, singular_among(doubtful, lost[lost]))
-    else:
-        packed, swaps, info = lu_factor_ex(blocks)
-        if tiles.pivots is not None:
-            permutation = torch.lu_unpack(packed, swaps, unpack_data=False)[0].real.argmax(1)
-            tiles.pivots.copy_(interleave(permutation, tiles.lanes))
-            pivots, peaks = packed.diagonal(dim1=1, dim2=2).abs(), packed.triu().abs().amax(1)
-            lost = singular_among(blocks, (peaks > cancellation * pivots).any(1))
-        else:
-            identity = torch.eye(tiles.size, dtype=blocks.dtype, device=blocks.device)
-            inverse = torch.linalg.lu_solve(packed, swaps, identity.expand_as(blocks))
-            lost = ~is_regular(inverse, blocks)
-            hermitian = (blocks == blocks.mH).flatten(1).all(1)
-            packed = torch.where(hermitian[:, None, None], inverse / 2 + inverse.mH / 2, inverse)
-        entries = packed.flatten(1)
-    tiles.values.copy_(interleave(entries, tiles.lanes))
-    return lost | (info != 0) | ~entries.isfinite().all(1) | ~blocks.isfinite().flatten(1).all(1)
+    fill = {"product": _invert, "lu": _lu, "cholesky": _cholesky}[tiles.form]
+    failed, stored = fill(blocks, tiles)
+    return failed | ~stored.isfinite().flatten(1).all(1) | ~blocks.isfinite().flatten(1).all(1)
+
+
+def _invert(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    inverse, info = invert(blocks)
+    hermitian = (blocks == blocks.mH).flatten(1).all(1)
+    stored = torch.where(hermitian[:, None, None], inverse / 2 + inverse.mH / 2, inverse)
+    pack(stored, tiles)
+    return (info != 0) | ~is_regular(inverse, blocks), stored
+
+
+def _lu(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    factors, swaps, info = lu_factor(blocks)
+    tiles.store_lu(factors, swaps)
+    most = limits_for(blocks.dtype).cancellation * factors.diagonal(dim1=1, dim2=2).abs()
+    doubtful = (taken_from_pivots(factors) > most).any(1) | has_exchanges(swaps)
+    regular = is_regular(inverse_from(factors[doubtful], swaps[doubtful]), blocks[doubtful])
+    return (info != 0) | doubtful.masked_scatter(doubtful, ~regular), factors
+
+
+def _cholesky(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    lower, info = torch.linalg.cholesky_ex(blocks)
+    rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
+    entries = lower[:, rows, columns]
+    pack(entries, tiles)
+    most = limits_for(blocks.dtype).cancellation * lower.diagonal(dim1=1, dim2=2).abs() ** 2
+    doubtful = (blocks.diagonal(dim1=1, dim2=2).abs() > most).any(1)
+    lost = singular_among(as_read(blocks[doubtful], "cholesky"), doubtful[doubtful])
+    return (info != 0) | doubtful.masked_scatter(doubtful, lost), entries
 
 
 def as_read(blocks: Tensor, form: Form) -> Tensor:

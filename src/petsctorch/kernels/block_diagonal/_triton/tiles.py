@@ -20,7 +20,6 @@ from petsctorch.kernels.small.triton_matrices import (
     anywhere,
     axes,
     factor_cholesky,
-    factor_lu,
     invert,
     not_finite,
     shape_for,
@@ -73,7 +72,7 @@ def factor_tiles(
         a = tl.where(i >= j, a, mirrored)
         mirrored = a
     # Every form is judged by the inverse.
-    inverse, info = invert(a, i, j, N)
+    inverse, info, factors, origins = invert(a, i, j, N)
     spoilt |= ~(total_of(tl.abs(inverse * mirrored)) < MOST_ROUNDINGS)
     spoilt |= tl.abs(total_of(inverse * mirrored) - N) > _MOST_TRACE_ERROR
     if FORM == "cholesky":
@@ -83,7 +82,7 @@ def factor_tiles(
     else:
         place = tiled(slot, N * N, LANES) + (i * N + j) * LANES
         if FORM == "lu":
-            a, origins, _, info = factor_lu(a, i, j, N)
+            a = factors
             tl.store(pivots + tiled(slot, N, LANES) + i * LANES, origins, (i < N) & (slot < slots))
         else:
             lopsided = anywhere(a != mirrored)

@@ -8,6 +8,7 @@ from petsctorch.codegen.cpu.values import where
 from petsctorch.kernels.dense._cpu.batch import batch_kernel, cubic_work
 from petsctorch.kernels.dense._cpu.operand import Operand
 from petsctorch.kernels.small.cpu_factors import lu, substitute
+from petsctorch.kernels.small.cpu_pivot_order import Workspace, invert
 from petsctorch.kernels.small.cpu_pivoting import permute
 
 
@@ -30,3 +31,12 @@ def inverse(code: Code, a: Operand, out: Operand, info: Operand) -> None:
         # The first entry depends on all others, so it shows any overflow.
         poison.value += x[0] * 0
     info.write_number(where(status.equals(0) & poison.value.differs(0), -1, status))
+
+
+@batch_kernel("block", "block", "number")
+def invert_in_any_units(code: Code, a: Operand, out: Operand, info: Operand) -> None:
+    n, block = a.rows, a.read()
+    with cubic_work(code, n):
+        trouble = invert(code, block, n, Workspace.of(code, a.kind, n))
+    out.write(block)
+    info.write_number(where(trouble.equals(0), code.value(0, a.kind), -1))

@@ -4,7 +4,13 @@ import triton.language as tl
 
 from petsctorch.codegen.triton.launch import Kernel
 from petsctorch.kernels.dense._triton.stacks import offset
-from petsctorch.kernels.small.triton_matrices import axes, factor_cholesky, factor_lu, invert
+from petsctorch.kernels.small.triton_matrices import (
+    axes,
+    factor_cholesky,
+    factor_lu,
+    inverse_from,
+    invert,
+)
 from petsctorch.kernels.small.triton_vectors import program
 
 
@@ -25,7 +31,7 @@ def factor_stack(
     B: tl.constexpr,
     JOB: tl.constexpr,
 ) -> None:
-    """Do the JOB "inverse", "cholesky" or "lu". Only the last uses `pivots`."""
+    """Do the JOB "inverse", "any units", "cholesky" or "lu". Only the last uses `pivots`."""
     i, j, item = axes(W, B)
     item += program() * B
     live = (i < N) & (j < N) & (item < count)
@@ -36,10 +42,13 @@ def factor_stack(
     block = tl.load(a + offset(item, lengths, a_steps) + place, live, other=0)
     if JOB == "cholesky":
         block, status = factor_cholesky(block, i, j, N)
-    elif JOB == "inverse":
-        block, status = invert(block, i, j, N)
+    elif JOB == "any units":
+        block, status, _, _ = invert(block, i, j, N)
     else:
-        block, _, swaps, status = factor_lu(block, i, j, N)
+        block, origins, swaps, status = factor_lu(block, None, i, j, N)
+    if JOB == "inverse":
+        block, status = inverse_from(block, origins, status, i, j, N)
+    if JOB == "lu":
         pivots += offset(item, lengths, pivot_steps)
         tl.store(pivots + i * pivot_steps[0], swaps + 1, (i < N) & (item < count))
     tl.debug_barrier()

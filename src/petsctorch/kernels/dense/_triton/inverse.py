@@ -11,3 +11,8 @@ from petsctorch.kernels.dense._triton.stacks import launch_on_blocks
 @or_else(plain.inverse)
 def inverse(a: Tensor, out: Tensor, info: Tensor) -> None:
     launch_on_blocks(factor_stack, (a, out, info, info), (2, 2, 0, 0), JOB="inverse")
+
+
+@or_else(plain.invert_in_any_units)
+def invert_in_any_units(a: Tensor, out: Tensor, info: Tensor) -> None:
+    launch_on_blocks(factor_stack, (a, out, info, info), (2, 2, 0, 0), JOB="any units")

@@ -9,6 +9,7 @@ from petsctorch.kernels.coefficients import DIAGONAL_KIND, FULL_KIND
 from petsctorch.kernels.ilu._cpu.compressed_rows import Rows
 from petsctorch.kernels.ilu._cpu.rounding import RoundingTest
 from petsctorch.kernels.small.cpu_columns import Column, Columns, copy, invert, row_sums, times
+from petsctorch.kernels.small.cpu_pivot_order import Workspace
 
 
 @traced
@@ -18,6 +19,7 @@ def factor_rows(code: Code, dtype: str, index: str, n: int, kind: int, careful: 
     peaks, conditions, roundings = (code.pointer(dtype) for _ in range(3))
     eliminates, modified = code.integer() > 0, code.real().to(dtype)
     multiplier, pivot = (Columns.scratch(code, n, dtype, n) for _ in range(2))
+    work = Workspace.of(code, pivot.tile.kind, n)
     test = RoundingTest(code, roundings, n) if careful else None
     for row in code.loop(0, rows.count):
         own = rows.diagonal.block(row)
@@ -31,7 +33,7 @@ def factor_rows(code: Code, dtype: str, index: str, n: int, kind: int, careful: 
             test.end(own)
         norm = _row_norm(code, rows, row)
         copy(own, pivot)
-        invert(pivot, own)
+        invert(pivot, own, work)
         peaks[row] = peak = _largest(row_sums(pivot))
         condition = where(test.passes(own, row), peak * norm, math.inf) if test else peak * norm
         conditions[row] = condition

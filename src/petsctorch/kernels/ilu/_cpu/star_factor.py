@@ -20,6 +20,7 @@ from petsctorch.kernels.ilu._cpu.star_grid import WEST, Place, StarGrid, offset
 from petsctorch.kernels.ilu._protocol import Beyond, Method
 from petsctorch.kernels.pages import allocate
 from petsctorch.kernels.small.cpu_columns import Column, Columns, copy, invert, row_sums
+from petsctorch.kernels.small.cpu_pivot_order import Workspace
 from petsctorch.kernels.small.cpu_pivots import limits_of
 
 _DONE, _NEEDS_CARE = -1, -2
@@ -61,6 +62,7 @@ def _factor_star(
     test = RoundingTest(code, roundings, n) if careful else None
     # The last point's inverse stays in registers.
     pivot, last = (Columns.scratch(code, n, dtype, n) for _ in range(2))
+    work = Workspace.of(code, pivot.tile.kind, n)
     least, greatest, worst = (code.variable(first, real) for first in (math.inf, 0, 0))
 
     def eliminate(place: Place) -> None:
@@ -90,7 +92,7 @@ def _factor_star(
         if test:
             test.end(pivot)
         norm = _size(pivot)
-        invert(pivot, inverses.block(point))
+        invert(pivot, inverses.block(point), work)
         copy(pivot, last)
         peak = _size(pivot)
         code.return_if(~(peak * norm).is_finite(), point)

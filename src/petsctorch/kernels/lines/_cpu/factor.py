@@ -15,7 +15,7 @@ from petsctorch.kernels.lines._cpu.corners import Corners
 from petsctorch.kernels.lines._cpu.pack import Format, PackView
 from petsctorch.kernels.lines._cpu.report import Report
 from petsctorch.kernels.narrow import FIXED_POINT_ONE, SMALLEST_SCALE
-from petsctorch.kernels.small.cpu_factors import invert_keeping_symmetry
+from petsctorch.kernels.small.cpu_pivot_order import Workspace, invert_keeping_symmetry
 from petsctorch.kernels.small.cpu_products import copy, flat
 from petsctorch.kernels.small.cpu_runs import Runs
 
@@ -31,7 +31,7 @@ def factor_lines(code: Code, form: Format, finds_corners: bool) -> None:
     report, corners = Report(code, pack), Corners(code, pack)
     lower, upper = (Block(code, pack, pack.full) for _ in range(2))
     diagonal, carried, taken, inverse = (Block(code, pack) for _ in range(4))
-    pivots = code.tile(pack.kind, pack.n)
+    work = Workspace.of(code, pack.kind, pack.n)
 
     for tile in code.loop(first, last):
         starts = pack.first_points(tile)
@@ -49,7 +49,7 @@ def factor_lines(code: Code, form: Format, finds_corners: bool) -> None:
                     taken.clear()
             inverse.set_difference(diagonal, taken)
             report.note_pivot(inverse)
-            trouble = invert_keeping_symmetry(code, inverse.tile, pack.n, pivots)
+            trouble = invert_keeping_symmetry(code, inverse.tile, pack.n, work)
             report.note_inverse(k, inverse, diagonal, taken, trouble)
             uppers.read(starts, here, upper)
             _store(code, pack, tile * pack.length + k, lower, inverse, upper)

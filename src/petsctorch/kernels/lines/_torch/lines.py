@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from petsctorch.kernels.coefficients import FULL_KIND, promoted
-from petsctorch.kernels.lapack import inv_ex
 from petsctorch.kernels.lines._pack import ROUNDINGS, LinePack
 from petsctorch.kernels.narrow import fixed_point_scale, write_narrow
+from petsctorch.kernels.pivot_order import invert
 from petsctorch.kernels.pivots import judged
 
 
@@ -38,7 +38,7 @@ def factor(
             taken = below @ carried
             coupling = torch.maximum(_norm(below), _norm(before))
         block = given - taken
-        inverse, info = inv_ex(block)
+        inverse, info = invert(block)
         regular, roundings = judged(inverse, given, taken, roundings, inherited)
         norm, block_norm, before = _norm(inverse), _norm(block), above
         _store_inverse(pack, k, inverse)

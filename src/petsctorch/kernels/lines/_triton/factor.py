@@ -111,7 +111,7 @@ def factor_lines(
             if corners is not None:
                 down, up = product(below, down, i, j, N), -product(up, carried, i, j, N)
         block = given - taken
-        inverse, info = invert(block, i, j, N)
+        inverse, info, _, _ = invert(block, i, j, N)
         mirrored = tl.permute(inverse, (1, 0, 2))
         own = _by_column(tl.abs(mirrored) * (tl.abs(given) + tl.abs(taken))) * inherited
         magnified = tl.abs(_by_column(mirrored * taken))
