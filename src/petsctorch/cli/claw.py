@@ -17,8 +17,8 @@ from petsctorch.cli._claw_imports import redirect_imports
 from petsctorch.cli._claw_mode import Mode, outside_the_job
 from petsctorch.cli.petsc_options import parse
 from petsctorch.runtime.device import require_cuda
-from petsctorch.runtime.launcher import launcher_rank, ranks_in_job
-from petsctorch.runtime.script import run_script
+from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.script import read_script, run_script
 
 # The run on one rank that `--check` starts saves its first steps in this folder.
 _RECORD = "--record="
@@ -79,17 +79,16 @@ def main(argv: list[str]) -> int:
     for package in ("clawpack", "petsc4py", "mpi4py"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
+    read_script(arguments.script)  # Without it, a rank would choose another mode than the rest.
     if arguments.device != "cpu" and not launcher_rank():  # A solver checks on its own rank too.
-        with _ahead_of_other_ranks():
-            require_cuda(f"--device {arguments.device}", in_petsc=False)
+        require_cuda(f"--device {arguments.device}", in_petsc=False)
 
     with contextlib.ExitStack() as stack:
         folder = arguments.record
         checks: list[Any] = []
         if arguments.check and not launcher_rank():
             words = [word for word in argv[:own] if word != "--check"] + argv[own:]
-            with _ahead_of_other_ranks():
-                folder = stack.enter_context(_recorded_on_one_rank(words))
+            folder = stack.enter_context(_recorded_on_one_rank(words))
 
         def prepare(claw: ModuleType) -> None:
             defaults = claw.kernel_choice.defaults
@@ -107,17 +106,6 @@ def main(argv: list[str]) -> int:
         if checks and arguments.check and folder and not code and not checks[0].is_done:
             checks[0].conclude()
         return code
-
-
-@contextlib.contextmanager
-def _ahead_of_other_ranks() -> Iterator[None]:
-    """Start MPI after an error, so that it can end the job: MPICH leaves the others in MPI_Init."""
-    try:
-        yield
-    except Exception:
-        if ranks_in_job() > 1:
-            importlib.import_module("petsctorch.runtime.together")
-        raise
 
 
 @contextlib.contextmanager

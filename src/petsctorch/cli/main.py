@@ -7,7 +7,7 @@ import traceback
 from importlib.metadata import version
 
 from petsctorch._extras import naming_missing_extra
-from petsctorch.runtime.launcher import WrongLauncherError, launcher_rank
+from petsctorch.runtime.launcher import WrongLauncherError, abort_before_mpi, launcher_rank
 from petsctorch.runtime.output import say_on_stderr
 
 # Each is a module of this package with `main(argv) -> int`, imported only when it runs.
@@ -70,6 +70,7 @@ def _report(command: str, error: BaseException) -> None:
     message = _message(command, error)
     if "petsctorch.runtime.together" not in sys.modules:  # Importing it would start MPI.
         say_on_stderr(message)
+        abort_before_mpi()
         return
     from petsctorch.runtime import leaving, together
 

@@ -1,9 +1,12 @@
-"""What the MPI launcher says about this process, read without starting MPI."""
+"""What the MPI launcher says about this process, and can be told, without starting MPI."""
 
 import contextlib
 import functools
 import os
+import sys
 from pathlib import Path
+
+from petsctorch.runtime.output import drain
 
 # Open MPI, MPICH and its kin, PMIx, Slurm.
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -81,6 +84,19 @@ def require_matching_launcher(mpi_size: int) -> None:
     """Raise unless MPI's world, of this size, holds all the launcher's tasks. Sends nothing."""
     if mismatch := launcher_mismatch(mpi_size):
         raise WrongLauncherError(". Cure: ".join(mismatch))
+
+
+def abort_before_mpi() -> None:
+    """End the job for a rank that fails before MPI starts, and would keep the rest in MPI_Init.
+
+    Other launchers do so when the rank exits, but MPICH's must be asked.
+    """
+    if ranks_in_job() > 1 and "HYDI_CONTROL_FD" in os.environ and not _is_child_of_rank():
+        drain(sys.stdout)
+        drain(sys.stderr)
+        with contextlib.suppress(KeyError, OSError):  # A wrapper may have closed the channel.
+            if Path("/dev/fd", os.environ["PMI_FD"]).is_socket():
+                os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=1\n")
 
 
 def rank_on_node() -> int:

@@ -14,6 +14,14 @@ from petsctorch.runtime.output import say_on_stderr
 _awaiting_end: list[Callable[[int], object] | None] = []
 
 
+def read_script(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise type(error)(f"cannot read the script {path}: {error.strerror}") from None
+
+
 def run_script(
     path: str, arguments: Sequence[str] = (), *, on_end: Callable[[int], object] | None = None
 ) -> int:
@@ -30,13 +38,7 @@ def run_script(
     and before any abort. A caller that gives one must itself end a job that waits for a rank whose
     script has ended with code 0.
     """
-    location = os.path.abspath(path)
-    try:
-        with open(location, "rb") as file:
-            source = file.read()
-    except OSError as error:
-        raise type(error)(f"cannot read the script {path}: {error.strerror}") from None
-
+    source, location = read_script(path), os.path.abspath(path)
     main = types.ModuleType("__main__")
     vars(main).update(
         __file__=location,
@@ -84,7 +86,7 @@ def _raised_everywhere(error: BaseException) -> bool:
 
 def _leave(code: int, *, alone: bool, watched_by_caller: bool) -> int:
     # A rank that has started MPI would wait for the others in its exit handlers. One that has
-    # not simply exits, and the launcher ends the rest.
+    # not simply exits, as it would under `python`.
     if launcher_rank() is None or not {"mpi4py.MPI", "petsc4py.PETSc"} & set(sys.modules):
         return code
     from petsctorch.runtime import leaving, together

@@ -24,9 +24,10 @@ def test_a_command_says_so_once(command, asker, ranks):
     assert "Traceback" not in done.stderr
 
 
-def test_a_pyclaw_script_is_not_started():
-    done = petsctorch("claw", "--device", "cuda", "unread.py", ranks=2, env=NO_GPU, check=False)
-    assert done.returncode == 1 and "Traceback" not in done.stderr
+def test_a_pyclaw_script_is_not_started(tmp_path):
+    (script := tmp_path / "script.py").write_text("print('started')")
+    done = petsctorch("claw", "--device", "cuda", script, ranks=2, env=NO_GPU, check=False)
+    assert done.returncode == 1 and "started" not in done.stdout and "Traceback" not in done.stderr
     assert done.stderr.count("error: --device cuda needs CUDA, but ") == 1
 
 

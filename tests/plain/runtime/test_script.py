@@ -46,3 +46,16 @@ def test_a_failure_on_one_rank_ends_the_job(tmp_path, failure, code):
         "PETSc.COMM_WORLD.barrier()"
     )
     assert python(RUNNER, script, ranks=2, timeout=60, check=False).returncode == code
+
+
+@pytest.mark.parametrize("command", ["claw", "memory"])
+def test_a_script_that_one_node_lacks_ends_the_job(tmp_path, command):
+    (tmp_path / "0.py").write_text("from petsc4py import PETSc\nPETSc.COMM_WORLD.barrier()")
+    start = (
+        "import sys\nfrom petsctorch.cli.main import main\n"
+        "from petsctorch.runtime.launcher import launcher_rank\n"
+        "sys.argv.append(f'{launcher_rank()}.py')\nsys.exit(main())"
+    )
+    finished = python(start, command, ranks=2, timeout=60, check=False, cwd=tmp_path)
+    assert finished.returncode == 1
+    assert "cannot read the script 1.py" in finished.stderr
