@@ -25,13 +25,17 @@ def pytest_collection_modifyitems(items):
     cases = Counter()
 
     def is_wanted(item):
-        if item.get_closest_marker("two_or_three") and WORLD.size in (2, 3):
+        counts = {1, 2, 3, WORLD.size}
+        for mark in item.iter_markers("on_ranks"):
+            counts &= set(mark.args)
+        if item.get_closest_marker("two_or_three"):
             test = item.originalname
             cases[test] += 1
             # The name's length shares out the tests that have only one case.
-            if (cases[test] + len(test) + WORLD.size) % 2:
-                return False
-        return all(WORLD.size == mark.args[0] for mark in item.iter_markers("on_ranks"))
+            counts.discard(3 - (cases[test] + len(test)) % 2)
+        if not counts:
+            raise pytest.UsageError(f"the marks of {item.nodeid} leave it no number of ranks")
+        return WORLD.size in counts
 
     items[:] = filter(is_wanted, items)
     gc.freeze()  # Collections then pass over what was imported.

@@ -1,6 +1,10 @@
-from mpi4py import MPI
+import pytest
 
 
 def in_turns(cases):
     """Share slow cases among the runs on 1, 2 and 3 ranks, so that each runs once."""
-    return list(cases)[(MPI.COMM_WORLD.size - 1) % 3 :: 3]
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [
+        pytest.param(*each, marks=pytest.mark.on_ranks(at % 3 + 1))
+        for at, each in enumerate(values)
+    ]

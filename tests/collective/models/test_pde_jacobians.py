@@ -177,7 +177,7 @@ def random_model(seed, **more):
 
 
 @pytest.mark.on_ranks(1)
-@pytest.mark.parametrize("seed", in_turns(range(18)))
+@pytest.mark.parametrize("seed", range(18))
 def test_the_graph_of_any_nesting_equals_eager_torch_on_one_rank(seed):
     with forced("torch"):  # It runs the graph step by step, and compiles nothing.
         found = linearised(model := random_model(seed))
