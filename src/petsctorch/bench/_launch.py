@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,10 @@ def in_this_process(module: str, function: str, *, ranks: int = 0, **arguments: 
     """Stand in for `in_new_process` on one rank, where a quick run can spare the imports."""
     assert ranks <= 1
     return getattr(importlib.import_module(module), function)(**arguments)
+
+
+def caller_for(quick: bool) -> Callable[..., Any]:
+    return in_this_process if quick else in_new_process
 
 
 def _serve(module: str, function: str, arguments: dict[str, Any], result: str) -> None:

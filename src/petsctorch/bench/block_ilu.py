@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from petsctorch.bench._launch import in_new_process, in_this_process
+from petsctorch.bench._launch import caller_for
 from petsctorch.bench._table import Table
 from petsctorch.bench._timing import time_in_turn
 
 
 def run(quick: bool) -> list[Table]:
     side = 8 if quick else 64
-    call = in_this_process if quick else in_new_process
+    call = caller_for(quick)
     rows = [
         row
         for ranks in ((1,) if quick else (1, 2))

@@ -12,8 +12,7 @@ import torch
 from petsctorch import kernels
 from petsctorch.bench._peak import peak_growth
 from petsctorch.bench._table import Table
-
-_MIB = 1 << 20
+from petsctorch.memory.units import MIB
 
 
 def run(quick: bool) -> list[Table]:
@@ -34,7 +33,7 @@ def run(quick: bool) -> list[Table]:
 
 def _calls(mebibytes: int) -> Any:
     def blocks(n: int, columns: int = 0, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-        count = mebibytes * _MIB // (dtype.itemsize * n * (columns or n))
+        count = mebibytes * MIB // (dtype.itemsize * n * (columns or n))
         return (torch.ones(n, 1) + torch.eye(n, columns or n)).to(dtype).repeat(count, 1, 1)
 
     ours = partial(kernels.solve_triangular, upper=False)
@@ -62,17 +61,17 @@ def estimates(mebibytes: int, with_torch: bool) -> list[dict[str, Any]]:
         rows.append(
             {
                 "call": label,
-                "output": estimate.output / _MIB,
-                "estimated": (estimate.total - estimate.inputs) / _MIB,
-                "measured": peak_growth(partial(ours, *tensors)) / _MIB,
-                "torch": peak_growth(partial(theirs, *tensors)) / _MIB if with_torch else None,
+                "output": estimate.output / MIB,
+                "estimated": (estimate.total - estimate.inputs) / MIB,
+                "measured": peak_growth(partial(ours, *tensors)) / MIB,
+                "torch": peak_growth(partial(theirs, *tensors)) / MIB if with_torch else None,
             }
         )
     return rows
 
 
 def over_budget(mebibytes: int, fortran_order: bool = False) -> dict[str, Any]:
-    budget = mebibytes * _MIB
+    budget = mebibytes * MIB
     shape = (10 * budget // 128, 4, 4)
     scales = np.arange(1.0, shape[0] + 1)
     with tempfile.TemporaryDirectory() as folder:
@@ -90,5 +89,5 @@ def over_budget(mebibytes: int, fortran_order: bool = False) -> dict[str, Any]:
         )
         seconds = time.perf_counter() - start
         error = np.abs(np.load(target, mmap_mode="r")[:, 0, 3] * scales - 1).max()
-    sizes = {"stack": 10 * mebibytes, "budget": mebibytes, "peak": peak / _MIB}
+    sizes = {"stack": 10 * mebibytes, "budget": mebibytes, "peak": peak / MIB}
     return {**sizes, "seconds": seconds, "error": float(error)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from petsctorch.bench._launch import in_new_process, in_this_process
+from petsctorch.bench._launch import caller_for
 from petsctorch.bench._table import Table
 
 CASES = ("constant", "log-normal", "channels", "reacting", "growth")
@@ -19,7 +19,7 @@ def run(quick: bool, cases: Sequence[str] = CASES) -> list[Table]:
     problems = [case for case in cases if case != "growth"]
     if quick and len(problems) > 1:
         problems = problems[:1]
-    call = in_this_process if quick else in_new_process
+    call = caller_for(quick)
     tables = []
     if problems:
         parts = [

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from petsctorch.bench._launch import in_new_process, in_this_process
+from petsctorch.bench._launch import caller_for, in_new_process, in_this_process
 from petsctorch.bench._table import Table
 
 _RACE = "petsctorch.bench._pde_race"
@@ -30,7 +30,7 @@ _TIGHTER = {
 
 
 def run(quick: bool) -> list[Table]:
-    call = in_this_process if quick else in_new_process
+    call = caller_for(quick)
     rate = call(_RACE, "explicit_rate", n=64 if quick else 4096)
     races = [_race(name, quick) for name in _PROBLEMS]
     timings = [{key: row[key] for key in _TIMINGS} for row in races]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from petsctorch.bench._launch import in_new_process, in_this_process
+from petsctorch.bench._launch import caller_for
 from petsctorch.bench._table import Table
 
 Row = dict[str, Any]
@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 def run(quick: bool) -> list[Table]:
     side = 8 if quick else 64
-    call = in_this_process if quick else in_new_process
+    call = caller_for(quick)
     parts = [
         call(__name__, "measure", ranks=ranks, side=side, quick=quick)
         for ranks in ([1] if quick else [1, 2])

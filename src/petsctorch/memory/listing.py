@@ -3,10 +3,10 @@
 from types import CodeType
 from typing import TextIO
 
+from petsctorch.memory.units import MIB
+
 # As memory_profiler keeps them: by line, the summed change and highest RSS in MiB, and the runs.
 Lines = dict[int, tuple[float, float, int]]
-
-_MIB = 1 << 20
 
 
 class Listing:
@@ -24,7 +24,7 @@ class Listing:
     def add(lines: Lines, line: int, change: int, rss: int) -> None:
         """Count one run of a line, given in bytes."""
         summed, highest, runs = lines.get(line, (0, 0, 0))
-        lines[line] = summed + change / _MIB, max(highest, rss / _MIB), runs + 1
+        lines[line] = summed + change / MIB, max(highest, rss / MIB), runs + 1
 
     def write(self, lines: Lines) -> None:
         self._shown.clear()

@@ -6,9 +6,8 @@ from pathlib import Path
 from petsctorch.memory.outputs import save as save_text
 from petsctorch.memory.report import Report
 from petsctorch.memory.sections import Rank, printable
+from petsctorch.memory.units import MIB
 from petsctorch.runtime.atomic import naming_output, require_writable
-
-_MIB = 1 << 20
 
 
 def _path(folder: Path, rank: int) -> Path:
@@ -37,7 +36,7 @@ def as_text(rank: Rank, command: list[str]) -> str:
     started, timeline = rank["started"] or 0, rank["timeline"]
 
     def sample(seconds: float, rss: int) -> str:
-        return f"{rss / _MIB:.6f} {started + seconds:.4f}"
+        return f"{rss / MIB:.6f} {started + seconds:.4f}"
 
     def at(seconds: float) -> str:
         # Of a spike and the level that follows it at the same moment, the level.

@@ -2,6 +2,8 @@
 
 import re
 
+MIB = 1 << 20
+
 _PREFIXES = "KMGTP"
 
 
