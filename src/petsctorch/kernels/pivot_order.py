@@ -2,12 +2,12 @@
 
 Taking a column's largest entry, as LAPACK does, can cost a trace species all its digits. Here the
 diagonal is tried first, and kept unless elimination changes one of its entries by many times its
-size. That cannot happen if the block is diagonally dominant or definite in any units.
+size. That cannot happen if, in any units, it is diagonally dominant or symmetric and definite.
 
-Otherwise the block is eliminated again, up to n − 1 or three times, each time guided by the last
-inverse W. Step k takes the row i with the largest |a[i, k] W[k, i]|. These terms add up to 1, and
-no scaling changes them. If W is so wrong that they don't, its place is taken the first time by
-Jacobi's estimate a[k, i] / a[i, i], and later by 1.
+Otherwise the block is eliminated up to three times more, or once if it has two rows, each time
+guided by the last inverse W. Step k takes the row i with the largest |a[i, k] W[k, i]|. These terms
+add up to 1, and no scaling changes them. If W is so wrong that they don't, its place is taken the
+first time by Jacobi's estimate a[k, i] / a[i, i], and later by 1.
 """
 
 import torch
@@ -30,19 +30,9 @@ def lu_factor(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     again = (has_exchanges(swaps) | _has_grown(factors, blocks)).nonzero()[:, 0]
     if len(again) and blocks.shape[-1] > _LARGEST_ALWAYS_REDONE:
         again = again[~_is_nearly_guided(factors[again])]
-    weights = _identities(blocks[again]).abs()
-    passes = min(blocks.shape[-1] - 1, MOST_PASSES)
-    for done in range(1 + passes):
-        if not len(again):
-            break
-        given = blocks[again]
-        if done:
-            weights = _weights(inverse_from(factors[again], swaps[again]), given, done == 1)
-        redone, swaps[again] = _eliminated(given, weights)
-        factors[again] = redone
-        info[again] = (redone.diagonal(dim1=1, dim2=2) == 0).any(1).to(info.dtype)
-        if not done:
-            again = again[_has_grown(redone, given)]
+    if len(again):
+        factors[again], swaps[again] = _factored_anew(blocks[again])
+        info[again] = (factors.diagonal(dim1=1, dim2=2)[again] == 0).any(1).to(info.dtype)
     return factors, swaps, info
 
 
@@ -90,6 +80,33 @@ def _is_nearly_guided(factors: Tensor) -> Tensor:
     return (best < _SHORTFALL_PER_ROW * factors.shape[-1] * chosen).all(1)
 
 
+def _factored_anew(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    factors, swaps = _eliminated_in_order(blocks), _in_order(blocks)
+    unsafe = _has_grown(factors, blocks).nonzero()[:, 0]
+    if len(unsafe):
+        given, guided = blocks[unsafe], (factors[unsafe], swaps[unsafe])
+        for done in range(MOST_PASSES if blocks.shape[-1] > 2 else 1):
+            guided = _eliminated(given, _weights(inverse_from(*guided), given, not done))
+        factors[unsafe], swaps[unsafe] = guided
+    return factors, swaps
+
+
+def _eliminated_in_order(blocks: Tensor) -> Tensor:
+    if blocks.is_cuda:  # Torch has this nowhere else.
+        return torch.linalg.lu_factor_ex(blocks, pivot=False)[0]
+    rest = factors = blocks.clone()
+    for _ in range(blocks.shape[-1] - 1):
+        rest = _after_step(rest)
+    return factors
+
+
+def _after_step(rest: Tensor) -> Tensor:
+    """Eliminate the first column in place, and return a view of what is left to do."""
+    pivot = rest[:, :1, :1]
+    multipliers = rest[:, 1:, :1].div_(pivot.where(pivot != 0, 1))
+    return rest[:, 1:, 1:].addcmul_(multipliers, rest[:, :1, 1:], value=-1)
+
+
 def _weights(inverses: Tensor, blocks: Tensor, is_first: bool) -> Tensor:
     errors = ((inverses.mT * blocks).sum(1, keepdim=True) - 1).abs()
     estimate = blocks.mT / blocks.diagonal(dim1=1, dim2=2)[..., None] if is_first else 1
@@ -105,7 +122,5 @@ def _eliminated(blocks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         swaps[:, k] = row + 1
         for rows in (a, weights):
             rows[:, k], rows[each, row] = rows[each, row], rows[:, k].clone()
-        pivot = a[:, k, k, None]
-        a[:, k + 1 :, k] /= pivot.where(pivot != 0, 1)
-        a[:, k + 1 :, k + 1 :].addcmul_(a[:, k + 1 :, k, None], a[:, k, None, k + 1 :], value=-1)
+        _after_step(a[:, k:, k:])
     return a, swaps

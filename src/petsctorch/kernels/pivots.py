@@ -59,6 +59,15 @@ def is_regular(inverses: Tensor, blocks: Tensor) -> Tensor:
     return few & _has_full_rank(inverses, blocks)
 
 
+def has_cancelled(taken: Tensor, pivots: Tensor) -> Tensor:
+    """Say which factored blocks only their inverses can clear.
+
+    Both are (count, n) magnitudes. Each pivot may magnify the errors of those before it.
+    """
+    ratios, most = (taken / pivots).clamp(min=1), limits_for(taken.dtype).cancellation
+    return (ratios.amax(1) > most) | (ratios.prod(1) > most**2)
+
+
 def singular_among(blocks: Tensor, doubtful: Tensor) -> Tensor:
     """Return the mask `doubtful`, less the (count, n, n) blocks that pass once inverted."""
     chosen = blocks[doubtful]

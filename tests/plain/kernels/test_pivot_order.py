@@ -70,6 +70,28 @@ def test_a_trace_species_that_feeds_an_abundant_one_keeps_its_digits(solver):
     block = torch.tensor([[[1.0, 0], [-3, 1.1]]], dtype=torch.float64)
     x = SOLVERS[solver](block, block.new_tensor([[0.7, 1.1e19]]))
     assert x[0].tolist() == pytest.approx([0.7, 1e19], rel=1e-14)
+    off_diagonal = block.new_tensor([[[0, 1, 0], [0, -3, 1.1], [1, 0, 1]]])
+    x = SOLVERS[solver](off_diagonal, block.new_tensor([[0.7, 1.1e19, 2e19]]))
+    assert x[0].tolist() == pytest.approx([1e19, 0.7, 1e19], rel=1e-14)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_growth_that_is_small_at_each_step_is_seen(solver):
+    block = np.eye(40) - 3.7 * np.eye(40, k=-1)
+    block[:, -1], block[-1] = 1.1, -0.9
+    x = np.cos(np.arange(40))
+    found = SOLVERS[solver](*(torch.tensor(np.stack([each] * 8)) for each in (block, block @ x)))
+    np.testing.assert_allclose(found[0], x, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_sparse_blocks_with_tiny_diagonals_are_not_taken_for_singular(solver):
+    random, shape = np.random.default_rng(5), (30_000, 5, 5)
+    blocks = random.standard_normal(shape) * (random.random(shape) < 0.4)
+    blocks += np.eye(5) * 10 ** (-14 * random.random((len(blocks), 5, 1)))
+    blocks = torch.from_numpy(blocks[np.linalg.cond(blocks) < 1e3])
+    x = SOLVERS[solver](blocks, blocks.sum(2))
+    torch.testing.assert_close(x, torch.ones_like(x), rtol=1e-11, atol=0)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

@@ -66,6 +66,12 @@ def test_blocks_fail_whatever_their_scaling(factor, n):
         assert failures(BlockDiagonal, scaled, factor=factor) == list(range(count))
 
 
+def test_a_chain_fails_whose_cancellation_is_spread_over_its_pivots():
+    links = torch.ones(7).diag(1) + torch.ones(7).diag(-1)
+    rates = (10 ** (10 * torch.rand(2000, 8, 8, dtype=DOUBLE))).round() * links
+    assert len(failures(BlockDiagonal, rates.sum(1).diag_embed() - rates)) == 2000
+
+
 def test_single_precision_has_its_own_threshold():
     blocks = (losses(40, 4) + torch.arange(40)[:, None, None] % 2 * 1e-3 * torch.eye(4)).float()
     assert failures(BlockDiagonal, blocks) == list(range(0, 40, 2))

@@ -219,7 +219,7 @@ def invert(block: Columns, out: Columns, work: Workspace) -> None:
         copy(block, out)
         return
     copy(block, out)
-    diagonal = Diagonal(code, a, n)
+    diagonal = Diagonal(code, a, n, out.tile)
     for k in code.span(0, n):
         diagonal.before_step(k)
         scaled = block[k].with_entry(k, 1) * (1 / a[k, k])

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
-from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum, where
+from petsctorch.codegen.cpu.values import Index, Kind, Value, where
 from petsctorch.kernels.pivot_order import MOST_GROWTH, MOST_GUIDE_ERROR, MOST_PASSES
 from petsctorch.kernels.small import cpu_factors
 from petsctorch.kernels.small.cpu_pivoting import exchange_for_largest, exchange_rows
-from petsctorch.kernels.small.cpu_pivots import is_regular, limits_of
+from petsctorch.kernels.small.cpu_pivots import has_cancelled, is_regular, limits_of
 from petsctorch.kernels.small.cpu_products import dot
 
 # Larger blocks seldom repay the time to compile their guided eliminations unrolled.
@@ -37,14 +37,15 @@ class Workspace(NamedTuple):
 class Diagonal:
     """Watches an elimination of `a` that exchanges no rows, and tells where that `is_safe`."""
 
-    def __init__(self, code: Code, a: Tile, n: Index) -> None:
-        self._code, self._a, self._n = code, a, n
+    def __init__(self, code: Code, a: Tile, n: Index, given: Tile) -> None:
+        self._code, self._a, self._n, self._given = code, a, n, given
         self._safe = code.variable(True, a.kind.of("bool"))
 
     def before_step(self, k: Index) -> None:
         a, reciprocal = self._a, 1 / self._a[k, k]
         for i in self._code.span(k + 1, self._n):
-            self._safe.value &= abs(a[i, k] * reciprocal * a[k, i]) <= abs(a[i, i]) * MOST_GROWTH
+            taken = a[i, k] * reciprocal * a[k, i]
+            self._safe.value &= abs(taken) <= abs(self._given[i, i]) * MOST_GROWTH
         self._safe.value &= reciprocal.is_finite()
 
     @property
@@ -58,7 +59,7 @@ def invert(code: Code, a: Tile, n: Index, work: Workspace) -> Value:
     Returns 0, or NaN where a pivot or its reciprocal is not finite.
     """
     _copy(code, a, work.given, n)
-    diagonal = Diagonal(code, a, n)
+    diagonal = Diagonal(code, a, n, work.given)
     trouble = code.variable(cpu_factors.invert(code, a, n, diagonal.before_step))
     with code.when(~diagonal.is_safe, likely=False):
         _copy(code, a, work.result, n)
@@ -96,17 +97,17 @@ def invert_keeping_symmetry(code: Code, a: Tile, n: Index, work: Workspace) -> V
 def lu(code: Code, a: Tile, n: Index, pivots: Tile, work: Workspace) -> tuple[Value, Value]:
     """Do what `cpu_factors.lu` does, with these pivots.
 
-    The second result says where an inverse that served as a guide looked singular.
+    The second result says which blocks may be singular but for rounding.
     """
     _copy(code, a, work.given, n)
-    diagonal = Diagonal(code, a, n)
+    diagonal = Diagonal(code, a, n, work.given)
     info = code.variable(cpu_factors.eliminate(code, a, n, diagonal.before_step))
     for k in code.span(0, n):
         pivots[k] = k
-    kept, doubtful = diagonal.is_safe, code.variable(False, a.kind.of("bool"))
+    kept, doubtful = diagonal.is_safe, code.variable(has_cancelled(code, a, n))
     with code.when(~kept, likely=False):
         regular = code.call(_find_guide, _size(code, n), work, returns=a.kind.of("bool"))
-        doubtful.value = ~(kept | regular)
+        doubtful.value = (kept & doubtful.value) | ~(kept | regular)
         again = code.call(_lu_guided, _size(code, n), work, returns=a.kind)
         info.value = where(kept, info.value, again)
         _blend(code, a, work.result, n, kept)
@@ -131,9 +132,9 @@ def _improve(code: Code, n: Index, work: Workspace, spared: int) -> Value:
     """A lane whose result agrees with its guide keeps that guide, and so that result."""
     a, pivots = work.result, work.pivots
     trouble, settled = code.variable(0, a.kind), code.variable(False, a.kind.of("bool"))
-    for done in code.loop(0, maximum(minimum(code.value(n) - 1, MOST_PASSES) - spared, 1)):
+    for done in code.loop(0, where(code.value(n) > 2, MOST_PASSES - spared, 1)):
         _blend(code, work.guide, a, n, kept=settled.value)
-        _begin_guided(code, n, work, work.guide, is_first=done.equals(0))
+        is_guide = _begin_guided(code, n, work, work.guide, is_first=done.equals(0))
         trouble.value = cpu_factors.invert(
             code, a, n, lambda k: exchange_for_largest(code, a, n, k, pivots, work.weights)
         )
@@ -142,13 +143,13 @@ def _improve(code: Code, n: Index, work: Workspace, spared: int) -> Value:
         change = code.variable(0, a.kind)
         for i, j in _places(code, n):
             change.value += abs((a[i, j] - work.guide[i, j]) * work.given[j, i])
-        settled.value = change.value < limits_of(a.kind).roundings ** -0.5
+        settled.value = is_guide & (change.value < limits_of(a.kind).roundings ** -0.5)
         code.loops[-1].break_if(~(~settled.value).any())
     return trouble.value
 
 
-def _begin_guided(code: Code, n: Index, work: Workspace, guide: Tile, is_first: Value) -> None:
-    """Take the weights from an inverse, and put the given block in `work.result`."""
+def _begin_guided(code: Code, n: Index, work: Workspace, guide: Tile, is_first: Value) -> Value:
+    """Set the weights, put the given block in `work.result`, and say where `guide` was of use."""
     is_guide = code.variable(True, work.result.kind.of("bool"))
     for k in code.span(0, n):
         total = dot(code, guide.row(k), work.given.transposed().row(k), n)
@@ -159,6 +160,7 @@ def _begin_guided(code: Code, n: Index, work: Workspace, guide: Tile, is_first: 
             estimate = where(is_first, work.given[k, i] * reciprocal, 1)
             work.weights[i, k] = where(is_guide.value, guide[k, i], estimate)
     _copy(code, work.given, work.result, n)
+    return is_guide.value
 
 
 def _blend(code: Code, a: Tile, new: Tile, n: Index, kept: Value) -> None:

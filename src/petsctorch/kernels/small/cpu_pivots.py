@@ -7,7 +7,7 @@ import torch
 
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.memory import Tile
-from petsctorch.codegen.cpu.values import Index, Kind, Value, minimum
+from petsctorch.codegen.cpu.values import Index, Kind, Value, maximum, minimum
 from petsctorch.kernels.pivots import MOST_TRACE_ERROR, SLACK, Limits, limits_for
 
 
@@ -23,6 +23,20 @@ def is_regular(code: Code, inverse: Tile, block: Tile, n: Index) -> Value:
         roundings.value += own
         trace.value += diagonal
     return _passes(roundings.value, trace.value, n)
+
+
+def has_cancelled(code: Code, factors: Tile, n: Index, is_cholesky: bool = False) -> Value:
+    """Say which blocks only their inverses can clear, given L and U, or Cholesky's L."""
+    upper, most = factors.transposed() if is_cholesky else factors, limits_of(factors.kind)
+    worst, compounded = (code.variable(1, factors.kind) for _ in range(2))
+    for k in code.span(1, n):
+        taken = code.variable(0, factors.kind)
+        for i in code.span(0, k):
+            taken.value += abs(factors[k, i] * upper[i, k])
+        pivot = factors[k, k] * factors[k, k] if is_cholesky else abs(factors[k, k])
+        ratio = maximum(taken.value / pivot, 1)
+        worst.value, compounded.value = maximum(worst.value, ratio), compounded.value * ratio
+    return (worst.value > most.cancellation) | (compounded.value > most.cancellation**2)
 
 
 def judged(

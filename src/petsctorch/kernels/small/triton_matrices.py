@@ -122,8 +122,9 @@ def invert(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tupl
     origins = tl.zeros((a.shape[0], 1, a.shape[2]), tl.int32)
     info = tl.zeros((1, 1, a.shape[2]), tl.int32)
     unsafe = info != 0
+    LAST: tl.constexpr = _MOST_PASSES if N > 2 else 1
     passes = 0
-    while (passes <= _MOST_PASSES) & (passes < N):
+    while passes <= LAST:
         factors, origins, _, info = factor_lu(a, weights, i, j, N)
         inverse, info = inverse_from(factors, origins, info, i, j, N)
         if passes == 0:
@@ -134,7 +135,7 @@ def invert(a: tl.tensor, i: tl.tensor, j: tl.tensor, N: tl.constexpr) -> tl.tupl
         estimate = tl.where(passes == 0, tl.permute(a, (1, 0, 2)) / pick_column(a, i == j), 1)
         guide = tl.where(anywhere(~adds_up & (j < N)), estimate, guide)
         weights = tl.where(unsafe, guide, weights)
-        passes = tl.where(tl.max(unsafe.to(tl.int32)) != 0, passes, N) + 1
+        passes = tl.where(tl.max(unsafe.to(tl.int32)) != 0, passes, LAST) + 1
     return inverse, info, factors, origins
 
 

@@ -1,7 +1,5 @@
 """The kernels that invert or factor blocks into packed tiles, with one block in each lane."""
 
-from collections.abc import Callable
-
 from petsctorch.codegen.cpu.code import Code
 from petsctorch.codegen.cpu.machine import traced
 from petsctorch.codegen.cpu.memory import Pointer, Tile
@@ -12,7 +10,7 @@ from petsctorch.kernels.interleaving import LANES
 from petsctorch.kernels.small import cpu_factors, cpu_pivot_order
 from petsctorch.kernels.small.cpu_pivot_order import Workspace, invert_keeping_symmetry
 from petsctorch.kernels.small.cpu_pivoting import permute
-from petsctorch.kernels.small.cpu_pivots import is_regular, limits_of
+from petsctorch.kernels.small.cpu_pivots import has_cancelled, is_regular
 from petsctorch.kernels.small.cpu_products import copy, fill, flat, tail
 from petsctorch.kernels.small.cpu_runs import Runs, read_through
 
@@ -85,7 +83,6 @@ def _lu(code: Code, a: Tile, n: Index, pivots: Tile, order: Tile, work: Workspac
     for i in code.span(0, n):
         order[i] = i
     permute(code, order, n, pivots)
-    doubtful |= _has_cancelled(code, a, a, n, lambda k: a[k, k])
     return where(info.equals(0), where(doubtful, DOUBTFUL, PASSED), FAILED)
 
 
@@ -94,21 +91,8 @@ def _cholesky(code: Code, a: Tile, n: Index) -> Value:
     for i in code.span(0, n):
         for j in code.span(i + 1, n):
             sound.value &= a[i, j].is_finite()
-    doubtful = _has_cancelled(code, a, a.transposed(), n, lambda k: a[k, k] * a[k, k])
+    doubtful = has_cancelled(code, a, n, is_cholesky=True)
     return where(sound.value, where(doubtful, DOUBTFUL, PASSED), FAILED)
-
-
-def _has_cancelled(
-    code: Code, lower: Tile, upper: Tile, n: Index, pivot: Callable[[Index], Value]
-) -> Value:
-    """Say where a pivot is small beside what elimination took from it, which bounds its error."""
-    cancelled = code.variable(False, upper.kind.of("bool"))
-    for k in code.span(1, n):
-        taken = code.variable(0, upper.kind)
-        for i in code.span(0, k):
-            taken.value += abs(lower[k, i] * upper[i, k])
-        cancelled.value |= taken.value > abs(pivot(k)) * limits_of(upper.kind).cancellation
-    return cancelled.value
 
 
 @traced

@@ -12,7 +12,7 @@ from petsctorch.kernels.pivot_order import (
     lu_factor,
     taken_from_pivots,
 )
-from petsctorch.kernels.pivots import is_regular, limits_for, singular_among
+from petsctorch.kernels.pivots import has_cancelled, is_regular, singular_among
 
 
 def pack(blocks: Tensor, tiles: Tiles) -> None:
@@ -36,8 +36,8 @@ def _invert(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
 def _lu(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     factors, swaps, info = lu_factor(blocks)
     tiles.store_lu(factors, swaps)
-    most = limits_for(blocks.dtype).cancellation * factors.diagonal(dim1=1, dim2=2).abs()
-    doubtful = (taken_from_pivots(factors) > most).any(1) | has_exchanges(swaps)
+    pivots = factors.diagonal(dim1=1, dim2=2).abs()
+    doubtful = has_cancelled(taken_from_pivots(factors), pivots) | has_exchanges(swaps)
     regular = is_regular(inverse_from(factors[doubtful], swaps[doubtful]), blocks[doubtful])
     return (info != 0) | doubtful.masked_scatter(doubtful, ~regular), factors
 
@@ -47,8 +47,8 @@ def _cholesky(blocks: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     rows, columns = torch.tril_indices(tiles.size, tiles.size, device=blocks.device)
     entries = lower[:, rows, columns]
     pack(entries, tiles)
-    most = limits_for(blocks.dtype).cancellation * lower.diagonal(dim1=1, dim2=2).abs() ** 2
-    doubtful = (blocks.diagonal(dim1=1, dim2=2).abs() > most).any(1)
+    pivots = lower.diagonal(dim1=1, dim2=2).abs() ** 2
+    doubtful = has_cancelled(blocks.diagonal(dim1=1, dim2=2).abs() - pivots, pivots)
     lost = singular_among(as_read(blocks[doubtful], "cholesky"), doubtful[doubtful])
     return (info != 0) | doubtful.masked_scatter(doubtful, lost), entries
 
