@@ -239,6 +239,7 @@ def a_gpu():
     with contextlib.ExitStack() as stack:
         for name, stand_in in {
             "claw.torch_kernels.usable_device": lambda *_, **__: torch.device("cuda", 0),
+            "claw.implicit_source.petsc_has_cuda": lambda: False,  # Real Vecs need a real GPU.
             "bridge.messages.host_buffer": lambda count, dtype, _: torch.empty(count, dtype=dtype),
             "bridge.messages.wait_for": lambda device: None,
         }.items():

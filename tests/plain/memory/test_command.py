@@ -168,7 +168,8 @@ def test_one_rank_ending_ends_the_job_with_a_report(tmp_path, ending, status, sa
     assert (ended["status"], other["status"]) == (status, "unfinished")
     assert ended["last_phase"] == "outer / assembly" and ended["last_line"]["line"] == 9
     assert (ended["rss"] - other["rss"]) / MIB == pytest.approx(96, abs=8)
-    assert ended["growth"][0]["line"] == 9
+    # Importing a PETSc with CUDA takes more.
+    assert next(each["line"] for each in ended["growth"] if each["line"] != 4) == 9
     assert run.stdout.count("last phase: outer / assembly; last seen at sim.py:9") == 1
 
 
