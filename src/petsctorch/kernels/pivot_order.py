@@ -92,8 +92,6 @@ def _factored_anew(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _eliminated_in_order(blocks: Tensor) -> Tensor:
-    if blocks.is_cuda:  # Torch has this nowhere else.
-        return torch.linalg.lu_factor_ex(blocks, pivot=False)[0]
     rest = factors = blocks.clone()
     for _ in range(blocks.shape[-1] - 1):
         rest = _after_step(rest)
