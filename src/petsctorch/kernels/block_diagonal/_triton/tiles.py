@@ -36,7 +36,7 @@ pack, measure = plain.pack, plain.measure
 @or_else(plain.factor)
 def factor(blocks: Tensor, tiles: Tiles) -> Tensor:
     failed = torch.empty(tiles.count, dtype=torch.bool, device=blocks.device)
-    shape, slots = shape_for(tiles.size), len(tiles.values) * tiles.lanes
+    shape, slots = shape_for(tiles.size, each_thread=4), len(tiles.values) * tiles.lanes
     factor_tiles(
         programs_for(slots, shape["B"]),
         *(blocks, tiles.values, tiles.pivots, failed, tiles.count, slots),
