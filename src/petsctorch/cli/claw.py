@@ -17,7 +17,7 @@ from petsctorch.cli._claw_imports import redirect_imports
 from petsctorch.cli._claw_mode import Mode, outside_the_job
 from petsctorch.cli.petsc_options import parse
 from petsctorch.runtime.device import require_cuda
-from petsctorch.runtime.launcher import launcher_rank
+from petsctorch.runtime.launcher import launcher_rank, ranks_in_job
 from petsctorch.runtime.script import read_script, run_script
 
 # The run on one rank that `--check` starts saves its first steps in this folder.
@@ -79,16 +79,19 @@ def main(argv: list[str]) -> int:
     for package in ("clawpack", "petsc4py", "mpi4py"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
-    read_script(arguments.script)  # Without it, a rank would choose another mode than the rest.
-    if arguments.device != "cpu" and not launcher_rank():  # A solver checks on its own rank too.
-        require_cuda(f"--device {arguments.device}", in_petsc=False)
+    with _ahead_of_other_ranks():
+        # A solver checks on its own rank too.
+        if arguments.device != "cpu" and not launcher_rank():
+            require_cuda(f"--device {arguments.device}", in_petsc=False)
+        read_script(arguments.script)  # Without it, a rank would choose another mode than the rest.
 
     with contextlib.ExitStack() as stack:
         folder = arguments.record
         checks: list[Any] = []
         if arguments.check and not launcher_rank():
             words = [word for word in argv[:own] if word != "--check"] + argv[own:]
-            folder = stack.enter_context(_recorded_on_one_rank(words))
+            with _ahead_of_other_ranks():
+                folder = stack.enter_context(_recorded_on_one_rank(words))
 
         def prepare(claw: ModuleType) -> None:
             defaults = claw.kernel_choice.defaults
@@ -106,6 +109,20 @@ def main(argv: list[str]) -> int:
         if checks and arguments.check and folder and not code and not checks[0].is_done:
             checks[0].conclude()
         return code
+
+
+@contextlib.contextmanager
+def _ahead_of_other_ranks() -> Iterator[None]:
+    """Start MPI after an error, and let it end the job, which every rank here is sure to join.
+
+    Open MPI's launcher can crash if a rank exits while the others are in MPI_Init.
+    """
+    try:
+        yield
+    except Exception:
+        if ranks_in_job() > 1:
+            importlib.import_module("petsctorch.runtime.together")
+        raise
 
 
 @contextlib.contextmanager

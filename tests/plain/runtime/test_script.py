@@ -57,5 +57,6 @@ def test_a_script_that_one_node_lacks_ends_the_job(tmp_path, command):
         "sys.argv.append(f'{launcher_rank()}.py')\nsys.exit(main())"
     )
     finished = python(start, command, ranks=2, timeout=60, check=False, cwd=tmp_path)
-    assert finished.returncode == 1
+    # Under `memory` no rank can be sure that MPI will start, so the code is the launcher's.
+    assert finished.returncode == 1 or (command == "memory" and finished.returncode)
     assert "cannot read the script 1.py" in finished.stderr
