@@ -11,11 +11,9 @@ from typing import Any, Literal, Self
 import torch
 from petsc4py import PETSc
 
-from petsctorch.bridge.devices import HOST, device_in_options
+from petsctorch.bridge.devices import device_in_options
 from petsctorch.bridge.scalars import require_real_doubles
-from petsctorch.bridge.tensor_field import TensorField
-from petsctorch.codegen.tracing.weights import Losses, described
-from petsctorch.grid.field import Field
+from petsctorch.codegen.tracing.weights import Losses
 from petsctorch.grid.grid import Grid
 from petsctorch.grid.labels import Axis, Labels
 from petsctorch.models.arguments import (
@@ -28,14 +26,13 @@ from petsctorch.models.arguments import (
 from petsctorch.models.cell_inputs import per_cell
 from petsctorch.models.mesh import Mesh
 from petsctorch.models.output.recording import Recording
-from petsctorch.models.output.results import Results, StrPath
+from petsctorch.models.output.results import StrPath
 from petsctorch.models.pde.conditions import Conditions
 from petsctorch.models.pde.discretisation import Discretisation
 from petsctorch.models.pde.eager import Eager
-from petsctorch.models.pde.equations import Equations
+from petsctorch.models.pde.formulation import Formulation
 from petsctorch.models.pde.function import Function
 from petsctorch.models.pde.given import Given
-from petsctorch.models.pde.inputs import Inputs
 from petsctorch.models.pde.materials import read_capacity, read_mask
 from petsctorch.models.pde.rows import Terms
 from petsctorch.models.pde.steady import steady_state
@@ -43,8 +40,7 @@ from petsctorch.models.stepping.march import March, Request
 from petsctorch.models.stepping.monitors import monitors
 from petsctorch.models.stepping.schedule import checked_max_step, checked_switch_times
 from petsctorch.models.stepping.time_stepper import time_stepper
-from petsctorch.runtime.gradients import wants_gradient, warn_user
-from petsctorch.runtime.together import failing_together, lowest_rank, require_same
+from petsctorch.runtime.together import failing_together, require_same
 from petsctorch.solvers.database import as_options, with_defaults
 
 # Arguments that are read once, and that look as if they could be set later.
@@ -65,7 +61,7 @@ class SolveStatistics:
     seconds: float
 
 
-class PDE(Results):
+class PDE(Formulation):
     """capacity ∂u/∂t = rate(u, d) on a box, by finite volumes. Collective.
 
     Args:
@@ -172,12 +168,12 @@ class PDE(Results):
         axes = tuple(map(Axis, grid.sizes, mesh.first_point, mesh.spacing, centres))
         self._labels = self.state._labels = Labels(self.species, axes)
         self.state.array = start.detach().cpu().numpy()
-        self.step_size: float | None = None
+        self.step_size = None
         self._default_options: Mapping[str, Any] = {}
         self._conditions = Conditions(mesh, count, boundaries, device)
-        self._discretised: Discretisation | None = None
+        self._discretised = None
         self._spare: Discretisation | None = None  # That of the copies which `gradients` solves.
-        self._own_parameters: dict[str, torch.Tensor] = {}  # A subclass's, for its rate.
+        self._own_parameters = {}
         # Gets the parts of a solve, and is entered around its steps.
         self._listener: Callable[..., AbstractContextManager[None]] | None = None
         self._imex, self._compile, self._prefix = scheme == "imex", compile, prefix
@@ -314,89 +310,6 @@ class PDE(Results):
                 stacklevel=2,
             )
         super().__setattr__(name, value)
-
-    def _new_state(self) -> Field:
-        grid, count, device = self.grid, len(self.species), self._device
-        return grid.field(count) if device == HOST else TensorField(grid, count, device=device)
-
-    def _equations(self, *, imex: bool = False) -> Equations:
-        """Return the equations, with the parameters as they are now. Collective."""
-        self._conditions.followed.clear()
-        self._read_again()
-        equations = Equations(self._terms(imex), imex=imex)
-        if imex and equations.inertia is not None:
-            raise ValueError('a capacity of 0 needs scheme="implicit"')
-        return equations
-
-    def _read_again(self) -> dict[str, torch.Tensor]:
-        """Adopt the arguments that are trained, and return their inputs. Collective."""
-        if lowest_rank(self.grid.comm, bool(self._given.trained)) is None:
-            return {}
-        with failing_together(self.grid.comm):
-            inputs = self._given.again()
-        self._adopt_inputs({name: values.detach() for name, values in inputs.items()})
-        return inputs
-
-    def _adopt_inputs(self, inputs: dict[str, torch.Tensor]) -> None:
-        self._materials = self._materials | inputs
-
-    def _warn_of_gradients(self, method: str, advice: str, terms: Terms) -> None:
-        if not torch.is_grad_enabled():
-            return
-        names = [
-            f"parameter {n!r}" for n, value in self.parameters.items() if wants_gradient(value)
-        ]
-        names += [*self._given.constant, *sorted(self._given.trained | self._conditions.followed)]
-        weights = terms.discretised.weights().tensors
-        if terms.reaction is not None:
-            y = torch.as_tensor(self.state.array, device=self._device).flatten(0, -2)
-            weights += terms.reaction.weights(y, self.time).tensors
-        if names := names + list(dict.fromkeys(map(described, weights))):
-            warn_user(
-                f"{method} gives no gradient by {', '.join(names)}, which requires one; "
-                f"{advice}call it under torch.no_grad()"
-            )
-
-    def _adopt_changes(self, system: Equations) -> None:
-        system.adopt(self._terms(self._imex))
-
-    def _terms(self, imex: bool) -> Terms:
-        with failing_together(self.grid.comm):
-            y = self._checked_state()
-        discretised = self._discretised_for(self._inputs(less_local=imex), y)
-        with failing_together(self.grid.comm):
-            return Terms(discretised, discretised.local(y) if imex else None)
-
-    def _inputs(self, *, less_local: bool = False) -> Inputs:
-        with failing_together(self.grid.comm):
-            parameters = per_cell(self.parameters, self.grid.shape) | self._own_parameters
-        known = self._mesh, len(self.species), self._conditions, parameters | self._materials
-        return Inputs(*known, tuple(sorted(parameters)), less_local=less_local)
-
-    def _discretised_for(self, inputs: Inputs, y: torch.Tensor) -> Discretisation:
-        if self._discretised is None or not self._discretised.renew(inputs, self.time):
-            self._discretised = None  # Its memory goes first.
-            self._discretised = Discretisation(
-                self._function, inputs, y, self.time, compile=self._compile
-            )
-        return self._discretised
-
-    def _checked_state(self) -> torch.Tensor:
-        """Check the attributes that users may change, and return (cells, species)."""
-        self.time = finite_number("time", self.time)
-        if self.step_size is not None:
-            self.step_size = positive_number("step_size", self.step_size)
-        shape = (*self.grid.shape, len(self.species))
-        if not isinstance(self.state, Field) or tuple(self.state.array.shape) != shape:
-            raise TypeError(
-                f"state must be a Field of shape {shape}, not {self.state!r}; "
-                "assign new values to state.array"
-            )
-        y = torch.as_tensor(self.state.array, device=self._device).flatten(0, -2)
-        if not y.sum().isfinite() and len(bad := (~y.isfinite().all(dim=1)).nonzero()):
-            cell = self._mesh.cell_name(int(bad[0]))
-            raise ValueError(f"the state is not finite in cell {cell} at t = {self.time:g}")
-        return y
 
 
 def _unheard(*_: object) -> AbstractContextManager[None]:
