@@ -210,8 +210,8 @@ def invert(block: Columns, out: Columns, work: Workspace) -> None:
 
         a[k, k] = 1,   a[:, k] /= p,   m = a[k, j],   a[k, j] = 0,   a[:, j] -= m a[:, k].
 
-    On a single block `cpu_pivot_order.invert` is scalar code. That is the faster up to n = 3, but
-    with it ILU's set-up takes 1.1 to 1.3 times as long at n = 5, and about twice as long at n = 32.
+    On a single block `cpu_pivot_order.invert` is scalar code. That is the faster on blocks too
+    small to fill a vector, and falls further behind as they grow.
     """
     code, n, a = block.code, block.n, block.tile
     if n <= _LARGEST_AS_SCALARS:
