@@ -12,23 +12,30 @@ from support.launch import python
 from petsctorch import kernels
 
 
-@pytest.fixture(scope="module")
-def measured():
+def in_a_new_process(expression, **options):
     if sys.platform != "linux":
         pytest.skip("only Linux can reset the peak of resident memory")
-    code = """if True:
+    code = f"""if True:
         import json
         from petsctorch.bench.kernel_memory import estimates, over_budget
-        stacks = [over_budget(16), over_budget(16, fortran_order=True)]
-        print(json.dumps({"stacks": stacks, "calls": estimates(32, with_torch=False)}))
+        print(json.dumps({expression}))
         """
-    return json.loads(python(code).stdout)
+    return json.loads(python(code, **options).stdout)
 
 
-def test_estimates_are_within_a_tenth_of_the_peak(measured):
-    assert len(measured["calls"]) == 9
-    for row in measured["calls"]:
-        assert row["estimated"] == pytest.approx(row["measured"], rel=0.1), row
+@pytest.fixture(scope="module")
+def measured():
+    stacks = "[over_budget(16), over_budget(16, fortran_order=True)]"
+    return in_a_new_process(f"dict(stacks={stacks}, calls=estimates(32, with_torch=False))")
+
+
+def test_estimates_match_the_peak_when_the_allocator_keeps_nothing():
+    # By default, glibc's heap keeps a few MiB of freed scratch, and more on some runs than others.
+    keep_nothing = {"MALLOC_MMAP_THRESHOLD_": 1 << 17}
+    rows = in_a_new_process("estimates(32, with_torch=False)", env=keep_nothing)
+    assert len(rows) == 9
+    for row in rows:
+        assert row["estimated"] == pytest.approx(row["measured"], rel=0.03), row
 
 
 def test_nothing_is_expanded_or_copied_whole(measured):
